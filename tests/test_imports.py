@@ -1,0 +1,32 @@
+"""Imports point down the list of layers, and only the top ones know vLLM."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import vllm_kimi_plugin
+
+PACKAGE = Path(vllm_kimi_plugin.__file__).parent
+LAYERS = ["__init__", "cli", "demo", "dryrun", "integration", "selection", "tuning", "kernels", "formats"]
+LAYERS += ["settings", "hardware", "errors"]
+KNOW_VLLM = {"dryrun", "integration"}
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", sorted({path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}))
+def test_layering(layer):
+    paths = [PACKAGE / layer] if layer.endswith(".py") else (PACKAGE / layer).rglob("*.py")
+    below = {*LAYERS[LAYERS.index(layer.removesuffix(".py")) :], "__version__"}
+    for path in paths:
+        for module in imported_modules(path):
+            top, *rest = module.split(".")
+            assert top not in ("vllm", "aiter") or layer in KNOW_VLLM, f"{path} imports {module}"
+            assert top != "vllm_kimi_plugin" or rest[0] in below, f"{path} imports {module}"

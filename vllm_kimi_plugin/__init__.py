@@ -1,0 +1,28 @@
+"""A vLLM plugin that keeps experts 4-bit in memory and multiplies them in FP8."""
+
+__version__ = "0.1.0"
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point. Safe to call twice."""
+    from vllm_kimi_plugin.integration.plugin import install
+    from vllm_kimi_plugin.settings import read_settings
+
+    settings = read_settings()
+    install()
+    if settings.dry_run:
+        from vllm_kimi_plugin.dryrun.engine import install_dry_run
+
+        install_dry_run()
+
+
+def dry_run_platform() -> str | None:
+    """The `vllm.platform_plugins` entry point: the CPU in a dry run, and no opinion otherwise."""
+    from vllm_kimi_plugin.settings import dry_run_requested
+
+    if not dry_run_requested():
+        return None
+    from vllm_kimi_plugin.dryrun.environment import enter_dry_run
+
+    enter_dry_run()
+    return "vllm.platforms.cpu.CpuPlatform"

@@ -1,0 +1,1 @@
+"""The `vllm-kimi` command. Each module has `add_arguments` and `run`, and imports heavy code inside `run`."""

@@ -1,0 +1,64 @@
+"""Serve a tiny 4-bit checkpoint with the w4a8 kernels and compare it with transformers."""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.cli.output import print_json, progress
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.hardware import detect_gpu
+
+_PROMPT = "Keep it 4-bit, multiply in FP8."
+_ALLOWED_GAP = 0.15
+_SERVE_ARGUMENTS = ("--enforce-eager", "--max-model-len=128", "--max-num-seqs=4", f"--kv-cache-memory-bytes={2**26}")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=("nvfp4", "mxfp4", "int4"), default="nvfp4", help="default: %(default)s")
+
+
+def _waiting_bar(seconds: range) -> Iterable[int]:
+    return progress(seconds, "Seconds until giving up on vllm serve")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    dry_run = settings.read_settings().dry_run
+    gpu = None if dry_run else detect_gpu()
+    if gpu:
+        where, options = f"on this {gpu.arch.name} GPU", ["--gpu-memory-utilization=0.1"]
+    else:
+        dry_run = dry_run or "mi300x"
+        where, options = f"in the dry run (as {dry_run}, on the CPU, in Triton's interpreter)", ["--dtype=float32"]
+    environment = dict.fromkeys(settings.CHOICES, "") | {settings.BACKEND: "w4a8", settings.DRY_RUN: dry_run or ""}
+
+    from transformers.utils import logging
+
+    from vllm_kimi_plugin.demo.checkpoint import make_checkpoint
+    from vllm_kimi_plugin.demo.compare import ask
+    from vllm_kimi_plugin.demo.server import serve
+
+    logging.disable_progress_bar()
+    print(f"Serving a tiny {arguments.format} checkpoint with Kimi K2's architecture {where} ...", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = make_checkpoint(Path(folder), arguments.format)
+        with serve(checkpoint.folder, [*_SERVE_ARGUMENTS, *options], environment, _waiting_bar) as server:
+            answer, choices = ask(server, _PROMPT, new_tokens=4), server.choices()
+
+    if not choices:
+        raise PluginError("vLLM served without the plugin. Does VLLM_PLUGINS leave out vllm_kimi?")
+    gaps = answer.gaps(checkpoint.model)
+    gap = gaps.mean().item()
+    passed = gap <= _ALLOWED_GAP
+    if arguments.json:
+        report = {"dry_run": dry_run, "backend": choices[0]["backend"], "layers": choices, "gap": gap}
+        print_json({**report, "allowed_gap": _ALLOWED_GAP, "passed": passed})
+    else:
+        print(f"Ran {where}.")
+        for choice in choices:
+            print("{kind}: format={format} backend={backend} ({why})".format(**choice))
+        print(f"Mean gap to transformers over {len(gaps)} logprobs: {gap:.4f} (allowed: {_ALLOWED_GAP})")
+        print("PASSED" if passed else "FAILED: the gap is too large")
+    return 0 if passed else 1

@@ -1,0 +1,39 @@
+"""Parse the command line and report errors in one line."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from vllm_kimi_plugin import __version__
+from vllm_kimi_plugin.cli import demo
+from vllm_kimi_plugin.errors import PluginError
+
+_COMMANDS = {"demo": demo}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="vllm-kimi", description="Tools of the vLLM plugin for Kimi and DeepSeek-V4.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("--json", action="store_true", help="print the report as JSON")
+        module.add_arguments(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    # Being terminated, or losing the terminal, cleans up as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        return int(_COMMANDS[arguments.command].run(arguments))
+    except PluginError as error:
+        print(f"vllm-kimi: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("vllm-kimi: interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,1 @@
+"""A tiny checkpoint, a real server, and the comparison between them."""

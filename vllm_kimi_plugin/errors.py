@@ -1,0 +1,5 @@
+"""The error that users are meant to read."""
+
+
+class PluginError(ValueError):
+    """Bad input, or a request that cannot be met. The message names the cause."""

@@ -1,0 +1,1 @@
+"""How checkpoints name and store the number formats."""

@@ -1,0 +1,98 @@
+"""The experts' first GEMM, with the activation."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_kimi_plugin.kernels.activation import Activation, activate
+from vllm_kimi_plugin.kernels.config import Tile
+from vllm_kimi_plugin.kernels.launch import launch
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.mainloop import input_pointers, multiply_tile, tile_rows
+from vllm_kimi_plugin.kernels.operand import Operand, make_operand, row_arguments, source_columns, store_operand
+from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.routing import Routing, load_block
+
+
+@triton.jit
+def _gate_up_kernel(
+    out_ptr, inputs_ptr, input_scales_ptr, words_ptr, scales_ptr, row_scales_ptr,
+    slots_ptr, blocks_ptr, block_count_ptr,
+    TOP_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr,
+    FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
+):  # fmt: skip
+    first_column, block, split = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.program_id(2)
+    if block >= tl.load(block_count_ptr):
+        return
+    expert, first, end = load_block(blocks_ptr, block)
+    rows, live = tile_rows(first, end, BLOCK_M)
+    tokens = tl.load(slots_ptr + rows) // TOP_K
+    total = multiply_tile(
+        input_pointers(inputs_ptr, tokens, split, K, SPLIT_K), None,
+        words_ptr, scales_ptr, row_scales_ptr, expert * N + first_column, split,
+        K, BLOCK_N, SPLIT_K, UNROLL, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
+    )  # fmt: skip
+    if input_scales_ptr is not None:
+        # Loaded again, as a load that cannot be merged with the first: kept, they fill 32 registers.
+        tokens = tl.load(slots_ptr + rows, eviction_policy="evict_last") // TOP_K
+        total *= tl.load(input_scales_ptr + tokens)[:, None]
+
+    if SPLIT_K > 1:
+        offsets = (rows * SPLIT_K + split)[:, None] * N + first_column + tl.arange(0, BLOCK_N)[None, :]
+        tl.store(out_ptr + offsets, total, mask=live[:, None])
+    else:
+        gate, up = total.reshape(BLOCK_M, BLOCK_N // (2 * GATE_RUN), 2, GATE_RUN).permute(0, 1, 3, 2).split()
+        hidden = activate(gate, up, LIMIT, BETA, LINEAR_BETA).reshape(BLOCK_M, BLOCK_N // 2)
+        offsets = rows[:, None] * (N // 2) + first_column // 2 + tl.arange(0, BLOCK_N // 2)[None, :]
+        tl.store(out_ptr + offsets, hidden.to(out_ptr.dtype.element_ty), mask=live[:, None])
+
+
+@triton.jit
+def _join_splits_kernel(
+    parts_ptr, values_ptr, scales_ptr, row_count_ptr, like_ptr,
+    SPLIT_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
+    K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
+):  # fmt: skip
+    """Add up one row's splits, activate, and make the operand of the down GEMM."""
+    if tl.program_id(0) >= tl.load(row_count_ptr):
+        return
+    columns = source_columns(BLOCK_K, LANE_RUN)
+    gate_ptrs = parts_ptr + tl.program_id(0) * (SPLIT_K * 2 * K) + columns // GATE_RUN * (2 * GATE_RUN) + columns % GATE_RUN
+    gate = tl.zeros((1, BLOCK_K), tl.float32)
+    up = tl.zeros((1, BLOCK_K), tl.float32)
+    for split in tl.static_range(SPLIT_K):
+        gate += tl.load(gate_ptrs + split * 2 * K, mask=columns < K, other=0.0)
+        up += tl.load(gate_ptrs + split * 2 * K + GATE_RUN, mask=columns < K, other=0.0)
+    # Rounded to the model's dtype, as it is without a split.
+    hidden = activate(gate, up, LIMIT, BETA, LINEAR_BETA).to(like_ptr.dtype.element_ty)
+    rows = tl.program_id(0) + tl.arange(0, 1)
+    store_operand(hidden, rows, rows >= 0, values_ptr, scales_ptr, K, FP8_MAX)
+
+
+def gate_up(
+    x: Tensor, weight: PackedWeight, routing: Routing, activation: Activation, layout: Layout, tile: Tile
+) -> Operand:
+    """activation(x @ gate.T, x @ up.T) for each routed row, as the down GEMM's operand."""
+    rows, (outputs, inputs) = len(routing.slots), weight.size
+    gating = {"GATE_RUN": layout.gate_run, **activation.constants()}
+    if tile.split_k > 1:
+        out = x.new_empty(rows, tile.split_k, outputs, dtype=torch.float32)
+    else:
+        out = x.new_empty(rows, outputs // 2)
+    launch(
+        _gate_up_kernel, (outputs // tile.block_n, len(routing.blocks), tile.split_k),
+        out, *make_operand(x, layout), *weight, routing.slots, routing.blocks, routing.block_count,
+        TOP_K=rows // len(x), **gating, **tile.arguments(layout, outputs, inputs),
+    )  # fmt: skip
+    if tile.split_k == 1:
+        return make_operand(out, layout, routing.row_count)
+
+    hidden = Operand.empty(x, rows, outputs // 2, layout)
+    launch(
+        _join_splits_kernel, (rows,), out, *hidden, routing.row_count, x.new_empty(1),
+        SPLIT_K=tile.split_k, **gating, **row_arguments(outputs // 2, layout),
+    )  # fmt: skip
+    return hidden

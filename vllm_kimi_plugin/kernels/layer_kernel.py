@@ -1,0 +1,26 @@
+"""What the linear and MoE kernels share."""
+
+import json
+from dataclasses import dataclass, field, fields
+
+from vllm_kimi_plugin.formats import QuantizedWeight
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.pack import Packing, pack
+
+
+@dataclass(frozen=True)
+class LayerKernel:
+    layout: Layout
+    key: str = field(init=False, repr=False)
+    """All other fields as JSON. A custom op takes only plain arguments, and rebuilds them from this."""
+
+    def __post_init__(self) -> None:
+        values = [getattr(self, item.name) for item in fields(self) if item.init]
+        object.__setattr__(self, "key", json.dumps(values, default=str))
+
+    @property
+    def description(self) -> str:
+        return f"{'portable ' if self.layout.portable else ''}Triton kernels for {self.layout.arch.name}"
+
+    def pack(self, weight: QuantizedWeight, gated: bool = False) -> Packing:
+        return pack(weight, self.layout, gated=gated)

@@ -1,0 +1,88 @@
+"""How a number format is laid out for one backend on one architecture."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from vllm_kimi_plugin.formats import FORMATS, MXFP4, NumberFormat
+from vllm_kimi_plugin.formats.fp8 import fp8_dtype
+from vllm_kimi_plugin.hardware import ARCHITECTURES, GFX950, Architecture
+
+STEP = 128
+"""Columns per matrix step. Rows and columns are both padded to a multiple of it."""
+FRAGMENT_ROWS = 16
+"""Rows that one warp feeds to a matrix instruction, and that are stored together."""
+
+# How many adjacent columns of the left operand one lane holds.
+_LANE_RUN = {
+    "w4a8": {"sm90": 4, "gfx942": 8, "gfx950": 16},
+    "w4a16": {"sm90": 2, "gfx942": 4, "gfx950": 8},
+}
+BACKENDS = tuple(_LANE_RUN)
+
+
+def padded(size: int) -> int:
+    return -(-size // STEP) * STEP
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: NumberFormat
+    backend: str
+    arch: Architecture
+    portable: bool = False
+    """Plain Triton only: no inline assembly, intrinsic or scaled matrix instruction."""
+
+    def __str__(self) -> str:
+        """Names the layout where only strings pass, as into a custom op."""
+        variant = "portable" if self.portable else "fast"
+        return f"{self.format.name}/{self.backend}/{self.arch.name}/{variant}"
+
+    @staticmethod
+    @cache
+    def parse(name: str) -> "Layout":
+        number_format, backend, arch, variant = name.split("/")
+        return Layout(FORMATS[number_format], backend, ARCHITECTURES[arch], variant == "portable")
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.backend == "w4a8"
+
+    @property
+    def is_native(self) -> bool:
+        """The matrix instruction reads the 4-bit codes and their scales itself."""
+        return self.is_fp8 and self.format == MXFP4 and self.arch == GFX950 and not self.portable
+
+    @property
+    def lane_run(self) -> int:
+        """Four lanes share a step's 128 columns, taking turns in runs of this length.
+
+        Activations are stored in the order that gives each lane 32 adjacent columns of the
+        checkpoint, so that it needs the lookup tables of those columns' groups only. With
+        runs of 8, and one letter for 8 columns:
+
+            checkpoint   a b c d  e f g h  i j k l  m n o p
+            operand      a e i m  b f j n  c g k o  d h l p
+            lane         0 1 2 3  0 1 2 3  0 1 2 3  0 1 2 3
+        """
+        return 32 if self.is_native else _LANE_RUN[self.backend][self.arch.name]
+
+    @property
+    def gate_run(self) -> int:
+        """Gate and up rows alternate in runs of this length, which brings each pair to one lane."""
+        return 2 if self.arch.is_amd else 8
+
+    def operand_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
+        return fp8_dtype(self.arch.fnuz) if self.is_fp8 else model_dtype
+
+    def constants(self) -> dict[str, Any]:
+        """The main loop's compile-time arguments."""
+        return {
+            "FORMAT": self.format.name,
+            "AMD": self.arch.is_amd,
+            "PORTABLE": self.portable,
+            "NATIVE": self.is_native,
+            "LANE_RUN": self.lane_run,
+        }

@@ -1,0 +1,91 @@
+"""The dense linear layer."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_kimi_plugin.kernels.config import Tile, config_for, token_chunks
+from vllm_kimi_plugin.kernels.launch import launch
+from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel
+from vllm_kimi_plugin.kernels.layout import Layout, padded
+from vllm_kimi_plugin.kernels.mainloop import input_pointers, multiply_tile, tile_rows
+from vllm_kimi_plugin.kernels.operand import make_operand
+from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.sum_parts import sum_parts
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def _linear_kernel(
+    out_ptr, inputs_ptr, input_scales_ptr, words_ptr, scales_ptr, row_scales_ptr, token_count,
+    COLUMNS: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr,
+    FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
+):  # fmt: skip
+    first_column, split = tl.program_id(0) * BLOCK_N, tl.program_id(2)
+    tokens, live = tile_rows(tl.program_id(1) * BLOCK_M, token_count, BLOCK_M)
+    total = multiply_tile(
+        input_pointers(inputs_ptr, tokens, split, K, SPLIT_K), None,
+        words_ptr, scales_ptr, row_scales_ptr, first_column, split,
+        K, BLOCK_N, SPLIT_K, UNROLL, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
+    )  # fmt: skip
+    if input_scales_ptr is not None:
+        total *= tl.load(input_scales_ptr + tokens)[:, None]
+    columns = first_column + tl.arange(0, BLOCK_N)[None, :]
+    tl.store(
+        out_ptr + (tokens * SPLIT_K + split)[:, None] * COLUMNS + columns,
+        total.to(out_ptr.dtype.element_ty),
+        mask=live[:, None] & (columns < COLUMNS),
+    )
+
+
+def linear(out: Tensor, x: Tensor, weight: PackedWeight, layout: Layout, tile: Tile) -> None:
+    """out = x @ weight.T, with one given tile."""
+    if weight.size != (padded(out.shape[1]), padded(x.shape[1])):
+        raise ValueError(f"a packed {weight.size} matrix cannot map {x.shape[1]} columns to {out.shape[1]}")
+    tokens, columns = out.shape
+    target = out.new_empty(tokens, 1, tile.split_k, columns, dtype=torch.float32) if tile.split_k > 1 else out
+    launch(
+        _linear_kernel, (weight.size[0] // tile.block_n, triton.cdiv(tokens, tile.block_m), tile.split_k),
+        target, *make_operand(x, layout), *weight, tokens, COLUMNS=columns, **tile.arguments(layout, *weight.size),
+    )  # fmt: skip
+    if tile.split_k > 1:
+        sum_parts(out, target, None)
+
+
+@dataclass(frozen=True)
+class LinearKernel(LayerKernel):
+    """A linear layer's kernel for every token count, callable under graphs and `torch.compile`."""
+
+    outputs: int
+    schedule: tuple[Tile, ...]
+
+    def __call__(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        out = torch.ops.vllm_kimi.linear(x.reshape(-1, x.shape[-1]), *weight, self.key)
+        return out.view(*x.shape[:-1], self.outputs)
+
+
+@cache
+def _parse(key: str) -> tuple[Layout, int, list[Tile]]:
+    layout, outputs, schedule = json.loads(key)
+    return Layout.parse(layout), outputs, [Tile(*tile) for tile in schedule]
+
+
+@torch.library.custom_op("vllm_kimi::linear", mutates_args=())
+def _linear_op(x: Tensor, words: Tensor, scales: Tensor, row_scales: Tensor, key: str) -> Tensor:
+    layout, outputs, schedule = _parse(key)
+    weight = PackedWeight(words, scales, row_scales)
+    out = x.new_empty(len(x), outputs)
+    for chunk in token_chunks(len(x), x.element_size() * max(weight.size)):
+        linear(out[chunk], x[chunk], weight, layout, config_for(schedule, len(x[chunk])))
+    return out
+
+
+@_linear_op.register_fake
+def _(x: Tensor, words: Tensor, scales: Tensor, row_scales: Tensor, key: str) -> Tensor:
+    return x.new_empty(x.shape[0], _parse(key)[1])

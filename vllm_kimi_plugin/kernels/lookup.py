@@ -1,0 +1,107 @@
+"""Unpack 4-bit codes by table lookup, and put them in the order that this needs.
+
+A code is a sign and a 3-bit index into a table of eight bytes, `high:low`. A word of eight
+codes becomes two words of four bytes: weights 0-3 and weights 4-7.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_kimi_plugin.formats import INT4
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.permute import permute
+
+SIGNS = tl.constexpr(0x80808080)
+_INDEX_BITS, _SIGN_BITS = 0x77777777, -0x77777778  # the second is 0x88888888 as an int32
+
+
+@triton.jit
+def _selectors(words, AMD: tl.constexpr):
+    """The indices of weights 0-3 and 4-7, each where `permute` reads its selectors."""
+    if AMD:
+        return words & 0x07070707, (words >> 4) & 0x07070707
+    else:
+        indices = words & 0x77777777
+        return indices, indices >> 16
+
+
+@triton.jit
+def lookup_symmetric(words, low, high, AMD: tl.constexpr, PORTABLE: tl.constexpr):
+    """For E2M1: look up the magnitude, then copy the sign.
+
+             nibble     7  6  5  4  3  2  1  0
+    NVIDIA   index of   7  6  5  4  3  2  1  0
+             sign of    7  3  6  2  5  1  4  0
+    AMD      index of   7  3  6  2  5  1  4  0
+             sign of    3  6  2  5  1  4  0  7    so that one rotation brings both to weights 4-7
+    """
+    if AMD:
+        rotated = (words >> 4) | (words << 28)
+        first, second = words & 0x07070707, rotated & 0x07070707
+        first_signs, second_signs = words, rotated
+    else:
+        first, second = _selectors(words, AMD)
+        first_signs, second_signs = words << 4, words
+    return (
+        permute(low, high, first, AMD, PORTABLE) | (first_signs & SIGNS),
+        permute(low, high, second, AMD, PORTABLE) | (second_signs & SIGNS),
+    )
+
+
+@triton.jit
+def _lookup_either(indices, sides, low, high, minus_low, minus_high, AMD: tl.constexpr, PORTABLE: tl.constexpr):
+    plus = permute(low, high, indices, AMD, PORTABLE)
+    minus = permute(minus_low, minus_high, indices, AMD, PORTABLE)
+    return permute(plus, minus, sides, AMD, PORTABLE)
+
+
+@triton.jit
+def lookup_asymmetric(words, low, high, minus_low, minus_high, AMD: tl.constexpr, PORTABLE: tl.constexpr):
+    """For INT4, whose nine magnitudes outgrow one table: the sign picks between two.
+
+    The tables hold 0, 1 ... 7 and -8, -1 ... -7. Each sign stays in the nibble of its index.
+    """
+    first, second = _selectors(words, AMD)
+    # Byte i comes from byte i of the first lookup, or, with the sign worth 4, of the second.
+    if AMD:
+        first_sides = ((words >> 1) & 0x04040404) | 0x03020100
+        second_sides = ((words >> 5) & 0x04040404) | 0x03020100
+    else:
+        first_sides = ((words >> 1) & 0x44444444) | 0x32103210
+        second_sides = first_sides >> 16
+    return (
+        _lookup_either(first, first_sides, low, high, minus_low, minus_high, AMD, PORTABLE),
+        _lookup_either(second, second_sides, low, high, minus_low, minus_high, AMD, PORTABLE),
+    )
+
+
+def _interleave_nibbles(words: Tensor) -> Tensor:
+    """Nibbles 7 6 5 4 3 2 1 0 to 7 3 6 2 5 1 4 0: swap the middle bytes, then the middle nibbles."""
+    for shift, mask in ((8, 0x0000FF00), (4, 0x00F000F0)):
+        difference = (words ^ (words >> shift)) & mask
+        words = words ^ difference ^ (difference << shift)
+    return words
+
+
+def encode_words(codes: Tensor, layout: Layout) -> Tensor:
+    """A format's bytes [..., K / 2] to the int32 words [..., K / 8] that the lookups read."""
+    words = codes.contiguous().view(torch.int32)
+    indices = words & _INDEX_BITS
+    if layout.format == INT4:
+        # Codes 0-7 are -8 ... -1, which sit at index (8 - code) mod 8.
+        signs = ~words & _SIGN_BITS
+        ones = (signs >> 3) & 0x11111111
+        indices = ((indices ^ (ones * 7)) + ones) & _INDEX_BITS
+    else:
+        # Adding 7 carries into the sign unless the index is 0. That drops -0, FNUZ's NaN.
+        signs = words & (indices + _INDEX_BITS) & _SIGN_BITS
+    if layout.is_native:
+        return indices | signs
+    if layout.format == INT4:
+        return _interleave_nibbles(indices | signs) if layout.arch.is_amd else indices | signs
+    signs = _interleave_nibbles(signs)
+    if layout.arch.is_amd:
+        return _interleave_nibbles(indices) | signs << 4 | (signs >> 28) & 8
+    return indices | signs

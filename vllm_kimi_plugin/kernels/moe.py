@@ -1,0 +1,93 @@
+"""The fused MoE layer, from the router's choices to the summed output."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from vllm_kimi_plugin.kernels.activation import Activation
+from vllm_kimi_plugin.kernels.config import MoEConfig, Tile, config_for, token_chunks
+from vllm_kimi_plugin.kernels.down import down
+from vllm_kimi_plugin.kernels.gate_up import gate_up
+from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel
+from vllm_kimi_plugin.kernels.layout import Layout, padded
+from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.routing import route
+
+
+def moe(
+    out: Tensor,
+    x: Tensor,
+    w13: PackedWeight,
+    w2: PackedWeight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    activation: Activation,
+    layout: Layout,
+    config: MoEConfig,
+) -> None:
+    """Write the layer's result to `out`, with one given config."""
+    hidden_size = padded(x.shape[1])
+    if w13.size != (2 * w2.size[1], hidden_size) or w2.size[0] != hidden_size:
+        raise ValueError(f"packed experts of {w13.size} and {w2.size} do not take {x.shape[1]} columns")
+    if out.shape != x.shape or out.dtype != x.dtype or not out.is_contiguous():
+        raise ValueError("the output must be contiguous, with the input's shape and dtype")
+    if topk_ids.shape != topk_weights.shape or len(topk_ids) != len(x):
+        raise ValueError(f"{len(x)} tokens came with routes of {topk_ids.shape} and weights of {topk_weights.shape}")
+    routing = route(topk_ids, expert_map, len(w13.words), config.gate_up.block_m)
+    hidden = gate_up(x, w13, routing, activation, layout, config.gate_up)
+    down(out, hidden, w2, routing, topk_weights, layout, config)
+
+
+@dataclass(frozen=True)
+class MoEKernel(LayerKernel):
+    """A MoE layer's kernels for every token count, callable under graphs and `torch.compile`."""
+
+    activation: Activation
+    schedule: tuple[MoEConfig, ...]
+
+    def __call__(
+        self,
+        out: Tensor,
+        x: Tensor,
+        w13: PackedWeight,
+        w2: PackedWeight,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None = None,
+    ) -> None:
+        torch.ops.vllm_kimi.moe(out, x, list(w13), list(w2), topk_weights, topk_ids, expert_map, self.key)
+
+
+@cache
+def _parse(key: str) -> tuple[Layout, Activation, list[MoEConfig]]:
+    layout, activation, schedule = json.loads(key)
+    configs = [MoEConfig(Tile(*first), Tile(*second), fused_sum) for first, second, fused_sum in schedule]
+    return Layout.parse(layout), Activation(*activation), configs
+
+
+@torch.library.custom_op("vllm_kimi::moe", mutates_args=("out",))
+def _moe_op(
+    out: Tensor,
+    x: Tensor,
+    w13: list[Tensor],
+    w2: list[Tensor],
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    key: str,
+) -> None:
+    layout, activation, schedule = _parse(key)
+    first, second = PackedWeight(*w13), PackedWeight(*w2)
+    for chunk in token_chunks(len(x), topk_ids.shape[1] * x.element_size() * max(second.size)):
+        config = config_for(schedule, len(x[chunk]))
+        routes = topk_weights[chunk], topk_ids[chunk], expert_map
+        moe(out[chunk], x[chunk], first, second, *routes, activation, layout, config)
+
+
+@_moe_op.register_fake
+def _(*_arguments: object) -> None:
+    return None

@@ -1,0 +1,60 @@
+"""Compile for a GPU that is not there. Needs a process without TRITON_INTERPRET."""
+
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from vllm_kimi_plugin.hardware import Architecture
+from vllm_kimi_plugin.kernels.config import MoEConfig, Tile
+from vllm_kimi_plugin.kernels.launch import Launch, record_launches
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.linear import linear
+from vllm_kimi_plugin.kernels.moe import moe
+from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
+
+
+def moe_launches(
+    shape: MoEShape, layout: Layout, config: MoEConfig, tokens: int, dtype: torch.dtype = torch.bfloat16
+) -> list[Launch]:
+    with torch.device("meta"), record_launches() as launches:
+        x = torch.empty(tokens, shape.hidden, dtype=dtype)
+        w13 = PackedWeight.empty(layout, shape.local_experts, *shape.gate_up, dtype, "meta")
+        w2 = PackedWeight.empty(layout, shape.local_experts, *shape.down, dtype, "meta")
+        weights = torch.empty(tokens, shape.top_k, dtype=torch.float32)
+        expert_map = torch.empty(shape.experts, dtype=torch.int32) if shape.expert_parallel > 1 else None
+        moe(torch.empty_like(x), x, w13, w2, weights, weights.int(), expert_map, shape.activation, layout, config)
+    return launches
+
+
+def linear_launches(
+    shape: LinearShape, layout: Layout, tile: Tile, tokens: int, dtype: torch.dtype = torch.bfloat16
+) -> list[Launch]:
+    with record_launches() as launches:
+        x = torch.empty(tokens, shape.inputs, dtype=dtype, device="meta")
+        weight = PackedWeight.empty(layout, 1, *shape, dtype, "meta")
+        linear(x.new_empty(tokens, shape.outputs), x, weight, layout, tile)
+    return launches
+
+
+def _target(arch: Architecture) -> GPUTarget:
+    return GPUTarget("hip", arch.name, 64) if arch.is_amd else GPUTarget("cuda", int(arch.name[2:]), 32)
+
+
+def specialize(launch: Launch, arch: Architecture) -> tuple[ASTSource, dict[str, Any]]:
+    """What Triton's own launcher would compile for these arguments."""
+    kernel, backend = launch.kernel, make_backend(_target(arch))
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, signature, constants, attributes = kernel._pack_args(
+        backend, launch.kwargs, *bind(*launch.args, **launch.kwargs)
+    )
+    return ASTSource(kernel, signature, constants, attributes), options.__dict__
+
+
+def compile_launch(launch: Launch, arch: Architecture) -> CompiledKernel:
+    source, options = specialize(launch, arch)
+    return triton.compile(source, target=_target(arch), options=options)

@@ -1,0 +1,91 @@
+"""Turn activations into a GEMM's right operand: padded, in lane order, and FP8 for w4a8."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_kimi_plugin.formats.fp8 import fp8_max
+from vllm_kimi_plugin.kernels.launch import launch
+from vllm_kimi_plugin.kernels.layout import Layout, padded
+
+MAX_COLUMNS = 2**16
+"""One program holds a whole row."""
+
+# Keeps the reciprocal of an all-zero row's peak finite.
+SMALLEST_PEAK = tl.constexpr(1e-30)
+
+
+class Operand(NamedTuple):
+    values: Tensor
+    scales: Tensor | None
+    """float32, one per row; None unless the values are FP8."""
+
+    @classmethod
+    def empty(cls, like: Tensor, rows: int, columns: int, layout: Layout) -> "Operand":
+        values = like.new_empty(rows, padded(columns), dtype=layout.operand_dtype(like.dtype))
+        return cls(values, like.new_empty(rows, dtype=torch.float32) if layout.is_fp8 else None)
+
+
+def row_arguments(columns: int, layout: Layout) -> dict[str, Any]:
+    """The launch arguments of a kernel that ends in `store_operand`."""
+    block = triton.next_power_of_2(padded(columns))
+    return {
+        "K": padded(columns),
+        "BLOCK_K": block,
+        "LANE_RUN": layout.lane_run,
+        "FP8_MAX": fp8_max(layout.arch.fnuz),
+        "num_warps": min(16, max(4, block // 1024)),
+    }
+
+
+@triton.jit
+def source_columns(BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr):
+    """The checkpoint's column for each column of the operand. See `Layout.lane_run`."""
+    k = tl.arange(0, BLOCK_K)
+    lane, turn = k // LANE_RUN % 4, k % 128 // (4 * LANE_RUN)
+    return (k // 128 * 128 + lane * 32 + turn * LANE_RUN + k % LANE_RUN)[None, :]
+
+
+@triton.jit
+def store_operand(x, rows, live, values_ptr, scales_ptr, K: tl.constexpr, FP8_MAX: tl.constexpr):
+    if scales_ptr is not None:
+        x = x.to(tl.float32)
+        peaks = tl.maximum(tl.max(tl.abs(x), axis=1), SMALLEST_PEAK)
+        tl.store(scales_ptr + rows, peaks * (1.0 / FP8_MAX), mask=live)
+        x *= tl.div_rn(tl.full(peaks.shape, FP8_MAX, tl.float32), peaks)[:, None]
+    k = tl.arange(0, x.shape[1])[None, :]
+    tl.store(values_ptr + rows[:, None] * K + k, x.to(values_ptr.dtype.element_ty), mask=live[:, None] & (k < K))
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _operand_kernel(
+    x_ptr, values_ptr, scales_ptr, row_count, row_count_ptr,
+    COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
+):  # fmt: skip
+    if row_count_ptr is not None:
+        row_count = tl.load(row_count_ptr)
+    if tl.program_id(0) * ROWS >= row_count:
+        return
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    live = rows < row_count
+    columns = source_columns(BLOCK_K, LANE_RUN)
+    x = tl.load(x_ptr + rows[:, None] * COLUMNS + columns, mask=live[:, None] & (columns < COLUMNS), other=0.0)
+    store_operand(x, rows, live, values_ptr, scales_ptr, K, FP8_MAX)
+
+
+def make_operand(x: Tensor, layout: Layout, row_count: Tensor | None = None) -> Operand:
+    """`row_count`, a number on the device, leaves out the rows past it."""
+    if x.storage_offset() * x.element_size() % 16:
+        x = x.clone()  # Triton would compile another kernel for a misaligned pointer.
+    operand = Operand.empty(x, *x.shape, layout)
+    arguments = row_arguments(x.shape[1], layout)
+    rows = max(1, 2048 // arguments["BLOCK_K"])
+    grid = (triton.cdiv(len(x), rows),)
+    launch(
+        _operand_kernel, grid, x.contiguous(), *operand, len(x), row_count, COLUMNS=x.shape[1], ROWS=rows, **arguments
+    )
+    return operand

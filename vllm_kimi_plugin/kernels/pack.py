@@ -1,0 +1,127 @@
+"""Repack weights at load into the order that the kernels read."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_kimi_plugin.formats import QuantizedWeight
+from vllm_kimi_plugin.formats.fp8 import fit_to_fp8
+from vllm_kimi_plugin.kernels import unpack_exact, unpack_fp8
+from vllm_kimi_plugin.kernels.layout import FRAGMENT_ROWS, STEP, Layout, padded
+from vllm_kimi_plugin.kernels.lookup import encode_words
+
+_CHUNK_WEIGHTS = 2**26
+
+
+class PackedWeight(NamedTuple):
+    """Padded matrices in fragment order. The shapes give sizes only: rows are not contiguous."""
+
+    words: Tensor
+    """int32 [experts, N, K / 8]"""
+    scales: Tensor
+    """[experts, N, K / 32]"""
+    row_scales: Tensor
+    """float32 [experts, N]"""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.words.shape[1], 8 * self.words.shape[2]
+
+    @classmethod
+    def empty(
+        cls, layout: Layout, experts: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device | str
+    ) -> "PackedWeight":
+        """`dtype` is that of the checkpoint's scales, where the format leaves it open."""
+        if layout.format.name == "mxfp4":
+            dtype = torch.uint8
+        elif layout.format.name == "nvfp4" or layout.is_fp8:
+            dtype = torch.int16
+        rows, columns = padded(rows), padded(columns)
+        return cls(
+            torch.empty(experts, rows, columns // 8, dtype=torch.int32, device=device),
+            torch.empty(experts, rows, columns // 32, dtype=dtype, device=device),
+            torch.empty(experts, rows, dtype=torch.float32, device=device),
+        )
+
+
+@dataclass(frozen=True)
+class Packing:
+    weight: PackedWeight
+    underflows: int
+    """Weights that FP8's range turned to zero."""
+
+
+def _arrange_rows(tensor: Tensor, layout: Layout, gated: bool) -> Tensor:
+    """Pad [E, N, ...] with zero rows. See `Layout.gate_run` for the order of gated ones."""
+    parts = tensor.unflatten(1, (2 if gated else 1, -1))
+    result = parts.new_zeros(*parts.shape[:2], padded(parts.shape[2]), *parts.shape[3:])
+    result[:, :, : parts.shape[2]] = parts
+    return result.unflatten(2, (-1, layout.gate_run)).transpose(1, 2).flatten(1, 3)
+
+
+def _to_fragments(tensor: Tensor, width: int, layout: Layout) -> Tensor:
+    """Order [E, N, K / 32 * width] as lanes hold it, so that it loads straight into their registers.
+
+    NVIDIA   [16 rows' fragment][step][row][lane][width]
+    AMD      [16 rows' fragment][step][lane][row][width]
+    """
+    experts, rows, _ = tensor.shape
+    fragments = tensor.view(experts, rows // FRAGMENT_ROWS, FRAGMENT_ROWS, -1, 4, width)
+    order = (0, 1, 3, 4, 2, 5) if layout.arch.is_amd else (0, 1, 3, 2, 4, 5)
+    return fragments.permute(order).reshape(tensor.shape)
+
+
+def _pad_columns(tensor: Tensor, columns: int) -> Tensor:
+    # Repeated scales are valid scales, and they only ever multiply the activations' zero padding.
+    missing = tensor.shape[-1] * padded(columns) // columns - tensor.shape[-1]
+    return torch.cat([tensor, tensor[..., -1:].expand(*tensor.shape[:-1], missing)], -1) if missing else tensor
+
+
+def _pack_chunk(weight: QuantizedWeight, layout: Layout, gated: bool) -> Packing:
+    columns = weight.columns
+    weight = QuantizedWeight(
+        weight.format,
+        _arrange_rows(_pad_columns(weight.codes, columns), layout, gated),
+        _arrange_rows(_pad_columns(weight.scales, columns), layout, gated),
+        _arrange_rows(weight.row_scales, layout, gated),
+    )
+    underflows = 0
+    if layout.is_fp8:
+        fitted = fit_to_fp8(weight)
+        weight, underflows = fitted.weight, fitted.underflows
+        scales = unpack_fp8.encode_scales(weight.scales, layout)
+        row_scales = weight.row_scales * (2 if layout.arch.fnuz else 1)
+    else:
+        scales, row_scales = unpack_exact.encode_scales(weight)
+    words = _to_fragments(encode_words(weight.codes, layout), 4, layout)
+    return Packing(PackedWeight(words, _to_fragments(scales, 1, layout), row_scales), underflows)
+
+
+def pack(weight: QuantizedWeight, layout: Layout, *, gated: bool = False) -> Packing:
+    """Repack [experts, N, K] on its own device, a bounded number of weights at a time.
+
+    With `gated`, the first half of the rows is the gate and the second half is up.
+    """
+    if weight.format != layout.format:
+        raise ValueError(f"{weight.format.name} weights cannot be packed as {layout}")
+    experts = len(weight.codes)
+    rows = 2 * padded(weight.rows // 2) if gated else weight.rows
+    result = PackedWeight.empty(layout, experts, rows, weight.columns, weight.scales.dtype, weight.codes.device)
+
+    rows_at_once = max(1, _CHUNK_WEIGHTS // (weight.columns * STEP)) * STEP
+    if gated or rows <= rows_at_once:
+        count = max(1, rows_at_once // rows)
+        chunks = [(slice(e, e + count), slice(None)) for e in range(0, experts, count)]
+    else:
+        starts = range(0, rows, rows_at_once)
+        chunks = [(slice(e, e + 1), slice(n, n + rows_at_once)) for e in range(experts) for n in starts]
+
+    underflows = 0
+    for chunk in chunks:
+        packing = _pack_chunk(weight[chunk], layout, gated)
+        underflows += packing.underflows
+        for whole, part in zip(result, packing.weight, strict=True):
+            whole[chunk] = part
+    return Packing(result, underflows)

@@ -1,0 +1,70 @@
+"""What the kernels must compute, in plain torch, from weights that were never repacked."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vllm_kimi_plugin.formats import QuantizedWeight
+from vllm_kimi_plugin.formats.fp8 import fit_to_fp8, fp8_dtype, fp8_max
+from vllm_kimi_plugin.kernels.activation import Activation
+from vllm_kimi_plugin.kernels.operand import SMALLEST_PEAK
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Rounds where the kernels round. For exact arithmetic, give float32 inputs and leave `fp8` off."""
+
+    fp8: bool = False
+    fnuz: bool = False
+
+    def round_weight(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        """The float32 matrix that the kernels multiply by."""
+        if not self.fp8:
+            # FP4 times its scale is exact in 16 bits; INT4's product rounds as it does in any W4A16 kernel.
+            rounding = dtype if weight.format.scale_dtype is None else torch.float32
+            return weight.group_values().to(rounding).float().mul_(weight.row_scales[..., None])
+        weight = fit_to_fp8(weight).weight
+        shrink = fp8_max(self.fnuz) / fp8_max(False)
+        values = weight.group_values().mul_(shrink).to(fp8_dtype(self.fnuz))
+        return values.float().mul_(weight.row_scales[..., None] / shrink)
+
+    def round_input(self, x: Tensor) -> Tensor:
+        x = x.float()
+        if not self.fp8:
+            return x
+        limit = x.new_tensor(fp8_max(self.fnuz))
+        peaks = x.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK.value)
+        return (x * (limit / peaks)).to(fp8_dtype(self.fnuz)).float() * (peaks / limit)
+
+    def _multiply(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        return self.round_input(x) @ self.round_weight(weight, x.dtype).T
+
+    def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        return self._multiply(x, weight).to(x.dtype)
+
+    def moe(
+        self,
+        x: Tensor,
+        w13: QuantizedWeight,
+        w2: QuantizedWeight,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
+        activation: Activation,
+    ) -> Tensor:
+        ids = topk_ids.long()
+        if expert_map is not None:
+            ids = torch.where(ids >= 0, expert_map[ids], -1)
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in ids[ids >= 0].unique().tolist():
+            tokens, choices = (ids == expert).nonzero(as_tuple=True)
+            hidden = activation.reference(*self._multiply(x[tokens], w13[expert]).chunk(2, -1)).to(x.dtype)
+            out.index_add_(0, tokens, self._multiply(hidden, w2[expert]) * topk_weights[tokens, choices, None])
+        return out.to(x.dtype)
+
+
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    """In the Frobenius norm. NaN compares as too large."""
+    error = (result.double() - expected.double()).norm() / expected.double().norm()
+    return error.nan_to_num(nan=float("inf"), posinf=float("inf")).item()

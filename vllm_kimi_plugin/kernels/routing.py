@@ -1,0 +1,113 @@
+"""Sort (token, expert) pairs by expert, and cut them into blocks of one expert each.
+
+A slot is `token * top_k + choice`. A row is a slot's place in the sorted order. The order within
+an expert varies from run to run, and no result depends on it.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_kimi_plugin.kernels.launch import launch
+
+_SLOTS_AT_ONCE = 1024
+_ONE_PROGRAM_SLOTS = 4096
+
+
+class Routing(NamedTuple):
+    slots: Tensor
+    """The slot of each row."""
+    blocks: Tensor
+    """[most blocks, 4]: expert, first row, end row, unused."""
+    block_count: Tensor
+    row_count: Tensor
+    ranks: Tensor
+    """Each slot's place among its expert's, or -1 if no expert here takes it."""
+
+
+@triton.jit
+def _local_experts(ids_ptr, expert_map_ptr, slots, slot_count, global_experts):
+    ids = tl.load(ids_ptr + slots, mask=slots < slot_count, other=-1).to(tl.int32)
+    ids = tl.where((ids >= 0) & (ids < global_experts), ids, -1)
+    if expert_map_ptr is not None:
+        ids = tl.load(expert_map_ptr + ids, mask=ids >= 0, other=-1).to(tl.int32)
+    return ids
+
+
+@triton.jit(do_not_specialize=["ids_ptr", "slot_count", "global_experts", "block_m", "counting", "placing"])
+def _route_kernel(
+    ids_ptr, expert_map_ptr, counts_ptr, slots_ptr, blocks_ptr, block_count_ptr, row_count_ptr, ranks_ptr,
+    slot_count, global_experts, block_m, counting, placing,
+    EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Counting and placing need a barrier between them: a lone program's, or the end of a launch."""
+    if counting + placing == 2:
+        tl.store(counts_ptr + tl.arange(0, EXPERTS), 0)
+    tl.debug_barrier()
+
+    start = tl.program_id(0) * BLOCK
+    while start < slot_count * counting:
+        slots = start + tl.arange(0, BLOCK)
+        experts = _local_experts(ids_ptr, expert_map_ptr, slots, slot_count, global_experts)
+        ranks = tl.atomic_add(counts_ptr + experts, 1, mask=experts >= 0, sem="relaxed")
+        tl.store(ranks_ptr + slots, tl.where(experts >= 0, ranks, -1), mask=slots < slot_count)
+        start += tl.num_programs(0) * BLOCK
+    tl.debug_barrier()
+    if placing == 0:
+        return
+
+    counts = tl.load(counts_ptr + tl.arange(0, EXPERTS), volatile=True)
+    block_counts = (counts + block_m - 1) // block_m
+    end_rows = tl.cumsum(counts, 0)
+    first_blocks = tl.cumsum(block_counts, 0) - block_counts
+    if tl.program_id(0) == 0:
+        tl.store(row_count_ptr, tl.sum(counts, 0))
+        tl.store(block_count_ptr, tl.sum(block_counts, 0))
+
+    start = tl.program_id(0) * BLOCK
+    while start < slot_count:
+        slots = start + tl.arange(0, BLOCK)
+        experts = tl.maximum(_local_experts(ids_ptr, expert_map_ptr, slots, slot_count, global_experts), 0)
+        ranks = tl.load(ranks_ptr + slots, mask=slots < slot_count, other=-1)
+        rows = tl.gather(end_rows - counts, experts, 0) + ranks
+        tl.store(slots_ptr + rows, slots, mask=ranks >= 0)
+
+        opens_block = (ranks >= 0) & (ranks % block_m == 0)
+        block_ptrs = blocks_ptr + 4 * (tl.gather(first_blocks, experts, 0) + ranks // block_m)
+        tl.store(block_ptrs, experts, mask=opens_block)
+        tl.store(block_ptrs + 1, rows, mask=opens_block)
+        tl.store(block_ptrs + 2, tl.gather(end_rows, experts, 0), mask=opens_block)
+        start += tl.num_programs(0) * BLOCK
+
+
+@triton.jit
+def load_block(blocks_ptr, block):
+    return tl.load(blocks_ptr + 4 * block), tl.load(blocks_ptr + 4 * block + 1), tl.load(blocks_ptr + 4 * block + 2)
+
+
+def route(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int) -> Routing:
+    """Ids that are negative, or that `expert_map` sends to -1, get no row."""
+    slot_count = topk_ids.numel()
+    most_blocks = min(slot_count, experts + slot_count // block_m)
+
+    def integers(*shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.int32, device=topk_ids.device)
+
+    routing = Routing(integers(slot_count), integers(most_blocks, 4), integers(1), integers(1), integers(slot_count))
+    counts = integers(triton.next_power_of_2(max(experts, _SLOTS_AT_ONCE)))
+    if slot_count <= _ONE_PROGRAM_SLOTS:
+        programs, passes = 1, [(1, 1)]
+    else:
+        programs, passes = triton.cdiv(slot_count, _SLOTS_AT_ONCE), [(1, 0), (0, 1)]
+        counts.zero_()
+    global_experts = experts if expert_map is None else len(expert_map)
+    for counting, placing in passes:
+        launch(
+            _route_kernel, (programs,), topk_ids.contiguous(), expert_map, counts, *routing,
+            slot_count, global_experts, block_m, counting, placing,
+            EXPERTS=len(counts), BLOCK=_SLOTS_AT_ONCE, num_warps=8,
+        )  # fmt: skip
+    return routing

@@ -1,0 +1,38 @@
+"""Add up a token's experts and K splits, in a fixed order."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_kimi_plugin.kernels.launch import launch
+
+_BLOCK = 512
+
+
+@triton.jit
+def _sum_parts_kernel(
+    out_ptr, parts_ptr, ranks_ptr,
+    TOP_K: tl.constexpr, SPLIT_K: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        slot = token * TOP_K + choice
+        written = columns < COLUMNS
+        if ranks_ptr is not None:
+            written &= tl.load(ranks_ptr + slot) >= 0
+        for split in tl.static_range(SPLIT_K):
+            part = tl.load(parts_ptr + (slot * SPLIT_K + split) * COLUMNS + columns, mask=written, other=0.0)
+            total += part.to(tl.float32)
+    tl.store(out_ptr + token * COLUMNS + columns, total.to(out_ptr.dtype.element_ty), mask=columns < COLUMNS)
+
+
+def sum_parts(out: Tensor, parts: Tensor, ranks: Tensor | None) -> None:
+    """`parts` is [tokens, top_k, splits, columns]. Slots of negative rank were never written."""
+    tokens, top_k, splits, columns = parts.shape
+    grid = (tokens, triton.cdiv(columns, _BLOCK))
+    launch(
+        _sum_parts_kernel, grid, out, parts, ranks,
+        TOP_K=top_k, SPLIT_K=splits, COLUMNS=columns, BLOCK=_BLOCK, num_warps=2,
+    )  # fmt: skip

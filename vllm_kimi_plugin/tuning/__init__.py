@@ -1,0 +1,1 @@
+"""Kernel configs and what they are chosen from."""
