@@ -33,4 +33,6 @@ def test_other_variants_name_their_field(field, value):
 
 
 def test_8_bit_weights_are_not_ours():
-    assert classify({"weights": {"type": "float", "num_bits": 8}}) == Uncovered("fp8", "the weights are not 4-bit", False)
+    assert classify({"weights": {"type": "float", "num_bits": 8}}) == Uncovered(
+        "fp8", "the weights are not 4-bit", False
+    )

@@ -4,7 +4,17 @@ import pytest
 import torch
 
 from tests.kernels.cases import (
-    CLAMPED, FUSED, PLAIN, SITU, SWIGLU, TILE, MoECase, each_backend, each_format, each_sum, ones,
+    CLAMPED,
+    FUSED,
+    PLAIN,
+    SITU,
+    SWIGLU,
+    TILE,
+    MoECase,
+    each_backend,
+    each_format,
+    each_sum,
+    ones,
 )
 from tests.kernels.test_linear import multiply
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4, QuantizedWeight
@@ -144,7 +154,9 @@ def test_odd_widths_stay_in_bounds(gpu, device, number_format, hidden, width, co
         checks.append(check)
         return inner
 
-    w13, w2 = (QuantizedWeight(w.format, guard(w.codes), guard(w.scales), guard(w.row_scales)) for w in (case.w13, case.w2))
+    w13, w2 = (
+        QuantizedWeight(w.format, guard(w.codes), guard(w.scales), guard(w.row_scales)) for w in (case.w13, case.w2)
+    )
     packed = [PackedWeight(*map(guard, pack(w, layout, gated=w is w13).weight)) for w in (w13, w2)]
     out = guard(case.x)
     moe(out, guard(case.x), *packed, guard(case.weights), guard(case.ids), None, SWIGLU, layout, config)

@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from tests.kernels.cases import (
-    FUSED, PLAIN, SITU, TILE, MoECase, each_activation, each_backend, each_format,
+    FUSED,
+    PLAIN,
+    SITU,
+    TILE,
+    MoECase,
+    each_activation,
+    each_backend,
+    each_format,
 )
 from vllm_kimi_plugin.formats import FORMATS, INT4, NVFP4
 from vllm_kimi_plugin.hardware import ARCHITECTURES, SM90

@@ -79,7 +79,12 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def serve(model: Path, arguments: Sequence[str], environment: Mapping[str, str], watch: Callable[[range], Iterable[int]] = iter) -> Iterator[Server]:
+def serve(
+    model: Path,
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    watch: Callable[[range], Iterable[int]] = iter,
+) -> Iterator[Server]:
     """Yields once it answers. However the block ends, no process of the server's is left."""
     port = _free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model.absolute())]

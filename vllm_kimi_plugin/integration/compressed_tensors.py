@@ -38,7 +38,10 @@ class KimiCompressedTensorsConfig(CompressedTensorsConfig):
         if not scheme:
             return None
         found = classify(
-            {key: value if key == "format" else value and value.model_dump(mode="json") for key, value in scheme.items()}
+            {
+                key: value if key == "format" else value and value.model_dump(mode="json")
+                for key, value in scheme.items()
+            }
         )
         if self.transform_config and isinstance(found, Dialect):
             return Uncovered(found.format.name, "the kernels do not take a transform_config", four_bit=True)

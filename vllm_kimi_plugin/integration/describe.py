@@ -40,7 +40,9 @@ def _activation(layer: RoutedExperts) -> Activation:
     moe = layer.moe_config
     if moe.activation == MoEActivation.SITU:
         linear_beta = moe.activation_situ_linear_beta or 0
-        return Activation(beta=float(moe.activation_situ_beta), linear_beta=float(linear_beta) if linear_beta > 0 else None)
+        return Activation(
+            beta=float(moe.activation_situ_beta), linear_beta=float(linear_beta) if linear_beta > 0 else None
+        )
     # DeepSeek-V4's clamp arrives as plain SiLU with a limit beside it.
     limit = layer.swiglu_limit or moe.swiglu_limit
     return Activation(limit=float(limit) if limit else None)

@@ -31,7 +31,9 @@ class KimiLinearMethod(LinearMethodBase):
         dialect, loader = self.dialect, extra_weight_attrs["weight_loader"]
 
         def matrix(columns_per_element: int, dtype: torch.dtype) -> BasevLLMParameter:
-            data = torch.zeros(sum(output_partition_sizes), input_size_per_partition // columns_per_element, dtype=dtype)
+            data = torch.zeros(
+                sum(output_partition_sizes), input_size_per_partition // columns_per_element, dtype=dtype
+            )
             return ModelWeightParameter(data=data, input_dim=1, output_dim=0, weight_loader=loader)
 
         parameters = {

@@ -28,7 +28,7 @@ class Activation(NamedTuple):
 
 
 @triton.jit
-def _soft_clamp(x, BOUND: tl.constexpr):
+def _soft_clamp(x: tl.tensor, BOUND: tl.constexpr) -> tl.tensor:
     """BOUND * tanh(x / BOUND). Near zero the sigmoid form cancels, so a series takes over."""
     x *= 1.0 / BOUND
     square = x * x
@@ -37,7 +37,9 @@ def _soft_clamp(x, BOUND: tl.constexpr):
 
 
 @triton.jit
-def activate(gate, up, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr):
+def activate(
+    gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr
+) -> tl.tensor:
     if LIMIT is not None:
         gate = tl.minimum(gate, LIMIT)
         up = tl.maximum(tl.minimum(up, LIMIT), -LIMIT)

@@ -16,8 +16,8 @@ from vllm_kimi_plugin.kernels.sum_parts import sum_parts
 
 
 @triton.jit
-def _narrow(x, DTYPE: tl.constexpr, OPERAND_DTYPE: tl.constexpr):
-    if DTYPE == tl.bfloat16 and OPERAND_DTYPE == tl.float8e4b8:
+def _narrow(x: tl.tensor, DTYPE: tl.constexpr, OPERAND_DTYPE: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == DTYPE and tl.float8e4b8 == OPERAND_DTYPE:
         # gfx942 rounds to bfloat16 in software. Ties away from zero take one instruction, not five.
         return ((x.to(tl.uint32, bitcast=True) + 0x8000) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
@@ -25,7 +25,9 @@ def _narrow(x, DTYPE: tl.constexpr, OPERAND_DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _load_slots(slots_ptr, topk_weights_ptr, input_scales_ptr, rows):
+def _load_slots(
+    slots_ptr: tl.tensor, topk_weights_ptr: tl.tensor, input_scales_ptr: tl.tensor, rows: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """Each row's slot, and what its result is multiplied by."""
     # Triton would load a vector shorter than the program's threads straight into the accumulator's
     # layout, 32 addresses a thread for a tall tile. Two copies are loaded once and handed round.
@@ -38,14 +40,15 @@ def _load_slots(slots_ptr, topk_weights_ptr, input_scales_ptr, rows):
 
 @triton.jit(do_not_specialize=["topk_weights_ptr"])
 def _down_kernel(
-    out_ptr, inputs_ptr, input_scales_ptr, words_ptr, scales_ptr, row_scales_ptr,
-    slots_ptr, blocks_ptr, block_count_ptr, topk_weights_ptr,
+    out_ptr: tl.tensor, inputs_ptr: tl.tensor, input_scales_ptr: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    slots_ptr: tl.tensor, blocks_ptr: tl.tensor, block_count_ptr: tl.tensor, topk_weights_ptr: tl.tensor,
     TOP_K: tl.constexpr, COLUMNS: tl.constexpr, TILES_PER_BLOCK: tl.constexpr,
     REPEAT: tl.constexpr, FUSED_SUM: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     SPLIT_K: tl.constexpr, UNROLL: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     # Blocks vary fastest, so the columns being summed stay in cache until every expert has added to them.
     block, split = tl.program_id(0) // TILES_PER_BLOCK, tl.program_id(2)
     if block >= tl.load(block_count_ptr):

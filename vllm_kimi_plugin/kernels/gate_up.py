@@ -17,13 +17,14 @@ from vllm_kimi_plugin.kernels.routing import Routing, load_block
 
 @triton.jit
 def _gate_up_kernel(
-    out_ptr, inputs_ptr, input_scales_ptr, words_ptr, scales_ptr, row_scales_ptr,
-    slots_ptr, blocks_ptr, block_count_ptr,
+    out_ptr: tl.tensor, inputs_ptr: tl.tensor, input_scales_ptr: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    slots_ptr: tl.tensor, blocks_ptr: tl.tensor, block_count_ptr: tl.tensor,
     TOP_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     SPLIT_K: tl.constexpr, UNROLL: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     first_column, block, split = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.program_id(2)
     if block >= tl.load(block_count_ptr):
         return
@@ -52,15 +53,17 @@ def _gate_up_kernel(
 
 @triton.jit
 def _join_splits_kernel(
-    parts_ptr, values_ptr, scales_ptr, row_count_ptr, like_ptr,
+    parts_ptr: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, row_count_ptr: tl.tensor, like_ptr: tl.tensor,
     SPLIT_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
     K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Add up one row's splits, activate, and make the operand of the down GEMM."""
     if tl.program_id(0) >= tl.load(row_count_ptr):
         return
     columns = source_columns(BLOCK_K, LANE_RUN)
-    gate_ptrs = parts_ptr + tl.program_id(0) * (SPLIT_K * 2 * K) + columns // GATE_RUN * (2 * GATE_RUN) + columns % GATE_RUN
+    gate_ptrs = (
+        parts_ptr + tl.program_id(0) * (SPLIT_K * 2 * K) + columns // GATE_RUN * (2 * GATE_RUN) + columns % GATE_RUN
+    )
     gate = tl.zeros((1, BLOCK_K), tl.float32)
     up = tl.zeros((1, BLOCK_K), tl.float32)
     for split in tl.static_range(SPLIT_K):

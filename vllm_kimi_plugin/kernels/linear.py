@@ -21,12 +21,13 @@ from vllm_kimi_plugin.kernels.sum_parts import sum_parts
 
 @triton.jit(do_not_specialize=["token_count"])
 def _linear_kernel(
-    out_ptr, inputs_ptr, input_scales_ptr, words_ptr, scales_ptr, row_scales_ptr, token_count,
+    out_ptr: tl.tensor, inputs_ptr: tl.tensor, input_scales_ptr: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor, token_count: tl.tensor,
     COLUMNS: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     SPLIT_K: tl.constexpr, UNROLL: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     first_column, split = tl.program_id(0) * BLOCK_N, tl.program_id(2)
     tokens, live = tile_rows(tl.program_id(1) * BLOCK_M, token_count, BLOCK_M)
     total = multiply_tile(

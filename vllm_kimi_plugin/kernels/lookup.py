@@ -18,7 +18,7 @@ _INDEX_BITS, _SIGN_BITS = 0x77777777, -0x77777778  # the second is 0x88888888 as
 
 
 @triton.jit
-def _selectors(words, AMD: tl.constexpr):
+def _selectors(words: tl.tensor, AMD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The indices of weights 0-3 and 4-7, each where `permute` reads its selectors."""
     if AMD:
         return words & 0x07070707, (words >> 4) & 0x07070707
@@ -28,7 +28,9 @@ def _selectors(words, AMD: tl.constexpr):
 
 
 @triton.jit
-def lookup_symmetric(words, low, high, AMD: tl.constexpr, PORTABLE: tl.constexpr):
+def lookup_symmetric(
+    words: tl.tensor, low: tl.tensor, high: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """For E2M1: look up the magnitude, then copy the sign.
 
              nibble     7  6  5  4  3  2  1  0
@@ -51,14 +53,20 @@ def lookup_symmetric(words, low, high, AMD: tl.constexpr, PORTABLE: tl.constexpr
 
 
 @triton.jit
-def _lookup_either(indices, sides, low, high, minus_low, minus_high, AMD: tl.constexpr, PORTABLE: tl.constexpr):
+def _lookup_either(
+    indices: tl.tensor, sides: tl.tensor, low: tl.tensor, high: tl.tensor, minus_low: tl.tensor, minus_high: tl.tensor,
+    AMD: tl.constexpr, PORTABLE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     plus = permute(low, high, indices, AMD, PORTABLE)
     minus = permute(minus_low, minus_high, indices, AMD, PORTABLE)
     return permute(plus, minus, sides, AMD, PORTABLE)
 
 
 @triton.jit
-def lookup_asymmetric(words, low, high, minus_low, minus_high, AMD: tl.constexpr, PORTABLE: tl.constexpr):
+def lookup_asymmetric(
+    words: tl.tensor, low: tl.tensor, high: tl.tensor, minus_low: tl.tensor, minus_high: tl.tensor, AMD: tl.constexpr,
+    PORTABLE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """For INT4, whose nine magnitudes outgrow one table: the sign picks between two.
 
     The tables hold 0, 1 ... 7 and -8, -1 ... -7. Each sign stays in the nibble of its index.

@@ -11,7 +11,9 @@ from vllm_kimi_plugin.kernels.unpack_fp8 import unpack_fp8
 
 
 @triton.jit
-def _load_fragments(pointer, ROWS: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, AMD: tl.constexpr):
+def _load_fragments(
+    pointer: tl.tensor, ROWS: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, AMD: tl.constexpr
+) -> tl.tensor:
     """One step of a tile, as [ROWS, 4, WIDTH]: WIDTH elements for each lane. See `pack._to_fragments`."""
     offsets = tl.arange(0, ROWS // 16)[:, None] * (K // 2 * WIDTH) + tl.arange(0, 64 * WIDTH)[None, :]
     if AMD:
@@ -23,7 +25,7 @@ def _load_fragments(pointer, ROWS: tl.constexpr, K: tl.constexpr, WIDTH: tl.cons
 
 
 @triton.jit
-def _load_scales(pointer, ROWS: tl.constexpr, K: tl.constexpr, AMD: tl.constexpr):
+def _load_scales(pointer: tl.tensor, ROWS: tl.constexpr, K: tl.constexpr, AMD: tl.constexpr) -> tl.tensor:
     """[ROWS, 4]: each lane's scale element."""
     if not AMD and pointer.dtype.element_ty == tl.uint8:
         # Triton prefetches only loads of at least 4 bytes a thread, so these are read twice.
@@ -37,7 +39,7 @@ def _load_scales(pointer, ROWS: tl.constexpr, K: tl.constexpr, AMD: tl.constexpr
 
 
 @triton.jit
-def _to_bytes(words):
+def _to_bytes(words: tl.tensor) -> tl.tensor:
     """Append two dimensions of size 2 that hold each word's bytes, lowest first. Costs no instruction."""
     even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
     odd = tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8))
@@ -46,9 +48,10 @@ def _to_bytes(words):
 
 @triton.jit
 def _step(
-    total, inputs, words_ptr, scales_ptr, ROWS: tl.constexpr, K: tl.constexpr,
+    total: tl.tensor, inputs: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor, ROWS: tl.constexpr,
+    K: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
-):  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """Add the product of 128 columns."""
     words = _load_fragments(words_ptr, ROWS, K, 4, AMD).to(tl.uint32, bitcast=True)
     scales = _load_scales(scales_ptr, ROWS, K, AMD)
@@ -73,32 +76,36 @@ def _step(
 
 
 @triton.jit
-def tile_rows(first, end, BLOCK_M: tl.constexpr):
+def tile_rows(first: tl.tensor, end: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A tile's input rows, and which of them to store. The last one repeats, so no load needs a mask."""
     rows = first + tl.arange(0, BLOCK_M)
     return tl.minimum(rows, end - 1), rows < end
 
 
 @triton.jit
-def input_pointers(inputs_ptr, rows, split, K: tl.constexpr, SPLIT_K: tl.constexpr):
+def input_pointers(
+    inputs_ptr: tl.tensor, rows: tl.tensor, split: tl.tensor, K: tl.constexpr, SPLIT_K: tl.constexpr
+) -> tl.tensor:
     """The first step of a split."""
     return inputs_ptr + split * (K // SPLIT_K) + (rows[:, None] * K + tl.arange(0, 128)[None, :])
 
 
 @triton.jit
-def load_inputs(input_ptrs, UNROLL: tl.constexpr):
+def load_inputs(input_ptrs: tl.tensor, UNROLL: tl.constexpr) -> tuple[tl.tensor, ...]:
+    # Triton compiles neither generators nor annotated variables.
     steps = ()
     for i in tl.static_range(UNROLL):
-        steps += (tl.load(input_ptrs + i * 128),)
+        steps += (tl.load(input_ptrs + i * 128),)  # type: ignore[assignment]
     return steps
 
 
 @triton.jit
 def multiply_tile(
-    input_ptrs, loaded_inputs, words_ptr, scales_ptr, row_scales_ptr, first_row, split,
+    input_ptrs: tl.tensor, loaded_inputs: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor, first_row: tl.tensor, split: tl.tensor,
     K: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT_K: tl.constexpr, UNROLL: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
-):  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """float32 [input rows, BLOCK_N]: the inputs times the weight rows from `first_row`, over one split of K.
 
     `first_row` counts through all experts. If UNROLL covers the split, `loaded_inputs` may

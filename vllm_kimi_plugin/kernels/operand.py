@@ -42,7 +42,7 @@ def row_arguments(columns: int, layout: Layout) -> dict[str, Any]:
 
 
 @triton.jit
-def source_columns(BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr):
+def source_columns(BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr) -> tl.tensor:
     """The checkpoint's column for each column of the operand. See `Layout.lane_run`."""
     k = tl.arange(0, BLOCK_K)
     lane, turn = k // LANE_RUN % 4, k % 128 // (4 * LANE_RUN)
@@ -50,7 +50,10 @@ def source_columns(BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr):
 
 
 @triton.jit
-def store_operand(x, rows, live, values_ptr, scales_ptr, K: tl.constexpr, FP8_MAX: tl.constexpr):
+def store_operand(
+    x: tl.tensor, rows: tl.tensor, live: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, K: tl.constexpr,
+    FP8_MAX: tl.constexpr,
+) -> None:  # fmt: skip
     if scales_ptr is not None:
         x = x.to(tl.float32)
         peaks = tl.maximum(tl.max(tl.abs(x), axis=1), SMALLEST_PEAK)
@@ -62,10 +65,10 @@ def store_operand(x, rows, live, values_ptr, scales_ptr, K: tl.constexpr, FP8_MA
 
 @triton.jit(do_not_specialize=["row_count"])
 def _operand_kernel(
-    x_ptr, values_ptr, scales_ptr, row_count, row_count_ptr,
+    x_ptr: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, row_count: tl.tensor, row_count_ptr: tl.tensor,
     COLUMNS: tl.constexpr, ROWS: tl.constexpr,
     K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     if row_count_ptr is not None:
         row_count = tl.load(row_count_ptr)
     if tl.program_id(0) * ROWS >= row_count:
@@ -81,7 +84,7 @@ def make_operand(x: Tensor, layout: Layout, row_count: Tensor | None = None) -> 
     """`row_count`, a number on the device, leaves out the rows past it."""
     if x.storage_offset() * x.element_size() % 16:
         x = x.clone()  # Triton would compile another kernel for a misaligned pointer.
-    operand = Operand.empty(x, *x.shape, layout)
+    operand = Operand.empty(x, len(x), x.shape[1], layout)
     arguments = row_arguments(x.shape[1], layout)
     rows = max(1, 2048 // arguments["BLOCK_K"])
     grid = (triton.cdiv(len(x), rows),)

@@ -73,18 +73,22 @@ def _to_fragments(tensor: Tensor, width: int, layout: Layout) -> Tensor:
     return fragments.permute(order).reshape(tensor.shape)
 
 
-def _pad_columns(tensor: Tensor, columns: int) -> Tensor:
-    # Repeated scales are valid scales, and they only ever multiply the activations' zero padding.
-    missing = tensor.shape[-1] * padded(columns) // columns - tensor.shape[-1]
-    return torch.cat([tensor, tensor[..., -1:].expand(*tensor.shape[:-1], missing)], -1) if missing else tensor
+def _pad_columns(weight: QuantizedWeight) -> QuantizedWeight:
+    """With zeros under each row's last scale, which leaves the row's range as it is."""
+    missing = padded(weight.columns) - weight.columns
+    if not missing:
+        return weight
+    codes = torch.nn.functional.pad(weight.codes, (0, missing // 2), value=0x11 * weight.format.values.index(0.0))
+    scales = torch.cat([weight.scales, *[weight.scales[..., -1:]] * (missing // weight.format.group_size)], -1)
+    return QuantizedWeight(weight.format, codes, scales, weight.row_scales)
 
 
 def _pack_chunk(weight: QuantizedWeight, layout: Layout, gated: bool) -> Packing:
-    columns = weight.columns
+    weight = _pad_columns(weight)
     weight = QuantizedWeight(
         weight.format,
-        _arrange_rows(_pad_columns(weight.codes, columns), layout, gated),
-        _arrange_rows(_pad_columns(weight.scales, columns), layout, gated),
+        _arrange_rows(weight.codes, layout, gated),
+        _arrange_rows(weight.scales, layout, gated),
         _arrange_rows(weight.row_scales, layout, gated),
     )
     underflows = 0

@@ -6,7 +6,7 @@ from triton.language import core
 
 
 @triton.jit
-def _permute_twin(low, high, selectors, AMD: tl.constexpr):
+def _permute_twin(low: tl.tensor, high: tl.tensor, selectors: tl.tensor, AMD: tl.constexpr) -> tl.tensor:
     """`prmt.b32` or `v_perm_b32` in plain Triton, with every selector value of the ISA manuals."""
     result = 0
     for i in tl.static_range(4):
@@ -26,7 +26,7 @@ def _permute_twin(low, high, selectors, AMD: tl.constexpr):
     return result
 
 
-def _v_perm_b32(high, low, selectors, _semantic=None):
+def _v_perm_b32(high: tl.tensor, low: tl.tensor, selectors: tl.tensor, _semantic: object = None) -> tl.tensor:
     # An intrinsic and not inline assembly: LLVM must know the instruction to insert the
     # wait states that CDNA requires around matrix instructions.
     signature = {(tl.uint32, tl.uint32, tl.uint32): ("llvm.amdgcn.perm", tl.uint32)}
@@ -38,7 +38,9 @@ setattr(_v_perm_b32, core.TRITON_BUILTIN, True)
 
 
 @triton.jit
-def permute(low, high, selectors, AMD: tl.constexpr, PORTABLE: tl.constexpr):
+def permute(
+    low: tl.tensor, high: tl.tensor, selectors: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr
+) -> tl.tensor:
     """Byte i of the result is byte `selector i` of high:low. All operands are uint32.
 
     NVIDIA   selectors = .... .... .... .... 3333 2222 1111 0000
@@ -55,7 +57,9 @@ def permute(low, high, selectors, AMD: tl.constexpr, PORTABLE: tl.constexpr):
 
 
 @triton.jit
-def pick_bytes(low, high, ORDER: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr):
+def pick_bytes(
+    low: tl.tensor, high: tl.tensor, ORDER: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr
+) -> tl.tensor:
     """`permute` with fixed selectors: one hex digit of ORDER for each byte of the result."""
     SPREAD: tl.constexpr = (ORDER & 0xF) | (ORDER & 0xF0) << 4 | (ORDER & 0xF00) << 8 | (ORDER & 0xF000) << 12
     return permute(low, high, tl.full(low.shape, SPREAD if AMD else ORDER, tl.uint32), AMD, PORTABLE)

@@ -29,7 +29,9 @@ class Routing(NamedTuple):
 
 
 @triton.jit
-def _local_experts(ids_ptr, expert_map_ptr, slots, slot_count, global_experts):
+def _local_experts(
+    ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, slots: tl.tensor, slot_count: tl.tensor, global_experts: tl.tensor
+) -> tl.tensor:
     ids = tl.load(ids_ptr + slots, mask=slots < slot_count, other=-1).to(tl.int32)
     ids = tl.where((ids >= 0) & (ids < global_experts), ids, -1)
     if expert_map_ptr is not None:
@@ -39,10 +41,11 @@ def _local_experts(ids_ptr, expert_map_ptr, slots, slot_count, global_experts):
 
 @triton.jit(do_not_specialize=["ids_ptr", "slot_count", "global_experts", "block_m", "counting", "placing"])
 def _route_kernel(
-    ids_ptr, expert_map_ptr, counts_ptr, slots_ptr, blocks_ptr, block_count_ptr, row_count_ptr, ranks_ptr,
-    slot_count, global_experts, block_m, counting, placing,
+    ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, counts_ptr: tl.tensor, slots_ptr: tl.tensor, blocks_ptr: tl.tensor,
+    block_count_ptr: tl.tensor, row_count_ptr: tl.tensor, ranks_ptr: tl.tensor,
+    slot_count: tl.tensor, global_experts: tl.tensor, block_m: tl.tensor, counting: tl.tensor, placing: tl.tensor,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Counting and placing need a barrier between them: a lone program's, or the end of a launch."""
     if counting + placing == 2:
         tl.store(counts_ptr + tl.arange(0, EXPERTS), 0)
@@ -84,7 +87,7 @@ def _route_kernel(
 
 
 @triton.jit
-def load_block(blocks_ptr, block):
+def load_block(blocks_ptr: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     return tl.load(blocks_ptr + 4 * block), tl.load(blocks_ptr + 4 * block + 1), tl.load(blocks_ptr + 4 * block + 2)
 
 

@@ -11,9 +11,9 @@ _BLOCK = 512
 
 @triton.jit
 def _sum_parts_kernel(
-    out_ptr, parts_ptr, ranks_ptr,
+    out_ptr: tl.tensor, parts_ptr: tl.tensor, ranks_ptr: tl.tensor,
     TOP_K: tl.constexpr, SPLIT_K: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     token = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

@@ -27,7 +27,9 @@ def encode_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def unpack_unscaled(words, FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr):
+def unpack_unscaled(
+    words: tl.tensor, FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Each word to two words of float16 top bytes."""
     zero = tl.zeros(words.shape, tl.uint32)
     if FORMAT == "int4":
@@ -39,14 +41,14 @@ def unpack_unscaled(words, FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl
 
 
 @triton.jit
-def _decode_e4m3(byte):
+def _decode_e4m3(byte: tl.tensor) -> tl.tensor:
     # In a float16's place, the exponent's bias is 8 too large. This needs no OCP hardware.
     bits = ((byte & 0x7F) << 7) | ((byte & 0x80) << 8)
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
 
 
 @triton.jit
-def apply_scales(top_bytes, scales, FORMAT: tl.constexpr):
+def apply_scales(top_bytes: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """Bytes [rows, 4, 2, 16] times their lanes' scales [rows, 4], in float32."""
     values = (top_bytes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
     if FORMAT == "nvfp4":

@@ -39,7 +39,9 @@ def encode_scales(scales: Tensor, layout: Layout) -> Tensor:
 
 
 @triton.jit
-def _e2m1_table(ones, halves, GROUP: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr):
+def _e2m1_table(
+    ones: tl.tensor, halves: tl.tensor, GROUP: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Byte GROUP of `ones` is a, and of `halves` is a + c. Their top bytes are zero."""
     #        1.5      1   0.5  0           6         4       3        2
     # low = [a+c+4,   a,  a-8, 0]   high = [a+c+20,  a+16,   a+c+12,  a+8]
@@ -49,7 +51,9 @@ def _e2m1_table(ones, halves, GROUP: tl.constexpr, AMD: tl.constexpr, PORTABLE: 
 
 
 @triton.jit
-def unpack_fp8(words, scales, FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr):
+def unpack_fp8(
+    words: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Words [rows, 4, 2, 2] and their lanes' scales [rows, 4] to two words of FP8 bytes for each."""
     if FORMAT == "mxfp4":
         low, high = _e2m1_table(scales, scales, 0, AMD, PORTABLE)

@@ -100,7 +100,8 @@ def select_backend(layer: Layer, deployment: Deployment) -> Selection:
     gpu = deployment.gpu
     if obstacle := _obstacle(layer, gpu):
         return _stock(obstacle, Candidate("w4a8", False, obstacle))
-    assert gpu is not None and isinstance(layer.scheme, Dialect)
+    assert gpu is not None
+    assert isinstance(layer.scheme, Dialect)
     if vendor_kernel := _vendor_kernel(layer, gpu, deployment.aiter_installed):
         unmeasured = Candidate("w4a8", False, "it is not measured to be faster on this GPU")
         return _stock(f"vLLM has {vendor_kernel}; {BACKEND} selects the plugin's", unmeasured)
