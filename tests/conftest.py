@@ -23,9 +23,10 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _no_settings(monkeypatch):
-    for name in settings.CHOICES:
+def _no_settings(monkeypatch, tmp_path):
+    for name in settings.VARIABLES:
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(settings.DATA_DIR, str(tmp_path / "data"))
 
 
 @pytest.fixture(params=["h100", "mi300x", "mi355x"])

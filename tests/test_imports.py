@@ -8,9 +8,9 @@ import pytest
 import vllm_kimi_plugin
 
 PACKAGE = Path(vllm_kimi_plugin.__file__).parent
-LAYERS = ["__init__", "cli", "demo", "dryrun", "integration", "selection", "tuning", "kernels", "formats"]
-LAYERS += ["settings", "hardware", "errors"]
-KNOW_VLLM = {"dryrun", "integration"}
+LAYERS = ["__init__", "cli", "demo", "evaluation", "dryrun", "integration", "overlays", "selection", "tuning"]
+LAYERS += ["tuning_tables", "models", "kernels", "formats", "storage", "settings", "hardware", "errors"]
+KNOW_VLLM = {"dryrun", "integration", "overlays"}
 
 
 def imported_modules(path):
@@ -21,7 +21,7 @@ def imported_modules(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", sorted({path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}))
+@pytest.mark.parametrize("layer", sorted(path.name for path in PACKAGE.iterdir() if path.name != "__pycache__"))
 def test_layering(layer):
     paths = [PACKAGE / layer] if layer.endswith(".py") else (PACKAGE / layer).rglob("*.py")
     below = {*LAYERS[LAYERS.index(layer.removesuffix(".py")) :], "__version__"}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import NAMED_GPUS
@@ -11,8 +12,14 @@ BACKEND = "VLLM_KIMI_BACKEND"
 NVFP4_BACKEND = "VLLM_NVFP4_GEMM_BACKEND"
 DRY_RUN = "VLLM_KIMI_DRY_RUN"
 DRY_RUN_KERNELS = "VLLM_KIMI_DRY_RUN_KERNELS"
+SELF_CHECK = "VLLM_KIMI_SELF_CHECK"
+AITER_TABLES = "VLLM_KIMI_AITER_TABLES"
+DISABLED_OVERLAYS = "VLLM_KIMI_DISABLED_OVERLAYS"
+RECEIPT = "VLLM_KIMI_RECEIPT"
+DATA_DIR = "VLLM_KIMI_DATA_DIR"
 
-BACKENDS = ("auto", "w4a8", "w4a16", "fp8-compute", "stock")
+OWN_BACKENDS = ("w4a8", "w4a16", "fp8-compute")
+BACKENDS = ("auto", *OWN_BACKENDS, "stock")
 STOCK_NVFP4_KERNELS = (
     "marlin",
     "cutlass",
@@ -28,7 +35,12 @@ CHOICES: dict[str, tuple[str, ...]] = {
     NVFP4_BACKEND: BACKENDS + STOCK_NVFP4_KERNELS,
     DRY_RUN: tuple(NAMED_GPUS),
     DRY_RUN_KERNELS: ("interpreter", "reference"),
+    SELF_CHECK: ("on", "off", "1", "0"),
+    AITER_TABLES: ("predicted", "all", "measured", "off"),
 }
+OVERLAYS = ("v4-indexer-fnuz", "modelopt-fp8-fnuz", "nvfp4-global-scales", "routing-padding")
+PATHS = (RECEIPT, DATA_DIR)
+VARIABLES = (*CHOICES, DISABLED_OVERLAYS, *PATHS)
 
 LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 """Keeps a vLLM that we start from reporting usage or probing for its own address."""
@@ -45,6 +57,30 @@ def read_variable(name: str, environ: Mapping[str, str] = os.environ) -> str | N
     return value or None
 
 
+def _read_overlays(environ: Mapping[str, str]) -> frozenset[str]:
+    names = frozenset(filter(None, map(normalize, environ.get(DISABLED_OVERLAYS, "").split(","))))
+    if not names <= {*OVERLAYS, "all"}:
+        valid = f"Use all, or some of these with commas between: {', '.join(OVERLAYS)}"
+        raise PluginError(f"{DISABLED_OVERLAYS}={environ[DISABLED_OVERLAYS]!r} is not valid. {valid}.")
+    return frozenset(OVERLAYS) if "all" in names else names
+
+
+def _read_path(name: str, environ: Mapping[str, str]) -> Path | None:
+    value = environ.get(name, "").strip()
+    return Path(value).expanduser() if value else None
+
+
+def data_folder(environ: Mapping[str, str] = os.environ) -> Path:
+    """Holds tuning profiles and imported tables. It is no cache: they take GPU time to make."""
+    shared = _read_path("XDG_DATA_HOME", environ) or Path("~/.local/share").expanduser()
+    return _read_path(DATA_DIR, environ) or shared / "vllm-kimi"
+
+
+def cache_folder(environ: Mapping[str, str] = os.environ) -> Path:
+    caches = _read_path("XDG_CACHE_HOME", environ) or Path("~/.cache").expanduser()
+    return (_read_path("VLLM_CACHE_ROOT", environ) or caches / "vllm") / "kimi"
+
+
 def dry_run_requested() -> bool:
     """True for a mistyped GPU too, so that vLLM starts far enough to report it."""
     return bool(normalize(os.environ.get(DRY_RUN, "")))
@@ -56,6 +92,15 @@ class Settings:
     nvfp4_backend: str | None = None
     dry_run: str | None = None
     dry_run_kernels: str = "interpreter"
+    self_check: bool = True
+    aiter_tables: str = "predicted"
+    disabled_overlays: frozenset[str] = frozenset()
+    receipt: Path | None = None
+
+    @property
+    def names_a_backend(self) -> bool:
+        """One of the plugin's own."""
+        return bool({self.backend, self.nvfp4_backend} & set(OWN_BACKENDS))
 
     def request_for(self, number_format: str) -> tuple[str, str]:
         """The variable that governs layers of a format, and its value."""
@@ -70,4 +115,8 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         nvfp4_backend=read_variable(NVFP4_BACKEND, environ),
         dry_run=read_variable(DRY_RUN, environ),
         dry_run_kernels=read_variable(DRY_RUN_KERNELS, environ) or Settings.dry_run_kernels,
+        self_check=read_variable(SELF_CHECK, environ) not in ("off", "0"),
+        aiter_tables=read_variable(AITER_TABLES, environ) or Settings.aiter_tables,
+        disabled_overlays=_read_overlays(environ),
+        receipt=_read_path(RECEIPT, environ),
     )

@@ -24,13 +24,15 @@ def spread_weight(number_format, binades, seed):
 def test_every_product_is_zero_or_normal_and_little_is_lost(number_format, seed):
     weight = spread_weight(number_format, 20, seed)
     fitted = fit_to_fp8(weight)
-    products = fitted.weight.group_values().abs()
+    products = fitted.group_values().abs()
     assert products.max() <= OCP_MAX
     assert products[products > 0].min() >= OCP_MIN_NORMAL
 
-    before, after = weight.dequantize(), fitted.weight.dequantize()
+    before, after = weight.dequantize(), fitted.dequantize()
     assert ((after - before).abs().amax(1) <= before.abs().amax(1) * 2**-12).all()
-    assert fitted.underflows == ((before != 0) & (after == 0)).sum() > 0
+    assert (
+        Reference(fp8=True).receipt(weight[None], torch.bfloat16).underflows == ((before != 0) & (after == 0)).sum() > 0
+    )
 
 
 @pytest.mark.parametrize("fnuz", [False, True])

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from vllm_kimi_plugin.formats import FORMATS, MXFP4, QuantizedWeight
+from vllm_kimi_plugin.formats import FORMATS, MXFP4
 from vllm_kimi_plugin.formats.random import random_weight
-from vllm_kimi_plugin.kernels.activation import Activation
+from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 from vllm_kimi_plugin.kernels.config import MoEConfig, Tile
 from vllm_kimi_plugin.kernels.layout import BACKENDS, Layout
 from vllm_kimi_plugin.kernels.moe import moe
 from vllm_kimi_plugin.kernels.pack import pack
 from vllm_kimi_plugin.kernels.reference import Reference
+from vllm_kimi_plugin.kernels.shapes import Activation
 
 SWIGLU, CLAMPED, SITU = Activation(), Activation(limit=10.0), Activation(beta=4.0, linear_beta=25.0)
 TILE = Tile(16, 128, num_warps=4, num_stages=2)
@@ -33,7 +34,7 @@ def ones(number_format, shape, device, row_scales=1.0):
     *rows, columns = shape
     codes = torch.full((*rows, columns // 2), 0x11 * number_format.values.index(1.0), dtype=torch.uint8, device=device)
     scales = torch.full((*rows, columns // number_format.group_size), 127 if number_format == MXFP4 else 1)
-    scales = scales.to(device, number_format.scale_dtype or torch.bfloat16)
+    scales = scales.to(device, scale_dtype(number_format, torch.bfloat16))
     return QuantizedWeight(number_format, codes, scales, torch.ones(rows, device=device) * row_scales)
 
 
@@ -64,7 +65,7 @@ class MoECase:
         return cls(layout, x, w13, w2, weights, ids.int(), shape.activation, expert_map)
 
     def packed(self):
-        return pack(self.w13, self.layout, gated=True).weight, pack(self.w2, self.layout).weight
+        return pack(self.w13, self.layout, gated=True), pack(self.w2, self.layout)
 
     def run(self, config=PLAIN, packed=None):
         out = torch.full_like(self.x, torch.nan)

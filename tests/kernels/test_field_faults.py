@@ -15,10 +15,13 @@ from tests.kernels.cases import (
     each_format,
     each_sum,
     ones,
+    reference_for,
 )
 from tests.kernels.test_linear import multiply
-from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4, QuantizedWeight
+from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
+from vllm_kimi_plugin.formats.dialects.read import read_weight
+from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.config import MoEConfig
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe import moe
@@ -50,7 +53,7 @@ def test_gate_and_up_keep_their_own_global_scales(gpu, device, backend):
     case = constant_case(Layout(NVFP4, backend, gpu.arch), device, 1, 1)
     case.x /= 256
     tensors = {"w": case.w13.codes, "weight_scale": case.w13.scales, "g": torch.tensor([[1, 0.25]], device=device)}
-    case.w13 = Dialect(NVFP4, "w", tensor_scale="g", tensor_scale_divides=True).to_weight(tensors, [32, 32])
+    case.w13 = read_weight(Dialect(NVFP4, "test", "w", tensor_scale="g", tensor_scale_divides=True), tensors, [32, 32])
     assert_all(case.run(), 2.9242)
 
 
@@ -59,7 +62,7 @@ def test_small_block_scales_are_kept_or_counted(gpu, device, backend):
     layout, weight = Layout(NVFP4, backend, gpu.arch), ones(NVFP4, (1, 32), device)
     weight.scales.copy_(torch.tensor([448, 2**-9]))
     x = torch.tensor([[0.0] * 16 + [1.0] * 16], device=device).bfloat16()
-    kept, lost = multiply(x, weight, layout).item(), pack(weight[None], layout).underflows
+    kept, lost = multiply(x, weight, layout).item(), reference_for(layout).receipt(weight[None], x.dtype).underflows
     assert (kept, lost) == ((16 * 2**-9, 0) if backend == "w4a16" else (0, 16))
 
 
@@ -157,7 +160,7 @@ def test_odd_widths_stay_in_bounds(gpu, device, number_format, hidden, width, co
     w13, w2 = (
         QuantizedWeight(w.format, guard(w.codes), guard(w.scales), guard(w.row_scales)) for w in (case.w13, case.w2)
     )
-    packed = [PackedWeight(*map(guard, pack(w, layout, gated=w is w13).weight)) for w in (w13, w2)]
+    packed = [PackedWeight(*map(guard, pack(w, layout, gated=w is w13))) for w in (w13, w2)]
     out = guard(case.x)
     moe(out, guard(case.x), *packed, guard(case.weights), guard(case.ids), None, SWIGLU, layout, config)
     assert_matches(case, out)

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from tests.kernels.cases import TILE, each_backend, each_format, reference_for
-from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4, QuantizedWeight
+from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.random import random_weight
+from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import linear
 from vllm_kimi_plugin.kernels.pack import pack
@@ -12,7 +13,7 @@ from vllm_kimi_plugin.kernels.reference import relative_error
 
 def multiply(x, weight, layout, tile=TILE):
     out = x.new_full((len(x), weight.rows), torch.nan)
-    linear(out, x, pack(weight[None], layout).weight, layout, tile)
+    linear(out, x, pack(weight[None], layout), layout, tile)
     return out
 
 
@@ -42,7 +43,7 @@ def test_every_code_with_every_scale(gpu, device, number_format, backend):
     groups = torch.full((len(scales), 64 // number_format.group_size), largest, dtype=scales.dtype)
     groups[:, 1:3] = scales[:, None]
     codes = torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE], dtype=torch.uint8).repeat(len(scales), 4)
-    groups = groups.to(device, number_format.scale_dtype or torch.bfloat16)
+    groups = groups.to(device, scale_dtype(number_format, torch.bfloat16))
     weight = QuantizedWeight(number_format, codes.to(device), groups, torch.ones(len(scales), device=device))
 
     layout = Layout(number_format, backend, gpu.arch)

@@ -12,13 +12,13 @@ from vllm_kimi_plugin.kernels.moe import MoEKernel
 from vllm_kimi_plugin.kernels.pack import pack
 from vllm_kimi_plugin.kernels.reference import relative_error
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
-from vllm_kimi_plugin.tuning.defaults import linear_schedule, moe_schedule
+from vllm_kimi_plugin.tuning.defaults import default_schedule
 
 GPU = NAMED_GPUS["h100"]
 LAYOUT = Layout(NVFP4, "w4a8", GPU.arch)
 SHAPE = MoEShape(2, 1, 128, 128)
-MOE = MoEKernel(LAYOUT, SHAPE.activation, moe_schedule(GPU, LAYOUT, torch.bfloat16, SHAPE))
-LINEAR = LinearKernel(LAYOUT, 128, linear_schedule(GPU, LAYOUT, torch.bfloat16, LinearShape(128, 128)))
+MOE = MoEKernel(LAYOUT, SHAPE.activation, default_schedule(GPU, LAYOUT, torch.bfloat16, SHAPE))
+LINEAR = LinearKernel(LAYOUT, 128, default_schedule(GPU, LAYOUT, torch.bfloat16, LinearShape(128, 128)))
 
 
 def test_schemas_and_fake_implementations():
@@ -27,13 +27,13 @@ def test_schemas_and_fake_implementations():
     checks = ("test_schema", "test_faketensor")
     arguments = (torch.empty_like(case.x), case.x, list(w13), list(w2), case.weights, case.ids, None, MOE.key)
     assert set(torch.library.opcheck(torch.ops.vllm_kimi.moe, arguments, test_utils=checks).values()) == {"SUCCESS"}
-    arguments = (case.x, *pack(case.w2[:1], LAYOUT).weight, LINEAR.key)
+    arguments = (case.x, *pack(case.w2[:1], LAYOUT), LINEAR.key)
     assert set(torch.library.opcheck(torch.ops.vllm_kimi.linear, arguments, test_utils=checks).values()) == {"SUCCESS"}
 
 
 def test_one_graph_serves_every_token_count():
     case = MoECase.random(LAYOUT, SHAPE, 17, "cpu")
-    packed, dense = case.packed(), pack(case.w2[:1], LAYOUT).weight
+    packed, dense = case.packed(), pack(case.w2[:1], LAYOUT)
 
     def layer(x, weights, ids):
         out = torch.empty_like(x)
@@ -57,4 +57,4 @@ def test_batches_past_the_last_bucket_run_in_pieces(monkeypatch):
 
 def test_no_tokens():
     case = MoECase.random(LAYOUT, SHAPE, 1, "cpu")
-    assert LINEAR(case.x[:0], pack(case.w2[:1], LAYOUT).weight).shape == (0, 128)
+    assert LINEAR(case.x[:0], pack(case.w2[:1], LAYOUT)).shape == (0, 128)

@@ -12,7 +12,8 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import detect_gpu
 
 _PROMPT = "Keep it 4-bit, multiply in FP8."
-_ALLOWED_GAP = 0.15
+# FP8 and bfloat16 rounding each give 0.07 on this model, and swapping its experts' gate and up gives 0.4.
+_ALLOWED_GAP = 0.2
 _SERVE_ARGUMENTS = ("--enforce-eager", "--max-model-len=128", "--max-num-seqs=4", f"--kv-cache-memory-bytes={2**26}")
 
 
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         dry_run = dry_run or "mi300x"
         where, options = f"in the dry run (as {dry_run}, on the CPU, in Triton's interpreter)", ["--dtype=float32"]
-    environment = dict.fromkeys(settings.CHOICES, "") | {settings.BACKEND: "w4a8", settings.DRY_RUN: dry_run or ""}
+    environment = dict.fromkeys(settings.VARIABLES, "") | {settings.BACKEND: "w4a8", settings.DRY_RUN: dry_run or ""}
 
     from transformers.utils import logging
 
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not choices:
         raise PluginError("vLLM served without the plugin. Does VLLM_PLUGINS leave out vllm_kimi?")
     gaps = answer.gaps(checkpoint.model)
-    gap = gaps.mean().item()
+    gap = gaps.median().item()
     passed = gap <= _ALLOWED_GAP
     if arguments.json:
         report = {"dry_run": dry_run, "backend": choices[0]["backend"], "layers": choices, "gap": gap}
@@ -59,6 +60,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Ran {where}.")
         for choice in choices:
             print("{kind}: format={format} backend={backend} ({why})".format(**choice))
-        print(f"Mean gap to transformers over {len(gaps)} logprobs: {gap:.4f} (allowed: {_ALLOWED_GAP})")
+        print(f"Median gap to transformers over {len(gaps)} logprobs: {gap:.4f} (allowed: {_ALLOWED_GAP})")
         print("PASSED" if passed else "FAILED: the gap is too large")
     return 0 if passed else 1

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from vllm_kimi_plugin import __version__
-from vllm_kimi_plugin.cli import demo
+from vllm_kimi_plugin.cli import bench, demo, plan, tune
+from vllm_kimi_plugin.cli import eval as evaluate
 from vllm_kimi_plugin.errors import PluginError
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "plan": plan, "bench": bench, "tune": tune, "eval": evaluate}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,3 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("vllm-kimi: interrupted", file=sys.stderr)
         return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

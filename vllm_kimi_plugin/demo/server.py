@@ -21,10 +21,23 @@ from vllm_kimi_plugin.settings import LOOPBACK
 
 _HOST = "127.0.0.1"
 _PATIENCE_SECONDS = 900
-_CHOICE = re.compile(r"vllm-kimi: (?P<kind>[\w ]+): format=(?P<format>\S+) backend=(?P<backend>\S+) \((?P<why>.*)\)")
+_CHOICE = re.compile(
+    r"vllm-kimi: (?P<kind>[\w ]+): format=(?P<format>\S+) "
+    r"backend=(?P<backend>\S+) kernel=(?P<kernel>.+?) \((?P<why>.*)\)"
+)
 
 # A proxy in the environment must not be asked for loopback.
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def parse_choices(log: str) -> list[dict[str, str]]:
+    """What the workers logged for each kind of layer."""
+    return [match.groupdict() for match in _CHOICE.finditer(log)]
+
+
+def failure_of(log: str) -> str:
+    # A worker's error is far above the end of the log, which only says that the engine died.
+    return "\n".join(dict.fromkeys(re.findall(r"\w+Error: .*|Value error, .*", log)) or log.splitlines()[-20:])
 
 
 @dataclass(frozen=True)
@@ -37,8 +50,7 @@ class Server:
         return self.log_path.read_text(errors="replace")
 
     def choices(self) -> list[dict[str, str]]:
-        """What the workers logged for each kind of layer."""
-        return [match.groupdict() for match in _CHOICE.finditer(self.log())]
+        return parse_choices(self.log())
 
     def complete(self, **request: Any) -> dict[str, Any]:
         body, headers = json.dumps(request).encode(), {"Content-Type": "application/json"}
@@ -54,10 +66,7 @@ class Server:
             with contextlib.suppress(OSError), _opener.open(f"{self.url}/health", timeout=5):
                 return
             time.sleep(1)
-        lines = self.log().splitlines()
-        # A worker's error is far above the end of the log, which only says that the engine died.
-        errors = dict.fromkeys(re.findall(r"\w+Error: .*", "\n".join(lines)))
-        raise PluginError("\n".join(["vllm serve did not start:", *(errors or lines[-20:])]))
+        raise PluginError(f"vllm serve did not start: {failure_of(self.log())}")
 
 
 def _free_port() -> int:
@@ -66,7 +75,7 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def stop(process: subprocess.Popen[bytes]) -> None:
     try:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -100,4 +109,4 @@ def serve(
             server.wait_until_ready(watch(range(_PATIENCE_SECONDS)))
             yield server
         finally:
-            _stop(process)
+            stop(process)

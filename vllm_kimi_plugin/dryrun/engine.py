@@ -9,9 +9,11 @@ import torch
 from vllm.platforms import current_platform
 
 from vllm_kimi_plugin.dryrun.cpu_ops import STAND_INS
+from vllm_kimi_plugin.dryrun.device import DryRunDevice
 from vllm_kimi_plugin.dryrun.environment import enter_dry_run
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.integration.after_import import after_import
+from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.settings import DRY_RUN
 
 _KV_CACHE_BYTES = 2**28
@@ -33,8 +35,8 @@ def _default_engine_arguments(module: ModuleType) -> None:
     module.EngineArgs.create_engine_config = with_defaults
 
 
-def _use_dry_run_device(module: ModuleType) -> None:
-    module.Device.current = import_module("vllm_kimi_plugin.dryrun.device").DryRunDevice()
+def _use_fp8_references(_module: ModuleType) -> None:
+    import_module("vllm_kimi_plugin.dryrun.fp8_kernels").register_fp8_references()
 
 
 @cache
@@ -48,4 +50,5 @@ def install_dry_run() -> None:
     torch.cpu._is_amx_tile_supported = lambda: False
     after_import("vllm.engine.arg_utils", _default_engine_arguments)
     after_import("vllm.v1.sample.ops.topk_topp_sampler", lambda module: setattr(module, "HAS_TRITON", False))
-    after_import("vllm_kimi_plugin.integration.takeover", _use_dry_run_device)
+    Device.current = DryRunDevice()
+    after_import("vllm.model_executor.model_loader", _use_fp8_references)

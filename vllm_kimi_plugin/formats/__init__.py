@@ -1,10 +1,12 @@
-"""The 4-bit number formats, and the checkpoint dialects that map onto them."""
+"""The number formats, and the checkpoint dialects that map onto them."""
 
 from vllm_kimi_plugin.formats.int4 import INT4
 from vllm_kimi_plugin.formats.mxfp4 import MXFP4
+from vllm_kimi_plugin.formats.mxfp8 import MXFP8
+from vllm_kimi_plugin.formats.number_format import NumberFormat
 from vllm_kimi_plugin.formats.nvfp4 import NVFP4
-from vllm_kimi_plugin.formats.weight import NumberFormat, QuantizedWeight
 
 FORMATS = {number_format.name: number_format for number_format in (NVFP4, MXFP4, INT4)}
+"""Those that the kernels take."""
 
-__all__ = ["FORMATS", "INT4", "MXFP4", "NVFP4", "NumberFormat", "QuantizedWeight"]
+__all__ = ["FORMATS", "INT4", "MXFP4", "MXFP8", "NVFP4", "NumberFormat"]

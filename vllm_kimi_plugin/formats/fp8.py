@@ -1,11 +1,9 @@
 """FP8 E4M3, and how 4-bit weights are brought into its range."""
 
-from dataclasses import dataclass, replace
-
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.formats.weight import QuantizedWeight
+from vllm_kimi_plugin.formats.weight import QuantizedWeight, decode_codes, decode_scales
 
 OCP_MAX = 448.0
 OCP_MIN_NORMAL = 2.0**-6
@@ -34,43 +32,33 @@ def power_of_two(exponents: Tensor) -> Tensor:
     return ((exponents + 127) << 23).view(torch.float32)
 
 
-@dataclass(frozen=True)
-class FittedWeight:
-    weight: QuantizedWeight
-    """Has float32 group scales."""
-    underflows: int
-    """Weights that were not zero and now are."""
-
-
-def fit_to_fp8(weight: QuantizedWeight) -> FittedWeight:
+def fit_to_fp8(weight: QuantizedWeight) -> QuantizedWeight:
     """Rescale each row by a power of two so that every value * scale is zero or a normal OCP FP8.
 
     That leaves room for group scales at least 2**10 apart within a row. A group that is smaller
     still is rounded again with the smallest scale that fits. So no product is subnormal, which
     lets the kernels build their tables with integer adds, and none rounds to -0, which is NaN
-    in FNUZ. Only INT4 keeps negative scales.
+    in FNUZ. The scales come back in float32, and only INT4 keeps negative ones.
     """
     number_format = weight.format
-    scales = number_format.decode_scales(weight.scales)
+    scales = decode_scales(weight.scales)
     shift = headroom(scales.abs().amax(-1) * number_format.largest, OCP_MAX)
     scales = scales * power_of_two(shift)[..., None]
 
     floor = OCP_MIN_NORMAL / number_format.smallest
     can_negate = min(number_format.values) == -max(number_format.values)
     misfits = ((scales if can_negate else scales.abs()) < floor).nonzero(as_tuple=True)
-    codes, underflows = weight.codes, 0
+    codes = weight.codes
     if misfits[0].numel():
         groups = codes.unflatten(-1, (-1, number_format.group_size // 2)).clone()
         old_scales = scales[misfits]
         scales[misfits] = new_scales = old_scales.abs().clamp(min=floor)
-        wanted = number_format.decode(groups[misfits]) * (old_scales / new_scales)[:, None]
+        wanted = decode_codes(number_format, groups[misfits]) * (old_scales / new_scales)[:, None]
         values, order = wanted.new_tensor(number_format.values).sort(stable=True)
         nearest = torch.bucketize(wanted, (values[1:] + values[:-1]) / 2)
-        underflows = int(((values[nearest] == 0) & (wanted != 0)).sum())
         nibbles = order.to(torch.uint8)[nearest]
         groups[misfits] = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
         codes = groups.flatten(-2)
 
-    float_scaled = replace(number_format, scale_dtype=torch.float32, decode_scales=Tensor.float)
     row_scales = weight.row_scales * power_of_two(-shift)
-    return FittedWeight(QuantizedWeight(float_scaled, codes, scales, row_scales), underflows)
+    return QuantizedWeight(number_format, codes, scales, row_scales)

@@ -1,7 +1,5 @@
 """Symmetric INT4: code - 8, and a floating-point scale of either sign per 32."""
 
-import torch
+from vllm_kimi_plugin.formats.number_format import NumberFormat
 
-from vllm_kimi_plugin.formats.weight import NumberFormat
-
-INT4 = NumberFormat("int4", 32, tuple(float(code - 8) for code in range(16)), None, torch.Tensor.float)
+INT4 = NumberFormat("int4", 32, tuple(float(code - 8) for code in range(16)), None)

@@ -1,38 +1,38 @@
-"""A 4-bit matrix, independent of the checkpoint it came from and the GPU it goes to."""
+"""A quantized matrix, independent of the checkpoint it came from and the GPU it goes to."""
 
-from collections.abc import Callable
+import itertools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+from vllm_kimi_plugin.formats.number_format import NumberFormat
+
+CHUNK_WEIGHTS = 2**25
+"""How many weights a conversion holds in float32 at once."""
 
 
-@dataclass(frozen=True)
-class NumberFormat:
-    name: str
-    group_size: int
-    values: tuple[float, ...]
-    """What each of the 16 codes stands for, before scaling."""
-    scale_dtype: torch.dtype | None
-    """None where scales are stored in the model's dtype."""
-    decode_scales: Callable[[Tensor], Tensor]
-    """Stored group scales to float32."""
+def scale_dtype(number_format: NumberFormat, model_dtype: torch.dtype) -> torch.dtype:
+    return getattr(torch, number_format.scale_type) if number_format.scale_type else model_dtype
 
-    @property
-    def largest(self) -> float:
-        return max(map(abs, self.values))
 
-    @property
-    def smallest(self) -> float:
-        return min(abs(value) for value in self.values if value)
+def decode_scales(scales: Tensor) -> Tensor:
+    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
-    def decode(self, codes: Tensor) -> Tensor:
-        """[..., n] bytes to [..., 2n] unscaled float32 values."""
-        values = torch.tensor(self.values, dtype=torch.float32, device=codes.device)
-        pairs = torch.cartesian_prod(values, values).flip(1)
-        return torch.nn.functional.embedding(codes.int(), pairs).flatten(-2)
+
+def decode_codes(number_format: NumberFormat, codes: Tensor) -> Tensor:
+    """Bytes to unscaled float32 values."""
+    values = torch.tensor(number_format.values, dtype=torch.float32, device=codes.device)
+    table = torch.cartesian_prod(values, values).flip(1) if number_format.codes_per_byte == 2 else values[:, None]
+    return torch.nn.functional.embedding(codes.int(), table).flatten(-2)
+
+
+def interleave_nibbles(words: Tensor) -> Tensor:
+    """Nibbles 7 6 5 4 3 2 1 0 of int32 words to 7 3 6 2 5 1 4 0: swap the middle bytes, then the middle nibbles."""
+    for shift, mask in ((8, 0x0000FF00), (4, 0x00F000F0)):
+        difference = (words ^ (words >> shift)) & mask
+        words = words ^ difference ^ (difference << shift)
+    return words
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class QuantizedWeight:
 
     format: NumberFormat
     codes: Tensor
-    """uint8 [..., N, K / 2]; the even column is the low nibble."""
+    """uint8 [..., N, K / codes_per_byte]; of two, the even column is the low nibble."""
     scales: Tensor
     """[..., N, K / group_size], as the format stores them."""
     row_scales: Tensor
@@ -62,16 +62,23 @@ class QuantizedWeight:
 
     @property
     def columns(self) -> int:
-        return 2 * self.codes.shape[-1]
+        return self.format.codes_per_byte * self.codes.shape[-1]
 
-    def __getitem__(self, index: int | slice | tuple[slice, slice] | None) -> "QuantizedWeight":
+    def __getitem__(self, index: int | slice | tuple[int | slice, slice] | Tensor | None) -> "QuantizedWeight":
         """Index the dimensions before K."""
         return QuantizedWeight(self.format, self.codes[index], self.scales[index], self.row_scales[index])
 
+    def chunks(self, row_multiple: int) -> list[tuple[slice, slice]]:
+        """Indices that cut [experts, N, K] into pieces of about CHUNK_WEIGHTS."""
+        rows = max(1, CHUNK_WEIGHTS // (self.columns * row_multiple)) * row_multiple
+        experts = max(1, rows // self.rows)
+        starts = itertools.product(range(0, len(self.codes), experts), range(0, self.rows, rows))
+        return [(slice(expert, expert + experts), slice(row, row + rows)) for expert, row in starts]
+
     def group_values(self) -> Tensor:
         """float32 [..., N, K]: the weights before their row scales."""
-        values = self.format.decode(self.codes).unflatten(-1, (-1, self.format.group_size))
-        return values.mul_(self.format.decode_scales(self.scales)[..., None]).flatten(-2)
+        values = decode_codes(self.format, self.codes).unflatten(-1, (-1, self.format.group_size))
+        return values.mul_(decode_scales(self.scales)[..., None]).flatten(-2)
 
     def dequantize(self) -> Tensor:
         return self.group_values().mul_(self.row_scales[..., None])

@@ -1,26 +1,19 @@
 """Describe vLLM's layers and options to the selector."""
 
-from importlib.util import find_spec
+import os
 from typing import Any
 
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
-from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
-from vllm_kimi_plugin.hardware import Gpu
-from vllm_kimi_plugin.kernels.activation import Activation
-from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
-from vllm_kimi_plugin.selection.request import Deployment, Layer
-from vllm_kimi_plugin.settings import read_settings
+from vllm_kimi_plugin.formats.dialects.dialect import Scheme
+from vllm_kimi_plugin.integration.methods.steering import HUMMING_INPUTS
+from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.selection.request import Layer
 
 # These hand the experts plain rows of unquantized tokens, with global expert ids.
 _COVERED_ALL2ALL = ("allgather_reducescatter", "deepep_high_throughput")
-
-
-def describe_deployment(gpu: Gpu | None) -> Deployment:
-    return Deployment(gpu, read_settings(), find_spec("aiter") is not None, envs.VLLM_STRICT_QUANT_SCHEME)
 
 
 def _first_present(features: dict[str, object]) -> str | None:
@@ -32,23 +25,38 @@ def _engine_features() -> dict[str, object]:
     return {
         "LoRA": config.lora_config is not None,
         "weight reload": config.weight_transfer_config is not None,
+        "--monokernel": getattr(config.kernel_config, "monokernel", False),
         "weights saved in another kernel's layout": "sharded" in config.load_config.load_format,
     }
 
 
-def _activation(layer: RoutedExperts) -> Activation:
-    moe = layer.moe_config
+def _layer(
+    scheme: Scheme, shape: Shape, features: dict[str, object], option: str, backend: str, other_choice: str | None
+) -> Layer:
+    if other_choice or backend == "auto":
+        return Layer(scheme, shape, _first_present(features), other_choice)
+    return Layer(scheme, shape, _first_present(features), f"{option}={backend}", backend.replace("_", "-"))
+
+
+def activation_of(moe: Any, swiglu_limit: float | None) -> Activation:
     if moe.activation == MoEActivation.SITU:
         linear_beta = moe.activation_situ_linear_beta or 0
         return Activation(
             beta=float(moe.activation_situ_beta), linear_beta=float(linear_beta) if linear_beta > 0 else None
         )
     # DeepSeek-V4's clamp arrives as plain SiLU with a limit beside it.
-    limit = layer.swiglu_limit or moe.swiglu_limit
+    limit = swiglu_limit or moe.swiglu_limit
     return Activation(limit=float(limit) if limit else None)
 
 
-def _describe_experts(layer: RoutedExperts, scheme: Dialect | Uncovered, requantized: str | None) -> Layer:
+def _width(moe: Any) -> int:
+    """The checkpoint's own. K3's model pads a narrow slice to 256 before any method sees it."""
+    config = get_current_vllm_config().model_config.hf_text_config
+    whole = config.moe_intermediate_size if config.model_type == "kimi_linear" else moe.intermediate_size
+    return int(whole // moe.tp_size)
+
+
+def _describe_experts(layer: RoutedExperts, scheme: Scheme, other_choice: str | None) -> Layer:
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     features = {
         **_engine_features(),
@@ -67,30 +75,26 @@ def _describe_experts(layer: RoutedExperts, scheme: Dialect | Uncovered, requant
         moe.num_experts,
         moe.experts_per_token,
         moe.hidden_dim,
-        moe.intermediate_size_per_partition,
-        _activation(layer),
+        _width(moe),
+        activation_of(moe, layer.swiglu_limit),
         parallel.ep_size,
     )
-    choice = None if moe.moe_backend == "auto" else f"--moe-backend={moe.moe_backend}"
-    return Layer(scheme, shape, _first_present(features), choice or requantized)
+    return _layer(scheme, shape, features, "--moe-backend", moe.moe_backend, other_choice)
 
 
-def _describe_linear(layer: Any, scheme: Dialect | Uncovered, requantized: str | None) -> Layer:
+def _describe_linear(layer: Any, scheme: Scheme, other_choice: str | None) -> Layer:
     # Parallel layers know their shard by now; a replicated one is whole.
     outputs = sum(getattr(layer, "output_partition_sizes", [layer.output_size]))
     shape = LinearShape(outputs, getattr(layer, "input_size_per_partition", layer.input_size))
     kernels = get_current_vllm_config().kernel_config
-    name = scheme.format.name if isinstance(scheme, Dialect) else scheme.format
-    keys = {"nvfp4": ("nvfp4_w4a16", "nvfp4_w4a4"), "int4": ("mixed_precision",)}.get(name, (name,))
-    overrides = kernels.linear_backend_per_quant or {}
-    choices = {
-        "linear_backend_per_quant": any(overrides.get(key, "auto") != "auto" for key in keys),
-        f"--linear-backend={kernels.linear_backend}": kernels.linear_backend != "auto",
-    }
-    return Layer(scheme, shape, _first_present(_engine_features()), _first_present(choices) or requantized)
+    keys = {"nvfp4": ("nvfp4_w4a16", "nvfp4_w4a4"), "int4": ("mixed_precision",)}.get(scheme.name, (scheme.name,))
+    for key in keys:
+        if override := (getattr(kernels, "linear_backend_per_quant", None) or {}).get(key):
+            return _layer(scheme, shape, _engine_features(), f"linear_backend_per_quant.{key}", override, other_choice)
+    return _layer(scheme, shape, _engine_features(), "--linear-backend", kernels.linear_backend, other_choice)
 
 
-def describe_layer(quant_config: Any, layer: Any, prefix: str, scheme: Dialect | Uncovered) -> Layer:
+def describe_layer(quant_config: Any, layer: Any, prefix: str, scheme: Scheme) -> Layer:
     is_moe = isinstance(layer, RoutedExperts)
     options = getattr(get_current_vllm_config().model_config, "quantization_config", None)
     online = quant_config.online_quantization_config
@@ -98,4 +102,5 @@ def describe_layer(quant_config: Any, layer: Any, prefix: str, scheme: Dialect |
         online is not None and online.resolve_quant_method_cls(type(layer), prefix) is not None
     )
     describe = _describe_experts if is_moe else _describe_linear
-    return describe(layer, scheme, "--quantization-config" if configured else None)
+    choices: dict[str, object] = {"--quantization-config": configured, HUMMING_INPUTS: os.environ.get(HUMMING_INPUTS)}
+    return describe(layer, scheme, _first_present(choices))

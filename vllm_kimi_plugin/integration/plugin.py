@@ -1,29 +1,66 @@
 """Hook the plugin into vLLM. Runs in every process, so it imports nothing heavy."""
 
-from functools import cache, partial
+import os
+from functools import cache, partial, wraps
 from importlib import import_module
+from types import ModuleType
+from typing import Any
 
 from vllm import envs
 
 from vllm_kimi_plugin import __version__, settings
-from vllm_kimi_plugin.integration import decisions
+from vllm_kimi_plugin.integration import compat, decisions
 from vllm_kimi_plugin.integration.after_import import after_import
 
-# The stock module of a quantization config, and ours, which registers a subclass under the same name.
+_QUANTIZATION = "vllm.model_executor.layers.quantization"
+# The stock module of a quantization config, and ours.
 _TAKEOVERS = {
-    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors": (
-        "vllm_kimi_plugin.integration.compressed_tensors"
-    ),
+    f"{_QUANTIZATION}.compressed_tensors.compressed_tensors": "compressed_tensors",
+    f"{_QUANTIZATION}.modelopt": "modelopt",
+    f"{_QUANTIZATION}.mxfp4": "mxfp4",
+    f"{_QUANTIZATION}.quark.quark": "quark",
 }
+
+
+def _take_over(name: str, _stock: ModuleType) -> None:
+    with compat.or_step_aside():
+        import_module(f"vllm_kimi_plugin.integration.configs.{name}")
+
+
+def _take_over_deepseek_v4(for_gpu: bool, stock: ModuleType) -> None:
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cuda_alike() == for_gpu:
+        _take_over("deepseek_v4", stock)
+
+
+def _add_preflight(module: ModuleType) -> None:
+    with compat.or_step_aside():
+        verify = module.VllmConfig.try_verify_and_update_config
+
+        @wraps(verify)
+        def verify_then_preflight(config: Any) -> None:
+            # vLLM calls it again for each copy of a config.
+            is_new = config.model_config is not None and not getattr(config.model_config, "config_updated", False)
+            verify(config)
+            if is_new and compat.usable():
+                with compat.or_step_aside():
+                    import_module("vllm_kimi_plugin.integration.preflight").preflight(config)
+
+        module.VllmConfig.try_verify_and_update_config = verify_then_preflight
 
 
 @cache
 def install() -> None:
-    # Known variables pass vLLM's validation, reach Ray workers, and key the compile cache.
-    for name in settings.CHOICES:
-        envs.environment_variables[name] = partial(settings.read_variable, name)
-    # Not read from the environment: a compiled graph is good only for the kernels it was traced with.
-    envs.environment_variables["VLLM_KIMI_RESOLVED"] = lambda: f"{__version__} {decisions.fingerprint()}"
+    with compat.or_step_aside():
+        # Known variables pass vLLM's validation, reach Ray workers, and key the compile cache. Paths should not key it.
+        for name in settings.VARIABLES:
+            envs.environment_variables[name] = (lambda: None) if name in settings.PATHS else partial(os.getenv, name)
+        # Not read from the environment: a compiled graph is good only for the kernels it was traced with.
+        envs.environment_variables["VLLM_KIMI_RESOLVED"] = lambda: f"{__version__} {decisions.fingerprint()}"
 
     for stock, ours in _TAKEOVERS.items():
-        after_import(stock, lambda _module, ours=ours: import_module(ours))  # type: ignore[misc]
+        after_import(stock, partial(_take_over, ours))
+    after_import("vllm.models.deepseek_v41.quant_config", partial(_take_over_deepseek_v4, True))
+    after_import("vllm.models.deepseek_v4.quant_config", partial(_take_over_deepseek_v4, False))
+    after_import("vllm.config.vllm", _add_preflight)

@@ -1,1 +1,4 @@
-"""Triton kernels that keep weights 4-bit. Needs torch and Triton only."""
+"""Triton kernels with their torch references. They need no vLLM."""
+
+REVISION = 1
+"""Raise it with any change that voids measurements of tile configs."""

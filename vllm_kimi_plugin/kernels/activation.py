@@ -1,30 +1,27 @@
 """The gated activation of an expert."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_kimi_plugin.kernels.shapes import Activation
 
-class Activation(NamedTuple):
-    """SwiGLU, or with `limit` DeepSeek-V4's clamped SwiGLU, or with `beta` Kimi K3's SiTU."""
 
-    limit: float | None = None
-    beta: float | None = None
-    linear_beta: float | None = None
+def activation_constants(activation: Activation) -> dict[str, Any]:
+    return {"LIMIT": activation.limit, "BETA": activation.beta, "LINEAR_BETA": activation.linear_beta}
 
-    def constants(self) -> dict[str, Any]:
-        return {"LIMIT": self.limit, "BETA": self.beta, "LINEAR_BETA": self.linear_beta}
 
-    def reference(self, gate: Tensor, up: Tensor) -> Tensor:
-        if self.limit is not None:
-            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
-        if self.linear_beta is not None:
-            up = self.linear_beta * torch.tanh(up / self.linear_beta)
-        bounded = gate if self.beta is None else self.beta * torch.tanh(gate / self.beta)
-        return bounded * torch.sigmoid(gate) * up
+def activate_reference(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    limit, beta, linear_beta = activation
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if linear_beta is not None:
+        up = linear_beta * torch.tanh(up / linear_beta)
+    bounded = gate if beta is None else beta * torch.tanh(gate / beta)
+    return bounded * torch.sigmoid(gate) * up
 
 
 @triton.jit

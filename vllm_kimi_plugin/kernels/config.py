@@ -1,9 +1,12 @@
 """What a launch can be tuned by. The values come from `tuning`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from vllm_kimi_plugin.kernels.layout import STEP, Layout
+from vllm_kimi_plugin.kernels.shapes import STEP
+
+if TYPE_CHECKING:
+    from vllm_kimi_plugin.kernels.layout import Layout
 
 TOKEN_BUCKETS = tuple(2**power for power in range(15))
 """A schedule holds one config for each. Larger batches run in pieces."""
@@ -38,11 +41,18 @@ class Tile(NamedTuple):
     max_registers: int | None = None
     """Per thread, on NVIDIA. A cap lets more programs share a multiprocessor."""
 
+    def is_valid(self) -> bool:
+        *sizes, max_registers = self
+        if not all(type(size) is int and size > 0 for size in (*sizes, max_registers or 1)):
+            return False
+        blocks = self.block_m, self.block_n
+        return min(blocks) >= 16 and all(size.bit_count() == 1 for size in (*blocks, self.num_warps))
+
     def fits(self, rows: int, columns: int) -> bool:
         """Whether it covers a padded matrix exactly."""
         return rows % (self.block_n * self.repeat) == 0 and columns % (STEP * self.unroll * self.split_k) == 0
 
-    def arguments(self, layout: Layout, rows: int, columns: int) -> dict[str, Any]:
+    def arguments(self, layout: "Layout", rows: int, columns: int) -> dict[str, Any]:
         """The launch arguments of a GEMM over a padded matrix."""
         if not self.fits(rows, columns):
             raise ValueError(f"{self} does not divide a {rows} x {columns} matrix")
@@ -68,3 +78,13 @@ class MoEConfig(NamedTuple):
     down: Tile
     fused_sum: bool = False
     """Add each expert's output atomically, in whatever order they finish."""
+
+
+Config = MoEConfig | Tile
+
+
+def parse_config(values: Sequence[Any]) -> Config:
+    """From the nested lists that JSON makes of one."""
+    if isinstance(values[0], Sequence):
+        return MoEConfig(Tile(*values[0]), Tile(*values[1]), *values[2:])
+    return Tile(*values)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kimi_plugin.kernels.activation import Activation, activate
+from vllm_kimi_plugin.kernels.activation import activate, activation_constants
 from vllm_kimi_plugin.kernels.config import Tile
 from vllm_kimi_plugin.kernels.launch import launch
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -13,6 +13,7 @@ from vllm_kimi_plugin.kernels.mainloop import input_pointers, multiply_tile, til
 from vllm_kimi_plugin.kernels.operand import Operand, make_operand, row_arguments, source_columns, store_operand
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.routing import Routing, load_block
+from vllm_kimi_plugin.kernels.shapes import Activation
 
 
 @triton.jit
@@ -80,7 +81,7 @@ def gate_up(
 ) -> Operand:
     """activation(x @ gate.T, x @ up.T) for each routed row, as the down GEMM's operand."""
     rows, (outputs, inputs) = len(routing.slots), weight.size
-    gating = {"GATE_RUN": layout.gate_run, **activation.constants()}
+    gating = {"GATE_RUN": layout.gate_run, **activation_constants(activation)}
     if tile.split_k > 1:
         out = x.new_empty(rows, tile.split_k, outputs, dtype=torch.float32)
     else:

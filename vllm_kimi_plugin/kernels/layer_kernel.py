@@ -3,9 +3,10 @@
 import json
 from dataclasses import dataclass, field, fields
 
-from vllm_kimi_plugin.formats import QuantizedWeight
+from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.pack import Packing, pack
+from vllm_kimi_plugin.kernels.pack import PackedWeight, pack
+from vllm_kimi_plugin.kernels.reference import Reference
 
 
 @dataclass(frozen=True)
@@ -22,5 +23,9 @@ class LayerKernel:
     def description(self) -> str:
         return f"{'portable ' if self.layout.portable else ''}Triton kernels for {self.layout.arch.name}"
 
-    def pack(self, weight: QuantizedWeight, gated: bool = False) -> Packing:
+    @property
+    def reference(self) -> Reference:
+        return Reference(self.layout.is_fp8, self.layout.arch.fnuz)
+
+    def pack(self, weight: QuantizedWeight, gated: bool = False) -> PackedWeight:
         return pack(weight, self.layout, gated=gated)

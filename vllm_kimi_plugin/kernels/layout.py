@@ -10,8 +10,6 @@ from vllm_kimi_plugin.formats import FORMATS, MXFP4, NumberFormat
 from vllm_kimi_plugin.formats.fp8 import fp8_dtype
 from vllm_kimi_plugin.hardware import ARCHITECTURES, GFX950, Architecture
 
-STEP = 128
-"""Columns per matrix step. Rows and columns are both padded to a multiple of it."""
 FRAGMENT_ROWS = 16
 """Rows that one warp feeds to a matrix instruction, and that are stored together."""
 
@@ -21,10 +19,6 @@ _LANE_RUN = {
     "w4a16": {"sm90": 2, "gfx942": 4, "gfx950": 8},
 }
 BACKENDS = tuple(_LANE_RUN)
-
-
-def padded(size: int) -> int:
-    return -(-size // STEP) * STEP
 
 
 @dataclass(frozen=True)

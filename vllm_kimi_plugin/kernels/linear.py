@@ -12,10 +12,11 @@ from torch import Tensor
 from vllm_kimi_plugin.kernels.config import Tile, config_for, token_chunks
 from vllm_kimi_plugin.kernels.launch import launch
 from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel
-from vllm_kimi_plugin.kernels.layout import Layout, padded
+from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.mainloop import input_pointers, multiply_tile, tile_rows
 from vllm_kimi_plugin.kernels.operand import make_operand
 from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.shapes import padded
 from vllm_kimi_plugin.kernels.sum_parts import sum_parts
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_kimi_plugin.formats import INT4
+from vllm_kimi_plugin.formats.weight import interleave_nibbles
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.permute import permute
 
@@ -85,14 +86,6 @@ def lookup_asymmetric(
     )
 
 
-def _interleave_nibbles(words: Tensor) -> Tensor:
-    """Nibbles 7 6 5 4 3 2 1 0 to 7 3 6 2 5 1 4 0: swap the middle bytes, then the middle nibbles."""
-    for shift, mask in ((8, 0x0000FF00), (4, 0x00F000F0)):
-        difference = (words ^ (words >> shift)) & mask
-        words = words ^ difference ^ (difference << shift)
-    return words
-
-
 def encode_words(codes: Tensor, layout: Layout) -> Tensor:
     """A format's bytes [..., K / 2] to the int32 words [..., K / 8] that the lookups read."""
     words = codes.contiguous().view(torch.int32)
@@ -108,8 +101,8 @@ def encode_words(codes: Tensor, layout: Layout) -> Tensor:
     if layout.is_native:
         return indices | signs
     if layout.format == INT4:
-        return _interleave_nibbles(indices | signs) if layout.arch.is_amd else indices | signs
-    signs = _interleave_nibbles(signs)
+        return interleave_nibbles(indices | signs) if layout.arch.is_amd else indices | signs
+    signs = interleave_nibbles(signs)
     if layout.arch.is_amd:
-        return _interleave_nibbles(indices) | signs << 4 | (signs >> 28) & 8
+        return interleave_nibbles(indices) | signs << 4 | (signs >> 28) & 8
     return indices | signs

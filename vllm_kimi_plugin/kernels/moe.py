@@ -3,18 +3,19 @@
 import json
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.kernels.activation import Activation
-from vllm_kimi_plugin.kernels.config import MoEConfig, Tile, config_for, token_chunks
+from vllm_kimi_plugin.kernels.config import MoEConfig, config_for, parse_config, token_chunks
 from vllm_kimi_plugin.kernels.down import down
 from vllm_kimi_plugin.kernels.gate_up import gate_up
 from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel
-from vllm_kimi_plugin.kernels.layout import Layout, padded
+from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.routing import route
+from vllm_kimi_plugin.kernels.shapes import Activation, padded
 
 
 def moe(
@@ -63,10 +64,9 @@ class MoEKernel(LayerKernel):
 
 
 @cache
-def _parse(key: str) -> tuple[Layout, Activation, list[MoEConfig]]:
+def _parse(key: str) -> tuple[Layout, Activation, list[Any]]:
     layout, activation, schedule = json.loads(key)
-    configs = [MoEConfig(Tile(*first), Tile(*second), fused_sum) for first, second, fused_sum in schedule]
-    return Layout.parse(layout), Activation(*activation), configs
+    return Layout.parse(layout), Activation(*activation), [parse_config(config) for config in schedule]
 
 
 @torch.library.custom_op("vllm_kimi::moe", mutates_args=("out",))

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from vllm_kimi_plugin.formats.fp8 import fp8_max
 from vllm_kimi_plugin.kernels.launch import launch
-from vllm_kimi_plugin.kernels.layout import Layout, padded
-
-MAX_COLUMNS = 2**16
-"""One program holds a whole row."""
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.shapes import padded
 
 # Keeps the reciprocal of an all-zero row's peak finite.
 SMALLEST_PEAK = tl.constexpr(1e-30)

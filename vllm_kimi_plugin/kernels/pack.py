@@ -1,18 +1,16 @@
 """Repack weights at load into the order that the kernels read."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.formats import QuantizedWeight
 from vllm_kimi_plugin.formats.fp8 import fit_to_fp8
+from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels import unpack_exact, unpack_fp8
-from vllm_kimi_plugin.kernels.layout import FRAGMENT_ROWS, STEP, Layout, padded
+from vllm_kimi_plugin.kernels.layout import FRAGMENT_ROWS, Layout
 from vllm_kimi_plugin.kernels.lookup import encode_words
-
-_CHUNK_WEIGHTS = 2**26
+from vllm_kimi_plugin.kernels.shapes import STEP, padded
 
 
 class PackedWeight(NamedTuple):
@@ -46,13 +44,6 @@ class PackedWeight(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
-class Packing:
-    weight: PackedWeight
-    underflows: int
-    """Weights that FP8's range turned to zero."""
-
-
 def _arrange_rows(tensor: Tensor, layout: Layout, gated: bool) -> Tensor:
     """Pad [E, N, ...] with zero rows. See `Layout.gate_run` for the order of gated ones."""
     parts = tensor.unflatten(1, (2 if gated else 1, -1))
@@ -83,7 +74,7 @@ def _pad_columns(weight: QuantizedWeight) -> QuantizedWeight:
     return QuantizedWeight(weight.format, codes, scales, weight.row_scales)
 
 
-def _pack_chunk(weight: QuantizedWeight, layout: Layout, gated: bool) -> Packing:
+def _pack_chunk(weight: QuantizedWeight, layout: Layout, gated: bool) -> PackedWeight:
     weight = _pad_columns(weight)
     weight = QuantizedWeight(
         weight.format,
@@ -91,19 +82,17 @@ def _pack_chunk(weight: QuantizedWeight, layout: Layout, gated: bool) -> Packing
         _arrange_rows(weight.scales, layout, gated),
         _arrange_rows(weight.row_scales, layout, gated),
     )
-    underflows = 0
     if layout.is_fp8:
-        fitted = fit_to_fp8(weight)
-        weight, underflows = fitted.weight, fitted.underflows
+        weight = fit_to_fp8(weight)
         scales = unpack_fp8.encode_scales(weight.scales, layout)
         row_scales = weight.row_scales * (2 if layout.arch.fnuz else 1)
     else:
         scales, row_scales = unpack_exact.encode_scales(weight)
     words = _to_fragments(encode_words(weight.codes, layout), 4, layout)
-    return Packing(PackedWeight(words, _to_fragments(scales, 1, layout), row_scales), underflows)
+    return PackedWeight(words, _to_fragments(scales, 1, layout), row_scales)
 
 
-def pack(weight: QuantizedWeight, layout: Layout, *, gated: bool = False) -> Packing:
+def pack(weight: QuantizedWeight, layout: Layout, *, gated: bool = False) -> PackedWeight:
     """Repack [experts, N, K] on its own device, a bounded number of weights at a time.
 
     With `gated`, the first half of the rows is the gate and the second half is up.
@@ -114,18 +103,8 @@ def pack(weight: QuantizedWeight, layout: Layout, *, gated: bool = False) -> Pac
     rows = 2 * padded(weight.rows // 2) if gated else weight.rows
     result = PackedWeight.empty(layout, experts, rows, weight.columns, weight.scales.dtype, weight.codes.device)
 
-    rows_at_once = max(1, _CHUNK_WEIGHTS // (weight.columns * STEP)) * STEP
-    if gated or rows <= rows_at_once:
-        count = max(1, rows_at_once // rows)
-        chunks = [(slice(e, e + count), slice(None)) for e in range(0, experts, count)]
-    else:
-        starts = range(0, rows, rows_at_once)
-        chunks = [(slice(e, e + 1), slice(n, n + rows_at_once)) for e in range(experts) for n in starts]
-
-    underflows = 0
-    for chunk in chunks:
-        packing = _pack_chunk(weight[chunk], layout, gated)
-        underflows += packing.underflows
-        for whole, part in zip(result, packing.weight, strict=True):
+    # Gate and up rows are interleaved, so an expert's stay together.
+    for chunk in weight.chunks(rows if gated else STEP):
+        for whole, part in zip(result, _pack_chunk(weight[chunk], layout, gated), strict=True):
             whole[chunk] = part
-    return Packing(result, underflows)
+    return result

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.formats import QuantizedWeight
 from vllm_kimi_plugin.formats.fp8 import fit_to_fp8, fp8_dtype, fp8_max
-from vllm_kimi_plugin.kernels.activation import Activation
+from vllm_kimi_plugin.formats.receipt import Receipt
+from vllm_kimi_plugin.formats.weight import QuantizedWeight
+from vllm_kimi_plugin.kernels.activation import activate_reference
 from vllm_kimi_plugin.kernels.operand import SMALLEST_PEAK
+from vllm_kimi_plugin.kernels.shapes import Activation
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,17 @@ class Reference:
         """The float32 matrix that the kernels multiply by."""
         if not self.fp8:
             # FP4 times its scale is exact in 16 bits; INT4's product rounds as it does in any W4A16 kernel.
-            rounding = dtype if weight.format.scale_dtype is None else torch.float32
+            rounding = dtype if weight.format.scale_type is None else torch.float32
             return weight.group_values().to(rounding).float().mul_(weight.row_scales[..., None])
-        weight = fit_to_fp8(weight).weight
+        weight = fit_to_fp8(weight)
         shrink = fp8_max(self.fnuz) / fp8_max(False)
         values = weight.group_values().mul_(shrink).to(fp8_dtype(self.fnuz))
         return values.float().mul_(weight.row_scales[..., None] / shrink)
+
+    def receipt(self, weight: QuantizedWeight, dtype: torch.dtype) -> Receipt:
+        """What that rounding changes in [experts, N, K]."""
+        chunks = (weight[chunk] for chunk in weight.chunks(1))
+        return sum((Receipt.compare(self.round_weight(one, dtype), one.dequantize()) for one in chunks), Receipt())
 
     def round_input(self, x: Tensor) -> Tensor:
         x = x.float()
@@ -59,7 +66,8 @@ class Reference:
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in ids[ids >= 0].unique().tolist():
             tokens, choices = (ids == expert).nonzero(as_tuple=True)
-            hidden = activation.reference(*self._multiply(x[tokens], w13[expert]).chunk(2, -1)).to(x.dtype)
+            gate, up = self._multiply(x[tokens], w13[expert]).chunk(2, -1)
+            hidden = activate_reference(gate, up, activation).to(x.dtype)
             out.index_add_(0, tokens, self._multiply(hidden, w2[expert]) * topk_weights[tokens, choices, None])
         return out.to(x.dtype)
 

@@ -1,6 +1,7 @@
 """Run kernels against the torch reference on the real device."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from vllm_kimi_plugin.kernels.linear import linear
 from vllm_kimi_plugin.kernels.moe import moe
 from vllm_kimi_plugin.kernels.pack import pack
 from vllm_kimi_plugin.kernels.reference import Reference, relative_error
-from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
+from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
 
 # Gate and up then spread well past V4's limit of 10 and into SiTU's bend at 25.
 _INPUT_SCALE = 12.0
@@ -43,7 +44,7 @@ def check_moe(
     generator = torch.Generator(device).manual_seed(0)
     w13 = random_weight(layout.format, (2, 2 * shape.intermediate, shape.hidden), dtype, generator)
     w2 = random_weight(layout.format, (2, shape.hidden, shape.intermediate), dtype, generator)
-    packed = pack(w13, layout, gated=True).weight, pack(w2, layout).weight
+    packed = pack(w13, layout, gated=True), pack(w2, layout)
     reference = Reference(layout.is_fp8, layout.arch.fnuz)
     errors = []
     for config in dict.fromkeys(configs):
@@ -65,7 +66,7 @@ def check_linear(
     """Return the largest error, or raise."""
     generator = torch.Generator(device).manual_seed(0)
     weight = random_weight(layout.format, shape, dtype, generator)
-    packed = pack(weight[None], layout).weight
+    packed = pack(weight[None], layout)
     tiles = list(dict.fromkeys(tiles))
     tokens = max(tile.block_m for tile in tiles) + 3
     x = torch.randn(tokens, shape.inputs, device=device, generator=generator).to(dtype)
@@ -77,3 +78,11 @@ def check_linear(
         linear(out, x[rows], packed, layout, tile)
         errors.append(_compare(out, expected[rows], tolerance(layout, dtype, is_moe=False), tile))
     return max(errors)
+
+
+def check_layer(
+    layout: Layout, shape: Shape, configs: Iterable[Any], dtype: torch.dtype, device: torch.device | str
+) -> float:
+    if isinstance(shape, MoEShape):
+        return check_moe(layout, shape, configs, dtype, device)
+    return check_linear(layout, shape, configs, dtype, device)

@@ -1,9 +1,23 @@
-"""The size of a layer on one rank."""
+"""What a layer on one rank computes. Needs no torch, so that planning starts quickly."""
 
 from typing import NamedTuple
 
-from vllm_kimi_plugin.kernels.activation import Activation
-from vllm_kimi_plugin.kernels.layout import padded
+STEP = 128
+"""Columns per matrix step. Rows and columns are both padded to a multiple of it."""
+MAX_COLUMNS = 2**16
+"""One program quantizes a whole row of activations."""
+
+
+def padded(size: int) -> int:
+    return -(-size // STEP) * STEP
+
+
+class Activation(NamedTuple):
+    """SwiGLU, or with `limit` DeepSeek-V4's clamped SwiGLU, or with `beta` Kimi K3's SiTU."""
+
+    limit: float | None = None
+    beta: float | None = None
+    linear_beta: float | None = None
 
 
 class LinearShape(NamedTuple):
@@ -36,3 +50,6 @@ class MoEShape(NamedTuple):
     @property
     def down(self) -> LinearShape:
         return LinearShape(self.hidden, self.intermediate)
+
+
+Shape = MoEShape | LinearShape

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kimi_plugin.formats import MXFP4, NVFP4, QuantizedWeight
+from vllm_kimi_plugin.formats import MXFP4, NVFP4
 from vllm_kimi_plugin.formats.fp8 import headroom, power_of_two
+from vllm_kimi_plugin.formats.weight import QuantizedWeight, decode_scales
 from vllm_kimi_plugin.kernels.lookup import SIGNS, lookup_asymmetric, lookup_symmetric
 
 
@@ -19,7 +20,7 @@ def encode_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
         return weight.scales.contiguous().view(torch.int16), weight.row_scales
     if weight.format == MXFP4:
         # E8M0 outranges float16, so each row is moved to the top of float16's range.
-        peaks = MXFP4.decode_scales(weight.scales.amax(-1)) * MXFP4.largest
+        peaks = decode_scales(weight.scales.amax(-1)) * MXFP4.largest
         shift = headroom(peaks, torch.finfo(torch.float16).max)
         exponents = (weight.scales + shift[..., None]).clamp(min=0).to(torch.uint8)
         return exponents, weight.row_scales * power_of_two(-shift)

@@ -1,21 +1,31 @@
-"""Choose a layer's backend."""
+"""Choose a layer's backend. docs/selection.md lists the rules."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
-from vllm_kimi_plugin.hardware import GFX950, Gpu
-from vllm_kimi_plugin.kernels.operand import MAX_COLUMNS
-from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.hardware import GFX942
+from vllm_kimi_plugin.selection.obstacles import obstacle, uncovered
 from vllm_kimi_plugin.selection.request import Deployment, Layer
-from vllm_kimi_plugin.settings import BACKEND, STOCK_NVFP4_KERNELS
+from vllm_kimi_plugin.selection.stock import fp8_kernel, is_tuned, stock_kernel, switchable_kernel
+from vllm_kimi_plugin.settings import NVFP4_BACKEND, OWN_BACKENDS, STOCK_NVFP4_KERNELS
+
+_TUNE = "`vllm-kimi tune` may find a faster one"
 
 
 @dataclass(frozen=True)
 class Candidate:
     backend: str
+    kernel: str
     accepted: bool
     reason: str
+    steered: bool = False
+    """The backend is stock, with a kernel that it would not pick itself."""
+
+    @property
+    def name(self) -> str:
+        """As profiles record it."""
+        return self.kernel if self.backend == "stock" else self.backend
 
 
 @dataclass(frozen=True)
@@ -24,93 +34,130 @@ class Selection:
     """In order of preference. The last is accepted."""
     required: bool = False
     """The user named the backend, so nothing may stand in for it."""
-    stock_kernel: str | None = None
-    """A value of `--linear-backend` that a setting of ours stands for."""
 
     @property
     def chosen(self) -> Candidate:
         return self.candidates[-1]
 
 
-def _obstacle(layer: Layer, gpu: Gpu | None) -> str | None:
-    """Why no backend of ours can run this layer."""
-    if layer.user_choice:
-        return f"{layer.user_choice} chooses vLLM's kernel"
-    if gpu is None:
-        return "this device is not an sm90, gfx942 or gfx950 GPU"
-    if isinstance(layer.scheme, Uncovered):
-        return layer.scheme.reason
-    if layer.uncovered_feature:
-        return f"the kernels do not cover {layer.uncovered_feature}"
-    shape, group_size = layer.shape, layer.scheme.format.group_size
-    for width in (shape.hidden, shape.intermediate) if isinstance(shape, MoEShape) else (shape.inputs,):
-        if width % group_size:
-            return f"a width of {width} on this rank cuts through scale groups of {group_size}"
-        if width > MAX_COLUMNS:
-            return f"a width of {width} on this rank is over the kernels' limit of {MAX_COLUMNS}"
+@dataclass(frozen=True)
+class _Options:
+    layer: Layer
+    deployment: Deployment
+
+    def ours(self, backend: str, reason: str, objection: str | None = None) -> Candidate:
+        objection = obstacle(backend, self.layer, self.deployment) or objection
+        is_fp8 = backend == "fp8-compute" and self.deployment.gpu is not None
+        kernel = fp8_kernel(self.layer, self.deployment) if is_fp8 else "plugin"
+        return Candidate(backend, kernel, not objection, objection or reason)
+
+    def stock(self, reason: str) -> Candidate:
+        return Candidate("stock", stock_kernel(self.layer, self.deployment), True, reason)
+
+    def switched(self, reason: str, objection: str | None = None) -> Iterator[Candidate]:
+        if found := switchable_kernel(self.layer, self.deployment):
+            objection = found[1] or objection
+            yield Candidate("stock", found[0], not objection, objection or reason, steered=True)
+
+
+def _too_large(deployment: Deployment) -> str | None:
+    if deployment.expanded_bytes is None:
+        return "the size of this model's expanded weights is not known"
+    if 2 * deployment.expanded_bytes > deployment.memory_bytes:
+        return f"its {deployment.expanded_bytes / 1e9:.1f} GB of weights are over half of the GPU's memory"
     return None
 
 
-def _precision_obstacle(backend: str, dialect: Dialect, deployment: Deployment) -> str | None:
-    if deployment.strict_precision and not (backend == "w4a16" and dialect.weight_only):
-        return "VLLM_STRICT_QUANT_SCHEME=1 forbids changing the checkpoint's precision"
-    return None
+def contenders(layer: Layer, deployment: Deployment, reason: str = "") -> list[Candidate]:
+    """Everything that a measurement may choose, with stock's default first."""
+    options = _Options(layer, deployment)
+    converted = options.ours("fp8-compute", reason, _too_large(deployment))
+    return [options.stock(reason), *options.switched(reason), converted, options.ours("w4a8", reason)]
 
 
-def _vendor_kernel(layer: Layer, gpu: Gpu, aiter_installed: bool) -> str | None:
-    """A tuned kernel that vLLM can reach for the checkpoint's own weights."""
-    if not gpu.arch.is_amd:
-        return "its own Hopper kernels"
-    if gpu.arch == GFX950 and aiter_installed:
-        if layer.is_moe and layer.format == "int4":
-            return "AITER's FlyDSL kernel (--moe-backend flydsl)"
-        if not layer.is_moe and layer.format == "mxfp4":
-            return "AITER's MXFP4 kernel"
-    return None
+def _automatic(options: _Options) -> Iterator[Candidate]:
+    layer, deployment = options.layer, options.deployment
+    if layer.user_choice or uncovered(layer, deployment):
+        reason = options.ours("w4a8", "").reason
+        yield from (options.ours("w4a8", ""), options.stock(reason))
+        return
+    assert deployment.gpu is not None
+    arch = deployment.gpu.arch
+    has_tuned_default = is_tuned(stock_kernel(layer, deployment), layer, arch)
+
+    if not layer.scheme.four_bit:
+        if not has_tuned_default:
+            yield options.ours("fp8-compute", "vLLM would multiply these 8-bit weights in 16 bits")
+        yield options.stock("the weights are 8-bit already")
+        return
+
+    if not deployment.repeatable:
+        measured = {one.name: one for one in contenders(layer, deployment, "measured fastest on this GPU")}
+        yield from (
+            measured[name] for name in deployment.profile.ranking(layer.format, layer.shape) if name in measured
+        )
+
+    if not has_tuned_default:
+        # Only this plugin reaches FlyDSL on gfx942, so nobody vouches for it there.
+        is_ours_alone = arch == GFX942 and layer.format == "int4"
+        objection = "on gfx942 it needs --moe-backend=flydsl or a measurement" if is_ours_alone else None
+        yield from options.switched(f"vLLM has this vendor kernel and leaves it off; {_TUNE}", objection)
+        for backend in ("w4a8", "w4a16"):
+            yield options.ours(backend, f"vLLM has no tuned kernel for it on {arch.name}")
+        yield options.stock("no backend of the plugin's may run it")
+        return
+
+    yield options.ours("w4a8", "", "it is not measured to be faster on this GPU")
+    if layer.format == "nvfp4":
+        cost = (
+            f"FP8 weights fit: {(deployment.expanded_bytes or 0) / 1e9:.1f} GB on this GPU in all, the converted ones "
+            f"1.8 times their 4-bit size and about 2.7% off; {NVFP4_BACKEND}=stock turns it off"
+        )
+        yield options.ours("fp8-compute", cost, _too_large(deployment))
+    yield from options.switched(f"FP8 activations, which vLLM leaves off; {_TUNE}")
+    yield options.stock(f"vLLM's own kernel; {_TUNE}")
 
 
-def _stock(reason: str, *rejected: Candidate, kernel: str | None = None) -> Selection:
-    return Selection((*rejected, Candidate("stock", True, reason)), stock_kernel=kernel)
+def _named(options: _Options, variable: str, backend: str) -> Selection:
+    layer, setting = options.layer, f"{variable}={backend}"
+    if backend in OWN_BACKENDS:
+        candidate = options.ours(backend, setting)
+        if not candidate.accepted:
+            raise PluginError(f"{setting} cannot be met for the {layer.format} {layer.kind}: {candidate.reason}.")
+        return Selection((candidate,), required=True)
+    if backend in STOCK_NVFP4_KERNELS and not layer.is_moe and not layer.user_choice:
+        return Selection((Candidate("stock", backend, True, setting, steered=True),))
+    return Selection((options.stock(setting),))
 
 
-def _select_named(layer: Layer, deployment: Deployment, variable: str, backend: str) -> Selection:
-    setting = f"{variable}={backend}"
-    if backend == "stock":
-        return _stock(setting)
-    if backend in STOCK_NVFP4_KERNELS:
-        return _stock(layer.user_choice or setting, kernel=None if layer.is_moe or layer.user_choice else backend)
-    obstacle = _obstacle(layer, deployment.gpu)
-    if isinstance(layer.scheme, Dialect):
-        obstacle = obstacle or _precision_obstacle(backend, layer.scheme, deployment)
-    if backend == "fp8-compute":
-        obstacle = "this version of the plugin does not have that backend"
-    if obstacle:
-        raise PluginError(f"{setting} cannot be met for the {layer.format} {layer.kind}: {obstacle}.")
-    return Selection((Candidate(backend, True, setting),), required=True)
+def _requested_flydsl(options: _Options) -> Candidate | None:
+    """vLLM would refuse this request on gfx942."""
+    layer, gpu = options.layer, options.deployment.gpu
+    if layer.user_kernel not in ("flydsl", "aiter") or layer.format != "int4" or gpu is None or gpu.arch != GFX942:
+        return None
+    candidate = next(options.switched(str(layer.user_choice)), None)
+    if candidate and not candidate.accepted:
+        raise PluginError(f"{layer.user_choice} cannot be met for the int4 experts: {candidate.reason}.")
+    return candidate
 
 
 def select_backend(layer: Layer, deployment: Deployment) -> Selection:
     """Raises if the user named a backend that cannot run the layer."""
-    if isinstance(layer.scheme, Uncovered) and not layer.scheme.four_bit:
-        return _stock(layer.scheme.reason)
+    options = _Options(layer, deployment)
     variable, request = deployment.settings.request_for(layer.format)
-    if request != "auto":
-        return _select_named(layer, deployment, variable, request)
+    # The 4-bit backends say nothing about 8-bit layers.
+    is_for_others = (
+        not layer.scheme.four_bit and request in OWN_BACKENDS and (request != "fp8-compute" or layer.format != "mxfp8")
+    )
+    if request != "auto" and not is_for_others:
+        return _named(options, variable, request)
+    if candidate := _requested_flydsl(options):
+        return Selection((candidate,), required=True)
 
-    gpu = deployment.gpu
-    if obstacle := _obstacle(layer, gpu):
-        return _stock(obstacle, Candidate("w4a8", False, obstacle))
-    assert gpu is not None
-    assert isinstance(layer.scheme, Dialect)
-    if vendor_kernel := _vendor_kernel(layer, gpu, deployment.aiter_installed):
-        unmeasured = Candidate("w4a8", False, "it is not measured to be faster on this GPU")
-        return _stock(f"vLLM has {vendor_kernel}; {BACKEND} selects the plugin's", unmeasured)
-
-    rejected: list[Candidate] = []
-    for backend in ("w4a8", "w4a16"):
-        if obstacle := _precision_obstacle(backend, layer.scheme, deployment):
-            rejected.append(Candidate(backend, False, obstacle))
-        else:
-            reason = f"vLLM has no tuned kernel for it on {gpu.arch.name}"
-            return Selection((*rejected, Candidate(backend, True, reason)))
-    return _stock(rejected[0].reason, *rejected)
+    candidates: dict[str, Candidate] = {}
+    for candidate in _automatic(options):
+        candidates.pop(candidate.name, None)
+        candidates[candidate.name] = candidate
+        if candidate.accepted:
+            break
+    return Selection(tuple(candidates.values()))

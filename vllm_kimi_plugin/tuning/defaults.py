@@ -1,11 +1,13 @@
 """Default kernel configs, from the GPU's size and the compiled code. `vllm-kimi tune` can replace them."""
 
+from typing import Any
+
 import torch
 
 from vllm_kimi_plugin.hardware import GFX942, Gpu
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
-from vllm_kimi_plugin.kernels.layout import STEP, Layout
-from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
 
 # By block_m. A tall tile unpacks each weight once for many tokens; a short one keeps more loads in flight.
 _NVIDIA_TILES = {
@@ -40,7 +42,7 @@ def _base_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, rows: float, output
     tallest = 32 if layout.portable else 128 if layout.is_fp8 else 64 if dtype.itemsize == 2 else 16
     tile = tiles[next((height for height in tiles if rows <= height < tallest), tallest)]
     if outputs % tile.block_n or not layout.is_fp8:
-        tile = tile._replace(block_m=min(tile.block_m, 64), block_n=128)
+        tile = tile._replace(block_m=min(tile.block_m, 64), block_n=128 if layout.is_fp8 or dtype.itemsize == 2 else 64)
     return tile if layout.is_fp8 and not layout.portable else tile._replace(num_stages=2)
 
 
@@ -107,19 +109,16 @@ def linear_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: LinearShape
     return _fill_gpu(tile, gpu, -(-tokens // tile.block_m), shape) if tokens <= _DECODE_TOKENS else tile
 
 
-def moe_schedule(
-    gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: MoEShape, repeatable: bool = False
-) -> tuple[MoEConfig, ...]:
-    """With `repeatable`, a token's result has the same bits in every batch."""
+def default_schedule(
+    gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: Shape, repeatable: bool = False
+) -> tuple[Any, ...]:
+    """A config for each token bucket. With `repeatable`, a token's result has the same bits in every batch."""
+    if isinstance(shape, LinearShape):
+        if repeatable:
+            return (_base_tile(gpu, layout, dtype, 32, shape.padded[0]),) * len(TOKEN_BUCKETS)
+        return tuple(linear_tile(gpu, layout, dtype, shape, tokens) for tokens in TOKEN_BUCKETS)
     if repeatable:
-        config = moe_config(gpu, layout, dtype, shape, _REPEATABLE_TOKENS)
-        return (config._replace(fused_sum=False),) * len(TOKEN_BUCKETS)
+        return (moe_config(gpu, layout, dtype, shape, _REPEATABLE_TOKENS)._replace(fused_sum=False),) * len(
+            TOKEN_BUCKETS
+        )
     return tuple(moe_config(gpu, layout, dtype, shape, tokens) for tokens in TOKEN_BUCKETS)
-
-
-def linear_schedule(
-    gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: LinearShape, repeatable: bool = False
-) -> tuple[Tile, ...]:
-    if repeatable:
-        return (_base_tile(gpu, layout, dtype, 32, shape.padded[0]),) * len(TOKEN_BUCKETS)
-    return tuple(linear_tile(gpu, layout, dtype, shape, tokens) for tokens in TOKEN_BUCKETS)

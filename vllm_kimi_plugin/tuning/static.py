@@ -12,9 +12,9 @@ from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.launch import Launch
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.offline import compile_launch, linear_launches, moe_launches
-from vllm_kimi_plugin.tuning.defaults import linear_schedule, moe_schedule
+from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.disassembly import Disassembly, disassemble
-from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
+from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS, WORKLOADS
 
 _FLOAT_MULTIPLY = re.compile(r"FMUL|v_(pk_)?mul_f32")
 
@@ -73,15 +73,11 @@ class KernelReport:
 def _all_gemms(layout: Layout) -> Iterator[Gemm]:
     gpu = next(gpu for gpu in NAMED_GPUS.values() if gpu.arch == layout.arch)
     for repeatable in (False, True):
-        for name, shape in MOE_WORKLOADS.items():
-            configs = moe_schedule(gpu, layout, torch.bfloat16, shape, repeatable)
+        for name, shape in WORKLOADS.items():
+            configs = default_schedule(gpu, layout, torch.bfloat16, shape, repeatable)
             for tokens, config in zip(TOKEN_BUCKETS, configs, strict=True):
-                yield Gemm(str(layout), "gate_up", name, tokens, config)
-                yield Gemm(str(layout), "down", name, tokens, config)
-        for name, matrix in LINEAR_WORKLOADS.items():
-            tiles = linear_schedule(gpu, layout, torch.bfloat16, matrix, repeatable)
-            for tokens, tile in zip(TOKEN_BUCKETS, tiles, strict=True):
-                yield Gemm(str(layout), "linear", name, tokens, tile)
+                for kernel in ("gate_up", "down") if name in MOE_WORKLOADS else ("linear",):
+                    yield Gemm(str(layout), kernel, name, tokens, config)
 
 
 def shipped_gemms(layouts: Iterable[Layout], every_shape: bool = False) -> list[Gemm]:

@@ -1,7 +1,6 @@
 """The layers that the kernels are built for."""
 
-from vllm_kimi_plugin.kernels.activation import Activation
-from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
+from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape, Shape
 
 _MODELS = {
     "k2": MoEShape(384, 8, 7168, 2048),
@@ -19,3 +18,12 @@ LINEAR_WORKLOADS = {
     "k2-mlp-gate-up-tp8": LinearShape(2 * 18432 // 8, 7168),
     "k2-mlp-down-tp8": LinearShape(7168, 18432 // 8),
 }
+
+WORKLOADS: dict[str, Shape] = {**MOE_WORKLOADS, **LINEAR_WORKLOADS}
+
+
+def formats_of(workload: str) -> tuple[str, ...]:
+    """The formats that the benchmark runs this layer in."""
+    if workload in LINEAR_WORKLOADS:
+        return ("nvfp4",)
+    return ("nvfp4", "int4") if workload.startswith("k2") else ("mxfp4",)

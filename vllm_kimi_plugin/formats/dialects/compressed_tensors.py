@@ -1,17 +1,36 @@
 """Checkpoints written by compressed-tensors and llm-compressor."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
+from vllm_kimi_plugin.formats import INT4, MXFP4, MXFP8, NVFP4
+from vllm_kimi_plugin.formats.dialects.dialect import (
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    Dialect,
+    Scheme,
+    Uncovered,
+    unsupported,
+)
 
-from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
-from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
+SOURCE = "compressed-tensors"
+_INT4 = Dialect(INT4, SOURCE, "weight_packed", "int32", unused=("weight_shape",))
+_MXFP4 = Dialect(MXFP4, SOURCE, "weight_packed")
+_MXFP8 = Dialect(MXFP8, SOURCE, codes_type="float8_e4m3fn")
+_NVFP4 = Dialect(
+    NVFP4,
+    SOURCE,
+    "weight_packed",
+    tensor_scale="weight_global_scale",
+    tensor_scale_divides=True,
+    unused=("input_global_scale",),
+)
 
-_INT4 = Dialect(INT4, "weight_packed", torch.int32, stores_shape=True)
-_MXFP4 = Dialect(MXFP4, "weight_packed")
-_NVFP4 = Dialect(NVFP4, "weight_packed", tensor_scale="weight_global_scale", tensor_scale_divides=True)
+KIMI_K3 = Dialect(MXFP4, "kimi-k3")
+"""vLLM hands K3 to its `mxfp4` method, which quantizes only the routed experts, and renames `weight_packed`."""
 
 
 def _unsupported_field(scheme: Mapping[str, Any], dialect: Dialect) -> str | None:
@@ -19,6 +38,7 @@ def _unsupported_field(scheme: Mapping[str, Any], dialect: Dialect) -> str | Non
     strategy, storage = {
         INT4: ("group", "pack-quantized"),
         MXFP4: ("group", "mxfp4-pack-quantized"),
+        MXFP8: ("group", "mxfp8-quantized"),
         NVFP4: ("tensor_group", "nvfp4-pack-quantized"),
     }[dialect.format]
     if weights.get("group_size") != dialect.format.group_size:
@@ -38,15 +58,32 @@ def _unsupported_field(scheme: Mapping[str, Any], dialect: Dialect) -> str | Non
     return None
 
 
-def classify(scheme: Mapping[str, Any]) -> Dialect | Uncovered:
+def classify(scheme: Mapping[str, Any]) -> Scheme:
     """`scheme` is one of `config_groups` as JSON, with its `format` filled in."""
     weights = scheme["weights"]
-    name = f"{'int' if weights['type'] == 'int' else 'fp'}{weights['num_bits']}"
-    if weights["num_bits"] != 4:
-        return Uncovered(name, "the weights are not 4-bit", four_bit=False)
-    dialect = _INT4 if name == "int4" else _NVFP4 if weights.get("strategy") == "tensor_group" else _MXFP4
+    name, strategy = f"{'int' if weights['type'] == 'int' else 'fp'}{weights['num_bits']}", weights.get("strategy")
+    if name == "fp8" and strategy != "group":
+        return {"block": FP8_BLOCK, "channel": FP8_CHANNEL}.get(strategy, FP8_TENSOR)
+    dialect = {"int4": _INT4, "fp4": _NVFP4 if strategy == "tensor_group" else _MXFP4, "fp8": _MXFP8}.get(name)
+    if dialect is None:
+        return Uncovered(name, "the weights are not 4-bit", weights["num_bits"])
     if field := _unsupported_field(scheme, dialect):
-        return Uncovered(dialect.format.name, f"the kernels do not take {field}", four_bit=True)
-    if not scheme.get("input_activations"):
-        return dialect
-    return replace(dialect, weight_only=False, unused_scalars=("input_global_scale",) if dialect is _NVFP4 else ())
+        return unsupported(dialect, field)
+    return replace(dialect, weight_only=not scheme.get("input_activations"))
+
+
+def _matches(names: Sequence[str], patterns: Iterable[str]) -> bool:
+    return any(re.match(p[3:], name) if p.startswith("re:") else p == name for p in patterns for name in names)
+
+
+def scheme_of(config: Mapping[str, Any], names: Sequence[str]) -> Scheme | None:
+    if _matches(names, config.get("ignore") or ()):
+        return None
+    groups = [group for group in config["config_groups"].values() if group.get("weights")]
+    by_name = [group for group in groups if _matches(names, group["targets"])]
+    for group in by_name or [group for group in groups if "Linear" in group["targets"]]:
+        found = classify({**group, "format": group.get("format") or config.get("format")})
+        if config.get("transform_config") and isinstance(found, Dialect):
+            return unsupported(found, "a transform_config")
+        return found
+    return None

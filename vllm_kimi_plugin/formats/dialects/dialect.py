@@ -1,49 +1,68 @@
 """The tensors that one quantized matrix has in a checkpoint."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from vllm_kimi_plugin.formats.weight import NumberFormat, QuantizedWeight
+from vllm_kimi_plugin.formats import NumberFormat
 
 
 @dataclass(frozen=True)
 class Dialect:
     format: NumberFormat
-    codes: str
-    codes_dtype: torch.dtype = torch.uint8
-    scales: str = "weight_scale"
+    source: str
+    """Whose naming it is. vLLM has other kernels for each."""
+    codes: str = "weight"
+    codes_type: str = "uint8"
+    """The name of a torch dtype."""
+    scales: str | None = "weight_scale"
+    """One for each group."""
     tensor_scale: str | None = None
     tensor_scale_divides: bool = False
-    unused_scalars: tuple[str, ...] = ()
+    row_scale: str | None = None
+    signed_interleaved: bool = False
+    """Codes are two's complement, and a word's nibbles hold columns 0 2 4 6 1 3 5 7."""
+    unused: tuple[str, ...] = ()
     """Stored beside the weights, such as the input scale that FP4 activations would need."""
-    stores_shape: bool = False
-    """Has a `weight_shape` tensor."""
     weight_only: bool = True
     """The checkpoint asks for no rounding of activations."""
 
     @property
-    def codes_per_element(self) -> int:
-        return 2 * self.codes_dtype.itemsize
+    def name(self) -> str:
+        return self.format.name
 
-    def to_weight(self, tensors: Mapping[str, Tensor], part_rows: Sequence[int]) -> QuantizedWeight:
-        """From matrices fused along their rows. The tensor scale has one entry for each part."""
-        codes = tensors[self.codes].view(torch.uint8)
-        if self.tensor_scale is None:
-            row_scales = codes.new_ones(codes.shape[:-1], dtype=torch.float32)
-        else:
-            parts = tensors[self.tensor_scale].view(*codes.shape[:-2], len(part_rows))
-            parts = parts.reciprocal() if self.tensor_scale_divides else parts
-            row_scales = parts.repeat_interleave(torch.tensor(part_rows, device=codes.device), dim=-1)
-        return QuantizedWeight(self.format, codes, tensors[self.scales], row_scales)
+    @property
+    def four_bit(self) -> bool:
+        return self.format.codes_per_byte == 2
+
+    @property
+    def codes_per_element(self) -> int:
+        return self.format.codes_per_byte * (4 if self.codes_type == "int32" else 1)
+
+    @property
+    def needed(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.codes, self.scales, self.tensor_scale, self.row_scale)))
 
 
 @dataclass(frozen=True)
 class Uncovered:
     """A quantization scheme that maps onto none of the number formats."""
 
-    format: str
+    name: str
     reason: str
-    four_bit: bool
+    bits: float
+    """For each weight, without scales."""
+    source: str | None = None
+
+    @property
+    def four_bit(self) -> bool:
+        return self.bits == 4
+
+
+Scheme = Dialect | Uncovered
+
+FP8_BLOCK = Uncovered("fp8-block", "the weights are 8-bit already", 8)
+FP8_CHANNEL = Uncovered("fp8-channel", FP8_BLOCK.reason, 8)
+FP8_TENSOR = Uncovered("fp8-tensor", FP8_BLOCK.reason, 8)
+
+
+def unsupported(dialect: Dialect, field: str) -> Uncovered:
+    return Uncovered(dialect.name, f"the kernels do not take {field}", 8 / dialect.format.codes_per_byte)

@@ -1,0 +1,1 @@
+"""Fixes for faults in vLLM, one in each file, applied in memory."""

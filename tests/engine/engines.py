@@ -1,0 +1,83 @@
+"""The real engine in the dry run: in this process, or behind `vllm serve`."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+
+from vllm_kimi_plugin.demo.compare import Answer
+from vllm_kimi_plugin.demo.server import parse_choices, serve
+
+PROMPT = "Keep it 4-bit."
+EXACT = 1e-4
+
+
+def settings_for(gpu="mi300x", backend="", kernels="", **variables):
+    return {"VLLM_KIMI_DRY_RUN": gpu, "VLLM_KIMI_BACKEND": backend, "VLLM_KIMI_DRY_RUN_KERNELS": kernels, **variables}
+
+
+def served(folder, *arguments, **settings):
+    return serve(folder, ["--dtype=float32", "--max-model-len=128", *arguments], settings_for(**settings))
+
+
+def backends(choices):
+    return {(choice["kind"], choice["format"], choice["backend"]) for choice in choices}
+
+
+@dataclass
+class Engine:
+    llm: object
+    records: list
+
+    @property
+    def model(self):
+        return self.llm.apply_model(lambda model: model)[0]
+
+    def log(self):
+        return "\n".join(f"{record.levelname} {record.getMessage()}" for record in self.records)
+
+    def choices(self):
+        return parse_choices(self.log())
+
+    def ask(self, prompt=PROMPT, new_tokens=2):
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, logprobs=5, prompt_logprobs=5)
+        [result] = self.llm.generate(prompt, sampling, use_tqdm=False)
+        tops = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+        tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
+        return Answer(tokens, [{token: entry.logprob for token, entry in top.items()} for top in tops])
+
+
+@contextlib.contextmanager
+def engine(folder, options=None, **settings):
+    """`options` are vLLM's; `settings` are as in `settings_for`."""
+    with mock.patch.dict(os.environ), pytest.MonkeyPatch.context() as patch:
+        for name, value in settings_for(**settings, VLLM_ENABLE_V1_MULTIPROCESSING="0").items():
+            patch.setenv(name, value)
+        from vllm import LLM, envs
+        from vllm.distributed import cleanup_dist_env_and_memory
+
+        import vllm_kimi_plugin
+
+        vllm_kimi_plugin.register()
+        from vllm_kimi_plugin.integration import decisions
+
+        # As in a new worker.
+        envs.disable_envs_cache()
+        decisions.forget()
+        # A filter, because vLLM drops the handlers when it sets up its logging.
+        records = []
+        patch.setattr(decisions.logger, "filters", [lambda record: records.append(record) or True])
+        options = {"dtype": "float32", "max_model_len": 128, "kv_cache_memory_bytes": 2**25, **(options or {})}
+        try:
+            llm = LLM(str(folder), **options)
+        except BaseException:
+            cleanup_dist_env_and_memory()
+            raise
+        try:
+            yield Engine(llm, records)
+        finally:
+            llm.llm_engine.engine_core.shutdown()

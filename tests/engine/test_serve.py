@@ -1,0 +1,42 @@
+"""Over HTTP from the real `vllm serve`, on checkpoints that compressed-tensors packed."""
+
+import re
+
+import pytest
+
+from tests.engine.engines import EXACT, PROMPT, backends, served
+from tests.engine.rounding import with_w4a8_rounding
+from vllm_kimi_plugin.demo.compare import ask
+
+
+@pytest.mark.parametrize(
+    ("number_format", "gpu", "arguments", "workers"),
+    [
+        ("mxfp4", "mi355x", [], 1),
+        ("nvfp4", "h100", ["--tensor-parallel-size=2"], 2),
+        ("int4", "mi300x", ["--tensor-parallel-size=2", "--enable-expert-parallel"], 2),
+    ],
+    ids=["mxfp4", "nvfp4-tp2", "int4-ep2"],
+)
+def test_w4a16_equals_transformers_on_every_worker(tiny, number_format, gpu, arguments, workers):
+    checkpoint = tiny(number_format)
+    with served(checkpoint.folder, *arguments, "--fail-on-environ-validation", gpu=gpu, backend=" W4A16 ") as server:
+        for prompt in ("a", "ab", PROMPT):
+            assert ask(server, prompt, new_tokens=2).gaps(checkpoint.model).max() < EXACT
+        log, choices = server.log(), server.choices()
+    assert backends(choices) == {(kind, number_format, "w4a16") for kind in ("MoE experts", "linear layers")}
+    assert all("Triton kernels" in choice["why"] for choice in choices)
+    assert len(choices) == 2 * workers
+    assert len(set(re.findall(r"pid=(\d+).*vllm-kimi: MoE experts", log))) == workers
+
+
+def test_plain_serve_runs_w4a8_with_the_references_rounding(tiny):
+    checkpoint = tiny("nvfp4-w4a4")
+    with served(checkpoint.folder, gpu="mi300x") as server:
+        answer, choices = ask(server, PROMPT, new_tokens=2), server.choices()
+    assert backends(choices) == {("MoE experts", "nvfp4", "w4a8"), ("linear layers", "nvfp4", "w4a8")}
+    assert all("Triton kernels for gfx942" in choice["why"] for choice in choices)
+    # Another order of summing now and then tips a value to the next FP8 number, so the largest gap says little.
+    gaps = answer.gaps(with_w4a8_rounding(checkpoint, "nvfp4", fnuz=True))
+    assert gaps.median() < 0.005
+    assert answer.gaps(checkpoint.model).median() > 10 * gaps.median()

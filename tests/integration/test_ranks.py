@@ -1,0 +1,38 @@
+"""One rank's failed self-check moves every rank."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+
+def layout_on_rank(rank, rendezvous):
+    os.environ["VLLM_KIMI_DRY_RUN"] = "mi300x"
+    import torch
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    from tests.selection.test_backend import deployment, layer, select
+    from vllm_kimi_plugin import register
+    from vllm_kimi_plugin.dryrun.interpreter import fix_interpreter
+    from vllm_kimi_plugin.integration.ranks import Ranks
+    from vllm_kimi_plugin.integration.verified import verified_kernel
+    from vllm_kimi_plugin.kernels import selfcheck
+    from vllm_kimi_plugin.kernels.shapes import LinearShape
+
+    def faulty(out, x, weight, layout, tile, linear=selfcheck.linear):
+        linear(out, x * (2 if rank == 1 and not layout.portable else 1), weight, layout, tile)
+
+    register()
+    fix_interpreter()
+    selfcheck.linear = faulty
+    with set_current_vllm_config(VllmConfig()):
+        distributed.init_distributed_environment(2, rank, rendezvous, rank, "gloo")
+        distributed.initialize_model_parallel(tensor_model_parallel_size=2)
+        dense = layer(shape=LinearShape(128, 128))
+        return str(verified_kernel(dense, select(dense), deployment(), torch.float32, Ranks()).layout)
+
+
+def test_ranks_fall_back_together(tmp_path):
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        layouts = list(pool.map(layout_on_rank, range(2), [f"file://{tmp_path}/store"] * 2, timeout=300))
+    assert layouts == ["nvfp4/w4a8/gfx942/portable"] * 2

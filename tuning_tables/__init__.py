@@ -1,0 +1,1 @@
+"""Data: measured tile configs, and tables for AITER."""

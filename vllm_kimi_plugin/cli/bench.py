@@ -1,0 +1,137 @@
+"""Time the w4a8 kernels beside vLLM's on this GPU, or with --static count their instructions without one."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from vllm_kimi_plugin.cli.output import print_json, print_table, progress
+from vllm_kimi_plugin.cli.peers import SOURCES, installed_source, open_peers
+from vllm_kimi_plugin.cli.planning import positive
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.hardware import ARCHITECTURES
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
+from vllm_kimi_plugin.settings import data_folder
+from vllm_kimi_plugin.storage import write_atomically
+from vllm_kimi_plugin.tuning.profile import load_profile
+from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS, WORKLOADS, formats_of
+
+_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192, 16384)
+_ROUTINGS = ("uniform", "skewed")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", nargs="+", choices=FORMATS, help="default: those that each model is published in")
+    timed = parser.add_argument_group("on a GPU")
+    timed.add_argument(
+        "--model", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME", help=", ".join(WORKLOADS)
+    )
+    timed.add_argument("--tokens", nargs="+", type=positive, default=_TOKENS, metavar="N")
+    timed.add_argument("--routing", nargs="+", choices=_ROUTINGS, default=_ROUTINGS)
+    timed.add_argument("--peers", choices=SOURCES, help="default: the first that is installed")
+    timed.add_argument("--output", type=Path, metavar="FILE", help="keep the JSON here, rewritten after each case")
+    timed.add_argument("--seconds", type=positive, help="start no case after this long")
+    static = parser.add_argument_group("without a GPU")
+    static.add_argument("--static", action="store_true", help="compile the shipped configs and read their machine code")
+    static.add_argument("--arch", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
+    static.add_argument("--backend", nargs="+", choices=("w4a8", "w4a16"), default=["w4a8"], help="default: w4a8")
+    static.add_argument(
+        "--every-shape", action="store_true", help="each config at every shape that uses it, not just the first"
+    )
+    static.add_argument(
+        "--jobs", type=positive, default=min(16, len(os.sched_getaffinity(0))), help="compilers at once"
+    )
+
+
+def _static(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    os.environ.pop("TRITON_INTERPRET", None)
+    from vllm_kimi_plugin.kernels.layout import Layout
+    from vllm_kimi_plugin.tuning.static import inspect_gemm, shipped_gemms
+
+    layouts = [
+        Layout(FORMATS[name], backend, ARCHITECTURES[arch])
+        for arch in arguments.arch
+        for backend in arguments.backend
+        for name in arguments.format or FORMATS
+    ]
+    gemms = shipped_gemms(layouts, arguments.every_shape)
+    pool = ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"))
+    try:
+        return [asdict(report) for report in progress(pool.map(inspect_gemm, gemms), "Compiling", len(gemms))]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _timed(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    from vllm_kimi_plugin.tuning.timing.benchmark import benchmark
+    from vllm_kimi_plugin.tuning.timing.clock import Clock
+
+    if max(arguments.tokens) > TOKEN_BUCKETS[-1]:
+        raise PluginError(f"--tokens goes up to {TOKEN_BUCKETS[-1]}; larger batches run in pieces of that size")
+    clock, start = Clock(), time.monotonic()
+    layers = [(model, name) for model in arguments.model for name in arguments.format or formats_of(model)]
+    total = len(arguments.tokens) * sum(len(arguments.routing) if model in MOE_WORKLOADS else 1 for model, _ in layers)
+    rows = []
+    with open_peers(arguments.peers or installed_source(), clock.device, all_kernels=True) as peers_of:
+        cases = benchmark(
+            clock, layers, arguments.tokens, arguments.routing, peers_of, load_profile(data_folder(), clock.gpu)
+        )
+        for row in progress(cases, "Timing", total):
+            rows.append(row)
+            if arguments.output:
+                write_atomically(arguments.output, json.dumps(rows, indent=1))
+            if arguments.seconds and time.monotonic() - start > arguments.seconds:
+                print(f"Out of time after {len(rows)} of {total} cases.", file=sys.stderr)
+                break
+    return rows
+
+
+def _print_timed(rows: list[dict[str, Any]]) -> None:
+    def cells(row: dict[str, Any]) -> list[object]:
+        peers = ", ".join(f"{name} {peer['us']:.1f}" for name, peer in row["peers"].items() if peer["us"])
+        numbers = [
+            row[key] and f"{row[key]:.{digits}f}" for key, digits in (("us", 1), ("floor_us", 1), ("speedup", 2))
+        ]
+        return [row["model"], row["format"], row["routing"], row["tokens"], *numbers, peers]
+
+    print_table(
+        ("Model", "Format", "Routing", "Tokens", "w4a8 us", "Floor us", "Over stock", "Peers us"),
+        list(map(cells, rows)),
+    )
+    failures = (
+        f"{name} did not run {row['model']} in {row['format']}: {timing['failure']}"
+        for row in rows
+        for name, timing in {"w4a8": row, **row["peers"]}.items()
+        if timing["failure"]
+    )
+    print(*dict.fromkeys(failures), sep="\n")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    rows = _static(arguments) if arguments.static else _timed(arguments)
+    if arguments.json:
+        print_json(rows)
+    elif arguments.static:
+        keys = (
+            "arch",
+            "format",
+            "backend",
+            "kernel",
+            "model",
+            "tokens",
+            "mma",
+            "alu_per_weight",
+            "rescale_per_weight",
+            "spills",
+        )
+        print_table(keys, [[row[key] for key in keys] for row in rows])
+    else:
+        _print_timed(rows)
+    return int(any(row.get("failure") for row in rows))

@@ -1,0 +1,32 @@
+"""What `bench` and `tune` race the plugin's kernels against."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm_kimi_plugin.tuning.timing.problem import Problem
+    from vllm_kimi_plugin.tuning.timing.race import Contender
+
+SOURCES = ("vllm", "humming", "none")
+
+
+def installed_source() -> str:
+    return next((name for name in SOURCES[:-1] if find_spec(name)), "none")
+
+
+@contextmanager
+def open_peers(source: str, device: str, all_kernels: bool) -> Iterator[Callable[["Problem"], list["Contender"]]]:
+    """With `all_kernels`, also those of vLLM's that `auto` never chooses."""
+    if source == "vllm":
+        from vllm_kimi_plugin.integration.stock_peers import lone_engine, stock_peers
+
+        with lone_engine(device):
+            yield lambda problem: stock_peers(problem, all_kernels)
+    elif source == "humming":
+        from vllm_kimi_plugin.tuning.timing.humming import humming_peers
+
+        yield humming_peers
+    else:
+        yield lambda _problem: []

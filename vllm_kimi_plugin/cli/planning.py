@@ -1,0 +1,123 @@
+"""The options that `plan`, `tune` and `tables` share, and the planner that they describe."""
+
+import argparse
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats.dialects.lookup import quantization_of
+from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS, Gpu, detect_gpu
+from vllm_kimi_plugin.models.describe import describe_model
+from vllm_kimi_plugin.selection.attention import AITER, AITER_MLA, AttentionRequest
+from vllm_kimi_plugin.selection.layouts import GPUS_PER_NODE
+from vllm_kimi_plugin.selection.memory import Sizer
+from vllm_kimi_plugin.selection.plan import MOST_GPUS, Fit, Planner
+from vllm_kimi_plugin.selection.request import Deployment
+from vllm_kimi_plugin.tuning.profile import load_profile
+
+
+class Machine(NamedTuple):
+    name: str
+    gpu: Gpu
+    memory_bytes: int
+    has_aiter: bool
+    gpus: int | None = None
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) <= 2**20:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**20}")
+    return int(text)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, a config.json or a hub id")
+    parser.add_argument(
+        "--gpus", type=positive, help="how many; default: this machine's, or with --gpu the fewest that fit"
+    )
+    parser.add_argument("--tensor-parallel-size", type=positive, metavar="N", help="default: as wide as a node allows")
+    parser.add_argument("--enable-expert-parallel", action="store_true")
+
+
+def find_machine(name: str | None) -> Machine:
+    """A named GPU has the libraries of vLLM's official image."""
+    name = settings.normalize(name) if name else settings.read_settings().dry_run
+    if name:
+        if name not in NAMED_GPUS:
+            raise PluginError(f"unknown GPU {name!r}; known are {', '.join(NAMED_GPUS)}")
+        return Machine(name, NAMED_GPUS[name], MEMORY_BYTES[name], NAMED_GPUS[name].arch.is_amd)
+    gpu = detect_gpu()
+    if gpu is None:
+        raise PluginError(
+            f"this machine has no sm90, gfx942 or gfx950 GPU; name one with --gpu: {', '.join(NAMED_GPUS)}"
+        )
+    import torch
+
+    device = torch.cuda.get_device_properties(0)
+    has_aiter = gpu.arch.is_amd and find_spec("aiter") is not None
+    return Machine(device.name, gpu, device.total_memory, has_aiter, torch.cuda.device_count())
+
+
+def _is_on(name: str) -> bool:
+    return os.environ.get(name, "").strip().lower() in ("1", "true")
+
+
+def make_planner(
+    config: Mapping[str, Any],
+    machine: Machine,
+    backend: str | None = None,
+    dtype: str = "auto",
+    kv_dtype: str = "auto",
+    is_speculative: bool = False,
+) -> Planner:
+    """vLLM's and the plugin's variables count as they would for `vllm serve`."""
+    model, chosen = describe_model(config), settings.read_settings()
+    if backend:
+        chosen = replace(chosen, backend=backend, nvfp4_backend=None)
+    if is_speculative and not model.speculative_method:
+        raise PluginError("this checkpoint has no draft layers for speculative decoding")
+    if dtype == "auto":
+        dtype = "float16" if "float16" in (config.get("dtype"), config.get("torch_dtype")) else "bfloat16"
+    quantization = quantization_of(config)
+    if kv_dtype == "auto" and (
+        quantization.get("kv_cache_scheme") or quantization.get("quantization", {}).get("kv_cache_quant_algo")
+    ):
+        kv_dtype = "fp8"
+
+    names = (AITER, AITER_MLA, f"{AITER}_MOE", f"{AITER}_LINEAR")
+    switches = {name: _is_on(name) for name in names if name in os.environ}
+    aiter, repeatable = machine.has_aiter and switches.get(AITER, False), _is_on("VLLM_BATCH_INVARIANT")
+    deployment = Deployment(
+        machine.gpu,
+        chosen,
+        aiter_moe=aiter and switches.get(f"{AITER}_MOE", True),
+        aiter_linear=aiter and switches.get(f"{AITER}_LINEAR", True),
+        strict_precision=_is_on("VLLM_STRICT_QUANT_SCHEME"),
+        repeatable=repeatable,
+        bfloat16=dtype == "bfloat16",
+        memory_bytes=machine.memory_bytes,
+        profile=load_profile(settings.data_folder(), machine.gpu),
+    )
+    attention = AttentionRequest(
+        machine.gpu.arch, model.attention, model.heads, model.is_moe, kv_dtype,
+        speculative_method=model.speculative_method if is_speculative else None,
+        speculative_tokens=model.speculative_tokens,
+        aiter_installed=machine.has_aiter, may_switch=chosen.backend != "stock" and not repeatable, switches=switches,
+    )  # fmt: skip
+    itemsize = 4 if dtype == "float32" else 2
+    return Planner(
+        Sizer(model, itemsize, 1 if kv_dtype.startswith("fp8") else itemsize, is_speculative), deployment, attention
+    )
+
+
+def choose_fit(planner: Planner, machine: Machine, arguments: argparse.Namespace) -> Fit:
+    tensor = arguments.tensor_parallel_size
+    gpus = arguments.gpus or tensor or machine.gpus
+    if not gpus:
+        smallest = planner.smallest((1, 2, 4, *range(GPUS_PER_NODE, MOST_GPUS + 1, GPUS_PER_NODE)))
+        gpus = smallest.parallelism.gpus if smallest else GPUS_PER_NODE
+    return planner.best(gpus, tensor, arguments.enable_expert_parallel and gpus > 1)

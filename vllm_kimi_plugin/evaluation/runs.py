@@ -1,0 +1,53 @@
+"""Score a text under one backend, in an engine of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.demo.server import failure_of, parse_choices, stop
+from vllm_kimi_plugin.errors import PluginError
+
+
+def score(folder: Path, request: Mapping[str, Any], backend: str, dry_run: str | None) -> list[dict[str, str]]:
+    """Leaves each window's logits in `folder`, and returns the engine's choices."""
+    folder.mkdir()
+    (folder / "request.json").write_text(json.dumps(request))
+    variables = {settings.BACKEND: backend, settings.NVFP4_BACKEND: "", settings.DRY_RUN: dry_run or ""}
+    if dry_run:
+        threads = os.environ.get("OMP_NUM_THREADS") or str(len(os.sched_getaffinity(0)))
+        variables |= {
+            settings.DRY_RUN_KERNELS: "reference",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "OMP_NUM_THREADS": threads,
+        }
+    environment = {**os.environ, **settings.LOOPBACK, **variables, "VLLM_LOGGING_LEVEL": "INFO"}
+    command = [sys.executable, "-m", "vllm_kimi_plugin.integration.scoring", str(folder)]
+    with (folder / "log").open("wb") as log:
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            failed = process.wait()
+        finally:
+            stop(process)
+    text = (folder / "log").read_text(errors="replace")
+    if failed:
+        raise PluginError(f"the engine failed with the {backend} backend: {failure_of(text)}")
+    choices = parse_choices(text)
+    if backend in settings.OWN_BACKENDS and backend not in {choice["backend"] for choice in choices}:
+        raise PluginError(f"no layer of this model runs on the {backend} backend, so there is nothing to compare")
+    return choices
+
+
+def paired_windows(baseline: Path, other: Path) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    for path in sorted(baseline.glob("*.pt")):
+        targets, baseline_logits = torch.load(path)
+        yield targets, baseline_logits, torch.load(other / path.name)[1]

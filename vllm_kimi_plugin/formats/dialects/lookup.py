@@ -1,0 +1,46 @@
+"""How a module is stored, from the config alone. In the engine, vLLM matches the names."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats.dialects import compressed_tensors, deepseek_v4, modelopt, quark
+from vllm_kimi_plugin.formats.dialects.dialect import FP8_BLOCK, FP8_TENSOR, Scheme
+
+
+def quantization_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return config.get("quantization_config") or config.get("text_config", {}).get("quantization_config") or {}
+
+
+def scheme_of(config: Mapping[str, Any], names: Sequence[str], is_expert: bool) -> Scheme | None:
+    """None if it is not quantized. `names` are all that a config may call the module."""
+    quantization = quantization_of(config)
+    method = str(quantization.get("quant_method")).lower()
+    if not quantization:
+        return None
+    # vLLM renames the methods of K3, V4 and ModelOpt as it reads their configs.
+    if config.get("model_type") == "kimi_k3" and quantization.get("format") == "mxfp4-pack-quantized":
+        return compressed_tensors.KIMI_K3 if is_expert else None
+    if method == compressed_tensors.SOURCE:
+        return compressed_tensors.scheme_of(quantization, names)
+    if method.startswith(modelopt.SOURCE) or "quantization" in quantization:
+        return modelopt.scheme_of(quantization, names)
+    if method == quark.SOURCE:
+        return quark.scheme_of(quantization, names)
+    if method not in ("fp8", "deepseek_v4_fp8"):
+        raise PluginError(f"cannot size a checkpoint with quant_method={quantization.get('quant_method')!r}")
+    if set(names) & set(quantization.get("ignored_layers") or quantization.get("modules_to_not_convert") or ()):
+        return None
+    if is_expert and config.get("model_type") == "deepseek_v4":
+        return deepseek_v4.experts_scheme(config, names[0])
+    return FP8_BLOCK if quantization.get("weight_block_size") else FP8_TENSOR
+
+
+def one_scheme(parts: Mapping[str, Scheme | None]) -> Scheme | None:
+    """The scheme of modules that vLLM fuses into one."""
+    if len(set(parts.values())) > 1:
+        listing = ", ".join(f"{name} is {scheme.name if scheme else 'not quantized'}" for name, scheme in parts.items())
+        raise PluginError(
+            f"modules that vLLM fuses must be quantized alike, but the quantization config says: {listing}"
+        )
+    return next(iter(parts.values()))

@@ -1,0 +1,1 @@
+"""vLLM's quantization configs, subclassed and registered again under their own names."""

@@ -1,0 +1,45 @@
+"""What every config shares. These modules are imported while vLLM may still be importing its layers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from vllm_kimi_plugin.formats.dialects.dialect import Scheme
+from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
+from vllm_kimi_plugin.integration import compat
+
+
+class Takeover:
+    """Goes before a stock config among the bases."""
+
+    packed_modules_mapping: dict[str, list[str]]
+
+    def linear_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        """None leaves the layer to stock without a word."""
+        return None
+
+    def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        return None
+
+    def fused_scheme(self, prefix: str, scheme_of: Callable[[str], Scheme | None]) -> Scheme | None:
+        """vLLM's own error for a module that is half quantized names neither half."""
+        parent, _, name = prefix.rpartition(".")
+        parts = [f"{parent}.{part}" for part in self.packed_modules_mapping.get(name, ())]
+        one_scheme({part: scheme_of(part) for part in parts} or {prefix: None})
+        return scheme_of(prefix)
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        build_stock = partial(super().get_quant_method, layer, prefix)  # type: ignore[misc]
+        build: Callable[[], Any] = build_stock
+        if compat.usable():
+            with compat.or_step_aside():
+                from vllm_kimi_plugin.integration.takeover import method_builder
+
+                build = method_builder(self, layer, prefix, build_stock)
+        return build()
+
+
+def model_type() -> str:
+    from vllm.config import get_current_vllm_config
+
+    return str(get_current_vllm_config().model_config.hf_config.model_type)

@@ -1,0 +1,35 @@
+"""compressed-tensors checkpoints, Moonshot's K2.5 and K2.6 among them."""
+
+from functools import partial
+from typing import Any
+
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+
+from vllm_kimi_plugin.formats.dialects.compressed_tensors import classify
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme, unsupported
+from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
+from vllm_kimi_plugin.integration import compat
+from vllm_kimi_plugin.integration.configs.base import Takeover
+
+
+@register_quantization_config("compressed-tensors")
+class KimiCompressedTensorsConfig(Takeover, CompressedTensorsConfig):
+    def _scheme_of(self, layer: Any, name: str) -> Scheme | None:
+        scheme = self.get_scheme_dict(layer, name)
+        if not scheme or not scheme.get("weights"):
+            return None
+        found = classify(
+            {key: part.model_dump(mode="json") if key != "format" and part else part for key, part in scheme.items()}
+        )
+        return (
+            unsupported(found, "a transform_config") if self.transform_config and isinstance(found, Dialect) else found
+        )
+
+    def linear_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        return self.fused_scheme(prefix, partial(self._scheme_of, layer))
+
+    def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        compat.target_experts(self)
+        projections = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
+        return one_scheme({name: self._scheme_of(layer, name) for name in (f"{prefix}.0.{one}" for one in projections)})

@@ -1,0 +1,58 @@
+"""ModelOpt checkpoints: NVFP4, MXFP8 and mixed precision."""
+
+from typing import Any
+
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.modelopt import (
+    ModelOptMixedPrecisionConfig,
+    ModelOptMxFp8Config,
+    ModelOptNvFp4Config,
+)
+
+from vllm_kimi_plugin.formats.dialects.dialect import Scheme
+from vllm_kimi_plugin.formats.dialects.modelopt import classify
+from vllm_kimi_plugin.integration import compat
+from vllm_kimi_plugin.integration.configs.base import Takeover
+
+_VISION = ("vision_tower", "vision_model", "vit_large_projector")
+
+
+class _ModelOptTakeover(Takeover):
+    is_layer_excluded: Any
+
+    def recipe(self, prefix: str) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _scheme_of(self, prefix: str) -> Scheme | None:
+        if self.is_layer_excluded(prefix) or any(name in prefix for name in _VISION):
+            return None
+        recipe = self.recipe(prefix)
+        return classify(recipe) if recipe["quant_algo"] else None
+
+    def linear_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        return self.fused_scheme(prefix, self._scheme_of)
+
+    def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        return self._scheme_of(prefix)
+
+
+@register_quantization_config("modelopt_fp4")
+class KimiModelOptNvFp4Config(_ModelOptTakeover, ModelOptNvFp4Config):
+    def recipe(self, prefix: str) -> dict[str, Any]:
+        encoding = getattr(self, "weight_scale_encoding", None)
+        return {"quant_algo": self.quant_method, "group_size": self.group_size, "weight_scale_encoding": encoding}
+
+
+@register_quantization_config("modelopt_mxfp8")
+class KimiModelOptMxFp8Config(_ModelOptTakeover, ModelOptMxFp8Config):
+    def recipe(self, prefix: str) -> dict[str, Any]:
+        return {"quant_algo": "MXFP8"}
+
+    def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        return None if getattr(self, "moe_quant_algo", None) else super().experts_scheme(layer, prefix)
+
+
+@register_quantization_config("modelopt_mixed")
+class KimiModelOptMixedPrecisionConfig(_ModelOptTakeover, ModelOptMixedPrecisionConfig):
+    def recipe(self, prefix: str) -> dict[str, Any]:
+        return compat.modelopt_recipe(self, prefix)

@@ -1,0 +1,1 @@
+"""What happens to a layer's tensors between the checkpoint and the kernels."""

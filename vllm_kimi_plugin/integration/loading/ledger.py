@@ -1,0 +1,73 @@
+"""A receipt for each kind of layer that was converted."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vllm_kimi_plugin.formats.receipt import Receipt
+from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.storage import write_atomically
+
+FORMAT_VERSION = 1
+
+Record = Callable[[Receipt], None]
+_Kind = tuple[str, str, str]
+
+
+def _summary(kind: _Kind, receipts: dict[str, Receipt]) -> dict[str, Any]:
+    total, worst = sum(receipts.values(), Receipt()), max(receipts, key=lambda name: receipts[name].relative_error)
+    return {
+        **dict(zip(("kind", "format", "backend"), kind, strict=True)),
+        "layers": len(receipts),
+        "values": total.values,
+        "exact": total.exact,
+        "relative_error": total.relative_error,
+        "worst_layer": None if total.exact else worst,
+        "worst_relative_error": receipts[worst].relative_error,
+        "underflows": total.underflows,
+    }
+
+
+class Ledger:
+    def __init__(self, path: Path | None) -> None:
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        self.path = path.with_name(f"{path.stem}.rank{rank}{path.suffix}") if path and rank else path
+        self.waiting: dict[_Kind, set[str]] = defaultdict(set)
+        self.receipts: dict[_Kind, dict[str, Receipt]] = defaultdict(dict)
+        # Fails now, and not after an hour of loading, if the file cannot be written.
+        self._save()
+
+    def expect(self, layer: Layer, backend: str, name: str) -> Record:
+        """The last layer of a kind to be recorded has that kind reported."""
+        kind = layer.kind, layer.format, backend
+        self.waiting[kind].add(name)
+
+        def record(receipt: Receipt) -> None:
+            self.receipts[kind][name] = receipt
+            self.waiting[kind].discard(name)
+            if not self.waiting[kind]:
+                self._report(_summary(kind, self.receipts[kind]))
+
+        return record
+
+    def _report(self, summary: dict[str, Any]) -> None:
+        outcome = "the weights are exact"
+        if not summary["exact"]:
+            outcome = (
+                "relative error {relative_error:.2%}, worst {worst_relative_error:.2%} in {worst_layer}; "
+                "{underflows} of {values} values lost to underflow"
+            ).format(**summary)
+        logger.info(
+            "vllm-kimi: receipt for %s, %s to %s: %s", summary["kind"], summary["format"], summary["backend"], outcome
+        )
+        self._save()
+
+    def _save(self) -> None:
+        if self.path:
+            conversions = [_summary(kind, receipts) for kind, receipts in self.receipts.items()]
+            write_atomically(self.path, json.dumps({"version": FORMAT_VERSION, "conversions": conversions}, indent=2))

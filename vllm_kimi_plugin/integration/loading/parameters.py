@@ -1,0 +1,82 @@
+"""A layer's parameters: first the checkpoint's tensors, then the kernels' own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect
+from vllm_kimi_plugin.formats.dialects.read import read_weight
+from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
+from vllm_kimi_plugin.kernels.pack import PackedWeight
+
+# vLLM's MLA looks for a `weight_packed` to learn the layer's device.
+_PACKED_NAMES = ("weight_packed", "packed_scales", "row_scales")
+
+
+def checkpoint_tensors(
+    dialect: Dialect, leading: tuple[int, ...], part_rows: Sequence[int], columns: int, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Blank ones, for matrices fused along their rows."""
+    rows = (*leading, sum(part_rows))
+    codes_dtype = getattr(torch, dialect.codes_type)
+    tensors = {dialect.codes: torch.zeros(*rows, columns // dialect.codes_per_element, dtype=codes_dtype)}
+    if dialect.scales:
+        groups = columns // dialect.format.group_size
+        tensors[dialect.scales] = torch.zeros(*rows, groups, dtype=scale_dtype(dialect.format, dtype))
+    if dialect.tensor_scale:
+        tensors[dialect.tensor_scale] = torch.ones(*leading, len(part_rows), dtype=torch.float32)
+    if dialect.row_scale:
+        tensors[dialect.row_scale] = torch.ones(rows, dtype=torch.float32)
+    return tensors
+
+
+def _discard(*_arguments: Any, **_named: Any) -> bool:
+    return True
+
+
+def add_unused(layer: Any, prefix: str, dialect: Dialect) -> None:
+    """vLLM's loaders want a parameter for every tensor of the checkpoint."""
+    for name in dialect.unused:
+        put(layer, {prefix + name: torch.empty(0)})
+        getattr(layer, prefix + name).weight_loader = _discard
+
+
+def add_experts(
+    layer: Any, dialect: Dialect, experts: int, hidden: int, width: int, dtype: torch.dtype, loader: Any
+) -> None:
+    for prefix, part_rows, columns in (("w13_", [width, width], hidden), ("w2_", [hidden], width)):
+        for name, tensor in checkpoint_tensors(dialect, (experts,), part_rows, columns, dtype).items():
+            put(layer, {prefix + name: tensor})
+            parameter = getattr(layer, prefix + name)
+            parameter.weight_loader = loader
+            parameter.quant_method = {dialect.tensor_scale: "tensor", dialect.row_scale: "channel"}.get(name, "group")
+        add_unused(layer, prefix, dialect)
+
+
+def take(layer: Any, prefix: str, dialect: Dialect, part_rows: Sequence[int] | None = None) -> QuantizedWeight:
+    """Remove a matrix's checkpoint tensors from the layer, so that they go once they are converted.
+
+    The result is [experts, N, K], with one expert for a dense layer.
+    """
+    tensors = {name: getattr(layer, prefix + name).data for name in dialect.needed}
+    for name in (*dialect.needed, *dialect.unused):
+        delattr(layer, prefix + name)
+    rows, parts = tensors[dialect.codes].shape[-2], 2 if prefix == "w13_" else 1
+    weight = read_weight(dialect, tensors, part_rows or [rows // parts] * parts)
+    return weight if prefix else weight[None]
+
+
+def put(layer: Any, tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+
+
+def put_packed(layer: Any, prefix: str, weight: PackedWeight) -> None:
+    put(layer, {prefix + name: tensor for name, tensor in zip(_PACKED_NAMES, weight, strict=True)})
+
+
+def packed_weight(layer: Any, prefix: str = "") -> PackedWeight:
+    """Read at each call, because offloading swaps a layer's parameters."""
+    return PackedWeight(*(getattr(layer, prefix + name) for name in _PACKED_NAMES))

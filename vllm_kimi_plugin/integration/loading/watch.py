@@ -1,0 +1,151 @@
+"""Watch a layer load. vLLM's loaders pass a missing tensor, cast a wrong dtype and trim a wrong shape."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect
+from vllm_kimi_plugin.integration.loading.spot_check import SpotCheck, local_experts
+from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.selection.request import Layer
+
+_PROJECTIONS = {"w1": "gate projection (w1)", "w3": "up projection (w3)", "w2": "down projection (w2)"}
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_SAME_BITS = {
+    "uint8": (torch.uint8, torch.int8),
+    "int8": (torch.int8, torch.uint8),
+    "int32": (torch.int32, torch.uint32),
+}
+
+
+def _checked(tensor: Tensor, where: str, dialect: Dialect, name: str, rows: int | None, columns: int) -> Tensor:
+    """`rows` and `columns` are the whole matrix's. E8M0 scales come back as bytes, which a cast would ruin."""
+    dtypes: tuple[torch.dtype, ...] = _FLOATS
+    shape: tuple[int | None, ...] | None = None
+    if name == dialect.codes:
+        dtypes = _SAME_BITS.get(dialect.codes_type) or (getattr(torch, dialect.codes_type),)
+        shape = rows, columns // dialect.codes_per_element
+    elif name == dialect.scales:
+        stored = {"uint8": (torch.uint8, torch.float8_e8m0fnu), "float8_e4m3fn": (torch.float8_e4m3fn,)}
+        dtypes = stored.get(str(dialect.format.scale_type), _FLOATS)
+        shape = rows, columns // dialect.format.group_size
+    elif name == dialect.row_scale:
+        shape = (rows,)
+
+    needs = f"{dialect.source} {dialect.name} needs"
+    if tensor.dtype not in dtypes:
+        raise PluginError(
+            f"{where} has dtype {tensor.dtype}, and {needs} {dtypes[0]}. Is the quantization config this checkpoint's?"
+        )
+    if shape and (
+        tensor.dim() != len(shape) or any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=False))
+    ):
+        raise PluginError(f"{where} has shape {tuple(tensor.shape)}, and with this config {needs} {shape}")
+    if name == dialect.tensor_scale and rows and tensor.numel() != 1:
+        raise PluginError(f"{where} has shape {tuple(tensor.shape)}, and {needs} one number")
+    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e8m0fnu else tensor
+
+
+def _bad_values(tensor: Tensor, dialect: Dialect, name: str) -> Tensor:
+    if tensor.dtype in (torch.uint8, torch.float8_e8m0fnu):
+        return tensor.view(torch.uint8) == 0xFF
+    if tensor.dtype == torch.float8_e4m3fn:
+        return tensor.view(torch.uint8) & 0x7F == 0x7F
+    bad = ~tensor.isfinite()
+    return bad | (tensor == 0) if name == dialect.tensor_scale and dialect.tensor_scale_divides else bad
+
+
+def _watch(method: Any, on_created: Callable[[], None], before: Callable[[], None], after: Callable[[], None]) -> None:
+    """On the instance, because vLLM's loaders branch on the name of a method's class."""
+    create, process = method.create_weights, method.process_weights_after_loading
+
+    def create_weights(*args: Any, **kwargs: Any) -> None:
+        create(*args, **kwargs)
+        on_created()
+
+    def process_weights_after_loading(layer: Any) -> None:
+        before()
+        process(layer)
+        after()
+
+    method.create_weights, method.process_weights_after_loading = create_weights, process_weights_after_loading
+
+
+def watch_experts(method: Any, module: Any, layer: Layer, spot_check: SpotCheck) -> None:
+    dialect, shape = layer.scheme, layer.shape
+    assert isinstance(dialect, Dialect)
+    assert isinstance(shape, MoEShape)
+    width, seen = shape.intermediate * module.moe_config.tp_size, set()
+
+    def parameters() -> Iterator[tuple[str, tuple[str, ...], Any]]:
+        for prefix, shards in (("w13_", ("w1", "w3")), ("w2_", ("w2",))):
+            yield from ((name, shards, getattr(module, prefix + name)) for name in dialect.needed)
+
+    def place(expert: int, shard: str, name: str) -> str:
+        return f"{module.layer_name}: {name} of expert {expert}'s {_PROJECTIONS[shard]}"
+
+    def watched(name: str, load: Any) -> Any:
+        @wraps(load)
+        def loader(
+            param: Any, loaded_weight: Tensor, weight_name: str, shard_id: str, expert_id: int, **options: Any
+        ) -> Any:
+            size = (shape.hidden, width) if shard_id == "w2" else (width, shape.hidden)
+            tensor = _checked(loaded_weight, place(expert_id, shard_id, name), dialect, name, *size)
+            seen.add((expert_id, shard_id, name))
+            spot_check.offer(expert_id, shard_id, name, tensor)
+            return load(param, tensor, weight_name, shard_id, expert_id, **options)
+
+        return loader
+
+    def on_created() -> None:
+        for name, _, parameter in parameters():
+            parameter.weight_loader = watched(name, parameter.weight_loader)
+
+    def verify() -> None:
+        experts = local_experts(module)
+        for name, shards, parameter in parameters():
+            for expert, shard in itertools.product(experts, shards):
+                if (expert, shard, name) not in seen:
+                    raise PluginError(f"{place(expert, shard, name)} is missing from the checkpoint")
+            if name != dialect.codes:
+                bad = _bad_values(parameter.data, dialect, name).reshape(len(experts), len(shards), -1).any(-1)
+                for index, shard in bad.nonzero()[:1].tolist():
+                    raise PluginError(f"{place(experts[index], shards[shard], name)} holds a scale that is not finite")
+        seen.clear()
+
+    _watch(method, on_created, verify, spot_check.run)
+
+
+def watch_linear(method: Any, module: Any, dialect: Dialect) -> None:
+    parts: list[int] = getattr(module, "output_sizes", None) or [module.output_size]
+    seen: dict[str, set[object]] = {name: set() for name in dialect.needed}
+
+    def loader(name: str, load: Any, param: Any, loaded_weight: Tensor, shard_id: Any = None) -> None:
+        # The sizes of q, k and v count a KV head once for each rank that has a copy.
+        rows = parts[shard_id] if isinstance(shard_id, int) else parts[0] if len(parts) == 1 else None
+        where = f"{module.prefix}: {name}" + ("" if shard_id is None else f" of part {shard_id}")
+        tensor = _checked(loaded_weight, where, dialect, name, rows, module.input_size)
+        seen[name].update(
+            range(len(parts)) if shard_id is None else shard_id if isinstance(shard_id, tuple) else [shard_id]
+        )
+        load(param, tensor, *([] if shard_id is None else [shard_id]))
+
+    def on_created() -> None:
+        for name in dialect.needed:
+            parameter = getattr(module, name)
+            parameter.weight_loader = partial(loader, name, parameter.weight_loader)
+
+    def verify() -> None:
+        for name, loaded in seen.items():
+            if len(loaded) < len(parts):
+                which = f" for {len(parts) - len(loaded)} of its {len(parts)} parts" if loaded else ""
+                raise PluginError(f"{module.prefix}: {name} is missing from the checkpoint{which}")
+            if name != dialect.codes and _bad_values(getattr(module, name).data, dialect, name).any():
+                raise PluginError(f"{module.prefix}: {name} holds a scale that is not finite")
+
+    _watch(method, on_created, verify, lambda: None)

@@ -1,0 +1,1 @@
+"""vLLM's quantization methods for each backend."""

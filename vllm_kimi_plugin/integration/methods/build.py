@@ -1,0 +1,57 @@
+"""From a choice to a method."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect
+from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.loading.ledger import Record
+from vllm_kimi_plugin.integration.methods.fp8_linear import KimiFp8LinearMethod
+from vllm_kimi_plugin.integration.methods.fp8_moe import KimiFp8MoEMethod
+from vllm_kimi_plugin.integration.methods.linear import KimiLinearMethod
+from vllm_kimi_plugin.integration.methods.moe import KimiMoEMethod
+from vllm_kimi_plugin.integration.methods.steering import linear_backend, steered_method
+from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.selection.backend import Candidate
+from vllm_kimi_plugin.selection.request import Layer
+
+Recorder = Callable[[str], Record]
+"""Takes a layer's name."""
+
+
+def plugin_method(layer: Layer, module: Any, kernel: Any, recorder: Recorder) -> Any:
+    assert isinstance(layer.scheme, Dialect)
+    if isinstance(layer.shape, MoEShape):
+        return KimiMoEMethod(
+            module.moe_config, layer.scheme, recorder(module.layer_name), layer.shape.intermediate, kernel
+        )
+    return KimiLinearMethod(layer.scheme, recorder(module.prefix), kernel)
+
+
+def _fp8_method(layer: Layer, module: Any, kernel: str, recorder: Recorder) -> Any:
+    assert isinstance(layer.scheme, Dialect)
+    name = Device.current.vllm_backend(kernel)
+    if isinstance(layer.shape, MoEShape):
+        module.moe_config.moe_backend = name
+        return KimiFp8MoEMethod(module, layer.scheme, recorder(module.layer_name), layer.shape.intermediate)
+    with linear_backend(name, "fp8_block_w8a8"):
+        return KimiFp8LinearMethod(layer.scheme, recorder(module.prefix), layer.shape, module.params_dtype)
+
+
+def vllm_method(
+    layer: Layer, module: Any, chosen: Candidate, build_stock: Callable[[], Any], recorder: Recorder
+) -> tuple[Any, str]:
+    """A method that runs on a kernel of vLLM's, and that kernel's name."""
+    if chosen.backend == "stock":
+        return steered_method(
+            layer, module, chosen.kernel, build_stock
+        ) if chosen.steered else build_stock(), chosen.kernel
+    try:
+        return _fp8_method(layer, module, chosen.kernel, recorder), chosen.kernel
+    except ValueError as error:
+        if layer.user_kernel:
+            raise PluginError(f"{layer.user_choice} cannot run fp8-compute's {layer.kind}: {error}") from error
+        logger.debug("vllm-kimi: %s does not apply: %s", chosen.kernel, error)
+        return _fp8_method(layer, module, "triton", recorder), "triton"

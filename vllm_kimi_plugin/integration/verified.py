@@ -1,0 +1,63 @@
+"""The plugin's kernels, once they have passed their check on this device."""
+
+from typing import Any
+
+import torch
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.integration import decisions
+from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.ranks import Ranks
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.linear import LinearKernel
+from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.selfcheck import check_layer
+from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.selection.backend import Selection
+from vllm_kimi_plugin.selection.request import Deployment, Layer
+from vllm_kimi_plugin.tuning.defaults import default_schedule
+
+
+def _schedule(layer: Layer, deployment: Deployment, layout: Layout, dtype: torch.dtype) -> tuple[Any, ...]:
+    assert deployment.gpu is not None
+    defaults = default_schedule(deployment.gpu, layout, dtype, layer.shape, deployment.repeatable)
+    as_tuned = layout.is_fp8 and not layout.portable and not deployment.repeatable and dtype.itemsize == 2
+    return deployment.profile.schedule(layer.format, layer.shape, defaults) if as_tuned else defaults
+
+
+def _failure(layer: Layer, layout: Layout, schedule: tuple[Any, ...], dtype: torch.dtype) -> str | None:
+    device = Device.current
+    try:
+        check_layer(layout, layer.shape, device.configs_to_check(schedule), dtype, device.torch_device)
+    except Exception as error:  # Triton and its assemblers raise many kinds.
+        logger.debug("vllm-kimi: self-check of %s", layout, exc_info=True)
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def verified_kernel(
+    layer: Layer, selection: Selection, deployment: Deployment, dtype: torch.dtype, ranks: Ranks
+) -> MoEKernel | LinearKernel | None:
+    """The fast kernels, else the portable ones, else None. Every rank gets the same answer."""
+    assert deployment.gpu is not None
+    for portable in (False, True):
+        layout = Layout(FORMATS[layer.format], selection.chosen.backend, deployment.gpu.arch, portable)
+        schedule, shape = _schedule(layer, deployment, layout, dtype), layer.shape
+        failure = _failure(layer, layout, schedule, dtype) if deployment.settings.self_check else None
+        failures = [f"rank {rank}: {failure}" for rank, failure in ranks.gather(failure).items() if failure]
+        if not failures:
+            kernel = (
+                MoEKernel(layout, shape.activation, schedule)
+                if isinstance(shape, MoEShape)
+                else LinearKernel(layout, shape.outputs, schedule)
+            )
+            decisions.record_kernel(kernel.key)
+            return kernel
+        message = f"the {layout} kernels for {layer.kind} FAILED THEIR SELF-CHECK ({failures[0]})"
+        if selection.required:
+            raise PluginError(f"{selection.chosen.reason} cannot be met: {message}.")
+        fallback = "vLLM's own kernels" if portable else "the slower portable variant"
+        logger.warning("vllm-kimi: %s. Moving to %s. Please report this.", message, fallback)
+    return None

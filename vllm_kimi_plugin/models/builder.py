@@ -1,0 +1,93 @@
+"""Turn a config's numbers into parts."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats.dialects.dialect import Scheme
+from vllm_kimi_plugin.formats.dialects.lookup import one_scheme, scheme_of
+from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.models.parts import Block, Experts, Matrix, Plain
+
+_MAX_LAYERS = 1024
+_MAX_SIZE = 2**26
+_VOCABULARY_MULTIPLE = 64
+_ALIASES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+class Builder:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.config = config
+        self.text: Mapping[str, Any] = config.get("text_config") or config
+        self.hidden = self.size("hidden_size")
+        self.heads = self.size("num_attention_heads")
+        self.layers = self.size("num_hidden_layers", limit=_MAX_LAYERS)
+
+    def size(
+        self, key: str, default: int | None = None, limit: int = _MAX_SIZE, within: Mapping[str, Any] | None = None
+    ) -> int:
+        """Without a default it must be present and positive."""
+        value = (self.text if within is None else within).get(key)
+        if value is None and default is not None:
+            return default
+        if type(value) is not int or not (default is None) <= value <= limit:
+            raise PluginError(f"the config's {key} must be a whole number up to {limit}, and is {value!r}")
+        return value
+
+    def draft_layers(self) -> range:
+        return range(self.layers, self.layers + self.size("num_nextn_predict_layers", 0, _MAX_LAYERS))
+
+    def _scheme(self, parent: str, part: str, fused: str, is_expert: bool = False) -> Scheme | None:
+        """`parent` starts at "layers". Wrappers and exporters put different prefixes before that."""
+        prefixes = ["", "model."]
+        if self.text is not self.config:
+            prefixes += ["language_model.", "language_model.model.", "model.language_model."]
+        leaves = dict.fromkeys((part, _ALIASES.get(part, part), fused))
+        return scheme_of(self.config, [f"{prefix}{parent}.{leaf}" for prefix in prefixes for leaf in leaves], is_expert)
+
+    def matrix(
+        self,
+        parent: str,
+        name: str,
+        rows: int | Mapping[str, int],
+        columns: int,
+        split: Literal["rows", "columns"] | None,
+        kv_heads: int = 0,
+    ) -> Matrix:
+        parts = {name: rows} if isinstance(rows, int) else rows
+        scheme = one_scheme({f"{parent}.{part}": self._scheme(parent, part, name) for part in parts})
+        return Matrix(name, scheme, tuple(parts.values()), columns, split, kv_heads)
+
+    def mlp(self, parent: str, width: int, names: tuple[str, ...] = tuple(_ALIASES.values())) -> Block:
+        if not width:
+            return ()
+        return (
+            self.matrix(parent, "gate_up_proj", dict.fromkeys(names[:2], width), self.hidden, "rows"),
+            self.matrix(parent, "down_proj", {names[2]: self.hidden}, width, "columns"),
+        )
+
+    def experts(
+        self, parent: str, shape: MoEShape, names: tuple[str, ...] = tuple(_ALIASES.values()), stock_min_width: int = 0
+    ) -> Experts:
+        first = f"{parent}.experts.0"
+        scheme = one_scheme({f"{first}.{name}": self._scheme(first, name, name, is_expert=True) for name in names})
+        return Experts(scheme, shape, stock_min_width)
+
+    def vocabulary(self) -> Plain:
+        return Plain(
+            -(-self.size("vocab_size") // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE * self.hidden, split=True
+        )
+
+    def output(self) -> Block:
+        return (Plain(self.hidden), *(() if self.config.get("tie_word_embeddings") else (self.vocabulary(),)))
+
+    def vision_tower(self) -> Block:
+        """Its large matrices only. Counted on every rank, as with `--mm-encoder-tp-mode data`."""
+        if not self.config.get("vision_config"):
+            return ()
+        vision = {re.sub("^vt_", "", key): value for key, value in self.config["vision_config"].items()}
+        width, mlp = (self.size(key, 0, within=vision) for key in ("hidden_size", "intermediate_size"))
+        depth = self.size("num_hidden_layers", 0, within=vision) or self.size("depth", 0, within=vision)
+        block = 4 * width * self.size("qkv_hidden_size", width, within=vision) + 2 * width * mlp
+        return (Plain(depth * block + 4 * width * (4 * width + self.hidden)),)

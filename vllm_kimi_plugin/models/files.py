@@ -1,0 +1,113 @@
+"""Read a checkpoint's configs and safetensors headers, and nothing else of it."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats.dialects.lookup import quantization_of
+
+MAX_CONFIG_BYTES = 16 * 2**20
+MAX_INDEX_BYTES = 256 * 2**20
+MAX_HEADER_BYTES = 64 * 2**20
+MAX_NESTING = 32
+
+_CONFIG, _MODELOPT_CONFIG, _INDEX = "config.json", "hf_quant_config.json", "model.safetensors.index.json"
+
+
+def _too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        ]
+        if not containers:
+            return False
+        level = [item for container in containers for item in container]
+    return True
+
+
+def read_json(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise PluginError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > limit:
+        raise PluginError(f"{path} is larger than the limit of {limit // 2**20} MiB")
+    try:
+        value = json.loads(data)
+    except ValueError as error:
+        raise PluginError(f"{path} is not valid JSON: {error}") from error
+    except RecursionError:
+        value = ...
+    if value is ... or _too_deep(value):
+        raise PluginError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels")
+    if not isinstance(value, dict):
+        raise PluginError(f"{path} does not hold a JSON object")
+    return value
+
+
+def _download_configs(repository: str) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        path = Path(hf_hub_download(repository, _CONFIG))
+        with contextlib.suppress(EntryNotFoundError):
+            hf_hub_download(repository, _MODELOPT_CONFIG)
+    except (OSError, ValueError, EntryNotFoundError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise PluginError(
+            f"{repository} is no file or folder here, and the hub has no {_CONFIG} for it: {cause}"
+        ) from error
+    return path
+
+
+def find_config(model: str) -> Path:
+    """`model` is a folder, a JSON file or a hub id."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path / _CONFIG
+    is_hub_id = model.count("/") == 1 and model[0] not in "/.~" and path.suffix != ".json"
+    return _download_configs(model) if is_hub_id and not path.exists() else path
+
+
+def with_modelopt_config(config: dict[str, Any], path: Path) -> dict[str, Any]:
+    """ModelOpt may keep its settings in a second file, which counts only if the first has none."""
+    second = path.with_name(_MODELOPT_CONFIG)
+    if quantization_of(config) or not second.exists():
+        return config
+    return {**config, "quantization_config": read_json(second)}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    return with_modelopt_config(read_json(path), path)
+
+
+def _shard_bytes(path: Path) -> int:
+    from safetensors import SafetensorError, safe_open
+
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+    if header_bytes > MAX_HEADER_BYTES:
+        limit = f"the limit of {MAX_HEADER_BYTES // 2**20} MiB"
+        raise PluginError(f"{path} claims a header over {limit}. Is it a safetensors file, and not a Git LFS pointer?")
+    try:
+        with safe_open(path, "numpy"):
+            return path.stat().st_size - 8 - header_bytes
+    except SafetensorError as error:
+        raise PluginError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+
+
+def stored_bytes(folder: Path) -> int | None:
+    """The size of the tensors, or None unless every shard is there. Raises for a damaged shard."""
+    shards = [folder / "model.safetensors"]
+    if (folder / _INDEX).exists():
+        names = read_json(folder / _INDEX, MAX_INDEX_BYTES).get("weight_map")
+        if not isinstance(names, dict):
+            raise PluginError(f"{folder / _INDEX} has no weight_map")
+        shards = [folder / name for name in set(map(str, names.values()))]
+    sizes = [_shard_bytes(shard) for shard in shards if shard.is_file()]
+    return sum(sizes) if len(sizes) == len(shards) else None

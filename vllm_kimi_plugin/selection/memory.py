@@ -1,0 +1,115 @@
+"""The bytes that a model's weights and cache take on a GPU."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
+from vllm_kimi_plugin.kernels.shapes import STEP, MoEShape, Shape, padded
+from vllm_kimi_plugin.models.parts import Block, Cache, Experts, Matrix, Model, Parallelism, Plain
+
+MEMORY_SHARE = 0.92
+"""vLLM's default `--gpu-memory-utilization`."""
+_CONVERSION_BYTES = 2**30
+"""An allowance for the float32 pieces that a conversion holds at once."""
+
+BackendOf = Callable[[Scheme, Shape], str]
+
+
+def _matrix_bytes(scheme: Scheme | None, backend: str, parts: int, rows: int, columns: int, itemsize: int) -> float:
+    """`rows` is that of each of the gated parts, or of the whole."""
+    if scheme is None:
+        return parts * rows * columns * itemsize
+    if backend != "stock":
+        rows, columns = padded(rows), padded(columns)
+    rows *= parts
+    if backend == "fp8-compute" or scheme.name == "fp8-block":
+        return rows * columns + 4 * -(-rows // STEP) * -(-columns // STEP)
+    if not isinstance(scheme, Dialect):
+        return rows * columns * scheme.bits / 8 + 4 * rows
+
+    number_format = scheme.format
+    scale_bytes = 1 if number_format.scale_type else itemsize if backend != "w4a8" and scheme.scales else 2
+    scales = columns // number_format.group_size * scale_bytes if scheme.scales or backend != "stock" else 0
+    return rows * (columns // number_format.codes_per_byte + scales + 4 * bool(backend != "stock" or scheme.row_scale))
+
+
+def weight_bytes(part: Matrix | Experts, parallelism: Parallelism, backend_of: BackendOf, itemsize: int) -> int:
+    """On one rank."""
+    shape, scheme = part.shape(parallelism), part.scheme
+    backend = backend_of(scheme, shape) if scheme else "stock"
+    if not isinstance(shape, MoEShape):
+        return int(_matrix_bytes(scheme, backend, 1, *shape, itemsize))
+    assert isinstance(part, Experts)
+    is_sliced = shape.intermediate < part.whole.intermediate
+    width = max(shape.intermediate, part.stock_min_width if backend == "stock" and is_sliced else 0)
+    gate_up = _matrix_bytes(scheme, backend, 2, width, shape.hidden, itemsize)
+    return int(shape.local_experts * (gate_up + _matrix_bytes(scheme, backend, 1, shape.hidden, width, itemsize)))
+
+
+class Stage(NamedTuple):
+    """What each GPU of one pipeline stage holds."""
+
+    weights: int
+    peak: int
+    """While it loads."""
+    token_bytes: float
+    sequence_bytes: int
+
+
+@dataclass(frozen=True)
+class Sizer:
+    model: Model
+    itemsize: int = 2
+    kv_itemsize: int = 2
+    with_drafts: bool = False
+
+    def _stage_blocks(self, stages: int) -> Iterator[list[Block]]:
+        """As vLLM shares out the layers: what is left over goes to the stages before the last."""
+        model = self.model
+        each, left_over = divmod(len(model.layers), stages)
+        start = 0
+        for stage in range(stages):
+            end = start + each + (stages - 1 - left_over <= stage < stages - 1)
+            ending = [model.last, *(model.drafts if self.with_drafts else ())] if stage == stages - 1 else []
+            yield [*([model.first] if stage == 0 else []), *model.layers[start:end], *ending]
+            start = end
+
+    def stages(self, parallelism: Parallelism, backend_of: BackendOf) -> list[Stage]:
+        ranks = parallelism.tensor
+
+        @cache
+        def block_size(block: Block) -> Stage:
+            weights, extra, token_bytes, sequence_bytes = 0, 0, 0.0, 0
+            for part in block:
+                if isinstance(part, Plain):
+                    weights += part.count * (part.itemsize or self.itemsize) // (ranks if part.split else 1)
+                elif isinstance(part, Cache):
+                    token_bytes += part.token_bytes + part.values * self.kv_itemsize * -(-part.heads // ranks)
+                    sequence_bytes += part.state_bytes // ranks
+                else:
+                    weights += weight_bytes(part, parallelism, backend_of, self.itemsize)
+                    if isinstance(part.scheme, Dialect):
+                        # While a layer is converted, it is there twice.
+                        extra = max(
+                            extra, weight_bytes(part, parallelism, as_stored, self.itemsize) + _CONVERSION_BYTES
+                        )
+            return Stage(weights, extra, token_bytes, sequence_bytes)
+
+        stages = []
+        for blocks in self._stage_blocks(parallelism.pipeline):
+            weights, extras, token_bytes, sequence_bytes = zip(*map(block_size, blocks), strict=True)
+            stages.append(Stage(sum(weights), sum(weights) + max(extras), sum(token_bytes), sum(sequence_bytes)))
+        return stages
+
+    def fullest(self, parallelism: Parallelism, backend_of: BackendOf) -> int:
+        return max(stage.weights for stage in self.stages(parallelism, backend_of))
+
+
+def as_stored(_scheme: Scheme, _shape: Shape) -> str:
+    return "stock"
+
+
+def expanded(scheme: Scheme, _shape: Shape) -> str:
+    return "fp8-compute" if isinstance(scheme, Dialect) else "stock"

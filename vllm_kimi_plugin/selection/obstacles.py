@@ -1,0 +1,38 @@
+"""Why a backend of ours cannot run a layer."""
+
+from vllm_kimi_plugin.formats.dialects.dialect import Uncovered
+from vllm_kimi_plugin.kernels.shapes import MAX_COLUMNS, STEP, MoEShape
+from vllm_kimi_plugin.selection.request import Deployment, Layer
+
+
+def uncovered(layer: Layer, deployment: Deployment) -> str | None:
+    """What rules out every backend of ours."""
+    if deployment.gpu is None:
+        return "this device is not an sm90, gfx942 or gfx950 GPU"
+    if isinstance(layer.scheme, Uncovered):
+        return layer.scheme.reason
+    if layer.uncovered_feature:
+        return f"the kernels do not cover {layer.uncovered_feature}"
+    shape, group_size = layer.shape, layer.scheme.format.group_size
+    for width in (shape.hidden, shape.intermediate) if isinstance(shape, MoEShape) else (shape.inputs,):
+        if width % group_size:
+            return f"a width of {width} on this rank cuts through scale groups of {group_size}"
+        if width > MAX_COLUMNS:
+            return f"a width of {width} on this rank is over the kernels' limit of {MAX_COLUMNS}"
+    return None
+
+
+def obstacle(backend: str, layer: Layer, deployment: Deployment) -> str | None:
+    # A kernel that the user named can be one of fp8-compute's.
+    if layer.user_choice and not (backend == "fp8-compute" and layer.user_kernel):
+        return f"{layer.user_choice} chooses vLLM's kernel"
+    if reason := uncovered(layer, deployment):
+        return reason
+    assert not isinstance(layer.scheme, Uncovered)
+    if deployment.strict_precision and not (backend == "w4a16" and layer.scheme.weight_only):
+        return "VLLM_STRICT_QUANT_SCHEME=1 forbids changing the checkpoint's precision"
+    if backend != "fp8-compute" and not layer.scheme.four_bit:
+        return "the weights are not 4-bit"
+    if backend == "fp8-compute" and isinstance(layer.shape, MoEShape) and layer.shape.hidden % STEP:
+        return f"a hidden size of {layer.shape.hidden} does not divide into blocks of {STEP}"
+    return None

@@ -1,0 +1,109 @@
+"""The kernel that vLLM 0.35.0 picks by itself, and those that its switches reach. Tests hold this to vLLM's code."""
+
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
+from vllm_kimi_plugin.hardware import GFX942, GFX950, Architecture
+from vllm_kimi_plugin.kernels.shapes import STEP, Activation, MoEShape
+from vllm_kimi_plugin.selection.request import Deployment, Layer
+
+EMULATION, REFUSES, UNKNOWN = "emulation", "refuses", "unknown"
+
+
+def _hopper_experts(layer: Layer, shape: MoEShape) -> str:
+    if layer.format == "fp8-block":
+        return "flashinfer" if shape.expert_parallel > 1 and not shape.activation.beta else "triton"
+    if layer.format == "fp8-channel":
+        return "triton" if layer.source == "quark" else "cutlass"
+    if layer.source == "quark":
+        return REFUSES if layer.format == "int4" else "humming" if shape.activation.beta else "flashinfer"
+    if layer.format == "mxfp4":
+        return {"compressed-tensors": "marlin", "deepseek-v4": "humming-fp8"}.get(str(layer.source), "humming")
+    return "humming"
+
+
+def _hopper_linear(layer: Layer) -> str:
+    if layer.source == "quark" and layer.format == "int4":
+        return REFUSES
+    return {"fp8-block": "deep-gemm", "fp8-channel": "cutlass"}.get(layer.format, "humming")
+
+
+def _amd_experts(layer: Layer, shape: MoEShape, arch: Architecture, aiter: bool) -> str:
+    if layer.format == "int4":
+        if layer.source == "quark":
+            return "aiter" if aiter else REFUSES
+        return EMULATION if shape.activation.beta else "triton"
+    if layer.format == "mxfp4":
+        if layer.source == "compressed-tensors":
+            return "marlin"  # Chosen, though ROCm builds lack it.
+        if aiter and arch == GFX950:
+            return "aiter"
+        return "triton" if shape.activation.limit and layer.source != "quark" else EMULATION
+    if layer.format == "mxfp8":
+        plain = shape.expert_parallel == 1 and shape.activation == Activation()
+        return "triton" if arch == GFX950 else "aiter" if aiter and plain else EMULATION
+    return "aiter" if aiter else "triton"
+
+
+def _amd_linear(layer: Layer, arch: Architecture, aiter: bool) -> str:
+    if layer.format == "int4":
+        return REFUSES if layer.source == "quark" else "triton"
+    if layer.format in ("mxfp4", "mxfp8"):
+        return EMULATION if arch == GFX942 else "aiter" if aiter else "triton" if layer.format == "mxfp8" else EMULATION
+    return "aiter" if aiter else "triton" if layer.format == "fp8-block" else "torch"
+
+
+def stock_kernel(layer: Layer, deployment: Deployment) -> str:
+    is_known = isinstance(layer.scheme, Dialect) or layer.format in ("fp8-block", "fp8-channel")
+    if deployment.gpu is None or not is_known or layer.uncovered_feature or layer.user_choice:
+        return layer.user_kernel or UNKNOWN
+    arch, shape, aiter = deployment.gpu.arch, layer.shape, deployment.aiter_for(layer)
+    if not arch.is_amd:
+        return _hopper_experts(layer, shape) if isinstance(shape, MoEShape) else _hopper_linear(layer)
+    if isinstance(layer.scheme, Dialect) and layer.format == "nvfp4":
+        return REFUSES if layer.scheme.weight_only else EMULATION
+    return _amd_experts(layer, shape, arch, aiter) if isinstance(shape, MoEShape) else _amd_linear(layer, arch, aiter)
+
+
+def is_tuned(kernel: str, layer: Layer, arch: Architecture) -> bool:
+    """Whether a kernel of vLLM's is more than a fallback for this layer."""
+    if arch.is_amd and layer.format == "mxfp4" and isinstance(layer.shape, MoEShape):
+        # AITER's SiTU kernel takes no expert map.
+        return kernel == "aiter" and not (layer.shape.activation.beta and layer.shape.expert_parallel > 1)
+    fallbacks = (EMULATION, REFUSES, "triton") if layer.scheme.four_bit else (EMULATION, "humming")
+    return kernel not in fallbacks
+
+
+def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | None] | None:
+    """A kernel that vLLM leaves off for these experts, and what rules it out here, if anything."""
+    shape, gpu = layer.shape, deployment.gpu
+    if gpu is None or not isinstance(shape, MoEShape) or isinstance(layer.scheme, Uncovered):
+        return None
+    is_plain_int4 = layer.format == "int4" and layer.source == "compressed-tensors"
+    obstacles = {"VLLM_BATCH_INVARIANT needs a repeatable kernel": deployment.repeatable}
+    if not gpu.arch.is_amd:
+        kernel = "humming-fp8" if is_plain_int4 or layer.source == "kimi-k3" else None
+        obstacles["VLLM_STRICT_QUANT_SCHEME=1 forbids FP8 activations"] = deployment.strict_precision
+    else:
+        kernel = (
+            "flydsl" if is_plain_int4 else "aiter" if gpu.arch == GFX942 and layer.source == "deepseek-v4" else None
+        )
+        obstacles["AITER is off or not installed"] = not deployment.aiter_moe
+        obstacles["it needs bfloat16"] = not deployment.bfloat16
+        if is_plain_int4:
+            obstacles["it takes plain SwiGLU only"] = shape.activation != Activation()
+            obstacles["it is not known to take expert parallelism"] = shape.expert_parallel > 1
+    obstacles[f"it needs widths that divide by {STEP}"] = bool(shape.hidden % STEP or shape.intermediate % STEP)
+    return (kernel, next((reason for reason, holds in obstacles.items() if holds), None)) if kernel else None
+
+
+def fp8_kernel(layer: Layer, deployment: Deployment) -> str:
+    """The kernel for `fp8-compute`'s converted weights."""
+    assert deployment.gpu is not None
+    if layer.user_kernel:
+        return layer.user_kernel
+    if deployment.repeatable:
+        return "triton"
+    if deployment.gpu.arch.is_amd:
+        return "aiter" if deployment.aiter_for(layer) else "triton"
+    if not layer.is_moe:
+        return "cutlass"
+    return "deep-gemm" if deployment.deep_gemm and deployment.bfloat16 else "triton"

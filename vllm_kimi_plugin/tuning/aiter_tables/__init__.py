@@ -1,0 +1,1 @@
+"""Tuning tables for AITER's GEMMs. Needs neither AITER nor a GPU."""

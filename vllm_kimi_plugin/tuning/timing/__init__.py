@@ -1,0 +1,1 @@
+"""Time layers on a GPU. Needs no vLLM."""

@@ -1,0 +1,64 @@
+"""Measure the GPU. Tests replace this class, and nothing else."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats.fp8 import fp8_dtype
+from vllm_kimi_plugin.hardware import Gpu, detect_gpu
+
+_REPLAYS = 15
+
+
+class Clock:
+    device = "cuda"
+    rotation_bytes = 2**29
+    """Calls take turns over this many bytes of weights: twice MI300X's cache, and ten times Hopper's."""
+
+    def __init__(self) -> None:
+        gpu = detect_gpu()
+        if gpu is None:
+            raise PluginError("timing needs an sm90, gfx942 or gfx950 GPU. `vllm-kimi bench --static` needs none.")
+        self.gpu: Gpu = gpu
+        self.name: str = torch.cuda.get_device_name()
+
+    def microseconds(self, calls: Sequence[Callable[[], object]]) -> float:
+        """The median time of a call, over replays of one graph that holds them all."""
+        for call in calls:
+            call()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for call in calls:
+                call()
+        events = [torch.Event("cuda", enable_timing=True) for _ in range(_REPLAYS + 1)]
+        # Queued behind this replay, the timed ones do not wait for the host.
+        graph.replay()
+        events[0].record()
+        for event in events[1:]:
+            graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        return (
+            1000 * statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / len(calls)
+        )
+
+    def scratch_bytes(self, call: Callable[[], object]) -> int:
+        """The peak of what a call allocates, its output included."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+
+    def bytes_per_microsecond(self) -> float:
+        """Read and written, by a large copy."""
+        source, target = torch.zeros(2, 2**28, dtype=torch.int32, device=self.device)
+        return 2 * source.nbytes / self.microseconds([lambda: target.copy_(source)])
+
+    def fp8_operations_per_microsecond(self) -> float:
+        """By a large matrix product of torch's."""
+        size, one = 8192, torch.ones((), device=self.device)
+        a, b = torch.randn(2, size, size, device=self.device).to(fp8_dtype(self.gpu.arch.fnuz))
+        return 2 * size**3 / self.microseconds([lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)])

@@ -1,0 +1,103 @@
+"""Check a contender's result, then time it."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_kimi_plugin.hardware import Gpu
+from vllm_kimi_plugin.kernels.config import Config, MoEConfig, config_for
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.linear import linear
+from vllm_kimi_plugin.kernels.moe import moe
+from vllm_kimi_plugin.kernels.pack import pack
+from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
+from vllm_kimi_plugin.tuning.timing.clock import Clock
+from vllm_kimi_plugin.tuning.timing.problem import Batch, Problem
+
+Run = Callable[[Batch], Tensor]
+
+
+class Timing(NamedTuple):
+    us: float | None = None
+    error: float | None = None
+    scratch_bytes: int | None = None
+    failure: str | None = None
+
+
+@dataclass
+class Contender:
+    name: str
+    load: Callable[[], Run]
+    """Makes a copy of the layer."""
+    allowed_error: float = 0.3
+    """FP4 activations reach 0.2."""
+    free_scratch: Callable[[], object] = lambda: None
+
+    @cached_property
+    def copies(self) -> list[Run]:
+        return []
+
+    def time(self, clock: Clock, problem: Problem, batches: Sequence[Batch]) -> Timing:
+        # Experts rotate by their routes; a dense layer needs copies.
+        wanted = len(batches) if isinstance(problem.shape, LinearShape) else 1
+        try:
+            self.copies += [self.load() for _ in range(wanted - len(self.copies))]
+            calls = [partial(run, batch) for run, batch in zip(itertools.cycle(self.copies), batches)]
+            error = problem.error(batches[0], calls[0]())
+            if error > self.allowed_error:
+                return Timing(failure=f"its result is {error:.1%} off")
+            self.free_scratch()
+            scratch_bytes = clock.scratch_bytes(calls[0])
+            return Timing(clock.microseconds(calls), error, scratch_bytes)
+        except Exception as error:  # Compilers and other projects' kernels raise many kinds.
+            return Timing(failure=f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+
+
+def plugin_contender(problem: Problem, gpu: Gpu, backend: str, schedule: Sequence[Config]) -> Contender:
+    """It reads `schedule` at each call, so a search may change that in place."""
+    layout, shape = Layout(problem.format, backend, gpu.arch), problem.shape
+
+    def load_experts() -> Run:
+        assert isinstance(shape, MoEShape)
+        w13, w2 = pack(problem.weights[0], layout, gated=True), pack(problem.weights[1], layout)
+
+        def run(batch: Batch) -> Tensor:
+            out, config = torch.empty_like(batch.x), config_for(schedule, len(batch.x))
+            assert isinstance(config, MoEConfig)
+            moe(out, batch.x, w13, w2, batch.weights, batch.ids, problem.expert_map, shape.activation, layout, config)
+            return out
+
+        return run
+
+    def load_dense() -> Run:
+        weight = pack(problem.weights[0][None], layout)
+
+        def run(batch: Batch) -> Tensor:
+            out, tile = batch.x.new_empty(len(batch.x), shape[0]), config_for(schedule, len(batch.x))
+            assert not isinstance(tile, MoEConfig)
+            linear(out, batch.x, weight, layout, tile)
+            return out
+
+        return run
+
+    return Contender(backend, load_experts if isinstance(shape, MoEShape) else load_dense, allowed_error=0.09)
+
+
+class Floor:
+    """The time below which no kernel can go, from this GPU's measured rates."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.bandwidth = clock.bytes_per_microsecond()
+        self.rate = clock.fp8_operations_per_microsecond()
+
+    def memory(self, problem: Problem, batches: Sequence[Batch]) -> float:
+        return statistics.mean(map(problem.least_bytes, batches)) / self.bandwidth
+
+    def overall(self, problem: Problem, batches: Sequence[Batch]) -> float:
+        return max(self.memory(problem, batches), statistics.mean(map(problem.operations, batches)) / self.rate)

@@ -1,0 +1,97 @@
+"""Search tile configs, one change at a time, and race the best against the peers."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, Config, MoEConfig, Tile
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.tuning.defaults import default_schedule
+from vllm_kimi_plugin.tuning.profile import Measurement, logger
+from vllm_kimi_plugin.tuning.timing.clock import Clock
+from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
+from vllm_kimi_plugin.tuning.timing.race import Contender, plugin_contender
+
+_WORTHWHILE = 0.98
+"""A change must save 2%, or the search would follow noise."""
+_MOST_ROUNDS = 3
+_MOST_SPLIT_TOKENS = 512
+
+
+def _beside(value: int, choices: Sequence[int]) -> list[int]:
+    return [
+        *[choice for choice in choices if choice < value][-1:],
+        *[choice for choice in choices if choice > value][:1],
+    ]
+
+
+def _tile_changes(tile: Tile, matrix: LinearShape, tokens: int, is_down: bool, is_amd: bool) -> Iterator[Tile]:
+    rows, columns = matrix.padded
+    choices = {
+        "block_m": (16, 32, 64, 128, 256),
+        "block_n": (32, 64, 128, 256) if is_amd else (64, 128, 256),
+        "num_warps": (1, 2, 4, 8) if is_amd else (4, 8),
+        "num_stages": range(1, 7),
+        "unroll": range(1, 5),
+        "split_k": range(1, min(16, columns // STEP) + 1) if tokens <= _MOST_SPLIT_TOKENS else (1,),
+        "repeat": range(1, 17) if is_down else (1,),
+    }
+    for name, values in choices.items():
+        fitting = [value for value in values if tile._replace(**{name: value}).fits(rows, columns)]
+        yield from (tile._replace(**{name: value}) for value in _beside(getattr(tile, name), fitting))
+    if not is_amd:
+        yield tile._replace(max_registers=None if tile.max_registers else 128)
+
+
+def neighbours(config: Config, shape: Shape, tokens: int, is_amd: bool) -> Iterator[Config]:
+    if isinstance(shape, MoEShape):
+        assert isinstance(config, MoEConfig)
+        yield config._replace(fused_sum=not config.fused_sum)
+        for name in ("gate_up", "down"):
+            for tile in _tile_changes(getattr(config, name), getattr(shape, name), tokens, name == "down", is_amd):
+                yield config._replace(**{name: tile})  # type: ignore[arg-type]
+    else:
+        assert isinstance(config, Tile)
+        yield from _tile_changes(config, shape, tokens, False, is_amd)
+
+
+def descend(start: Config, cost: Callable[[Config], float], around: Callable[[Config], Iterator[Config]]) -> Config:
+    best = start
+    for _ in range(_MOST_ROUNDS):
+        challenger = min(around(best), key=cost)
+        if not cost(challenger) < _WORTHWHILE * cost(best):
+            break
+        best = challenger
+    return best
+
+
+class Tuner:
+    def __init__(self, clock: Clock, problem: Problem, peers: Sequence[Contender]) -> None:
+        self.clock, self.problem, self.peers = clock, problem, peers
+        layout = Layout(problem.format, "w4a8", clock.gpu.arch)
+        self.schedule = list(default_schedule(clock.gpu, layout, DTYPE, problem.shape))
+        self.ours = plugin_contender(problem, clock.gpu, "w4a8", self.schedule)
+
+    def measure(self, tokens: int, previous: Config | None) -> Measurement:
+        """`previous`, the best config for half as many tokens, is a second place to start from."""
+        clock, problem, bucket = self.clock, self.problem, TOKEN_BUCKETS.index(tokens)
+        batches, default = problem.batches(tokens, "uniform", clock.rotation_bytes), self.schedule[bucket]
+
+        @cache
+        def cost(config: Config) -> float:
+            self.schedule[bucket] = config
+            return self.ours.time(clock, problem, batches).us or math.inf
+
+        start = min([default, *([previous] if previous and tokens <= _MOST_SPLIT_TOKENS else [])], key=cost)
+        best = descend(start, cost, lambda config: neighbours(config, problem.shape, tokens, clock.gpu.arch.is_amd))
+        # Timed again, because the least of many noisy times flatters the winner.
+        self.schedule[bucket] = best
+        timings = {one.name: one.time(clock, problem, batches) for one in (self.ours, *self.peers)}
+        if failure := timings["w4a8"].failure:
+            raise PluginError(f"no config works for {problem.shape} at {tokens} tokens: {failure}")
+        for name, timing in timings.items():
+            if timing.failure:
+                logger.warning("vllm-kimi: %s is out of the race at %d tokens: %s", name, tokens, timing.failure)
+        return Measurement(best, {name: timing.us for name, timing in timings.items() if timing.us})
