@@ -1,4 +1,4 @@
-"""Quantize the experts of a small trained MoE to the nearest value.
+"""Quantize the experts of a small trained MoE to the nearest value, and put a text for `vllm-kimi eval` beside it.
 
 python benchmarks/granite.py nvfp4 FOLDER
 """
@@ -6,6 +6,7 @@ python benchmarks/granite.py nvfp4 FOLDER
 import argparse
 import shutil
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
@@ -14,6 +15,7 @@ from vllm_kimi_plugin.demo.quantize import save_quantized, scheme_for
 from vllm_kimi_plugin.formats import FORMATS
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXT = "python-docs.txt"
 
 
 def quantize(number_format: str, folder: Path) -> Path:
@@ -31,6 +33,7 @@ def quantize(number_format: str, folder: Path) -> Path:
                 tensors[f"{block}.experts.{expert}.{projection}.weight"] = weight
     ignore = ["lm_head", "re:.*self_attn.*", r"re:.*\.gate$"]
     save_quantized(folder, tensors, scheme_for(number_format), r"\.experts\.", ignore)
+    (folder / TEXT).write_text("\n".join(topics[name] for name in sorted(topics)), encoding="utf-8")
     return folder
 
 

@@ -1,5 +1,7 @@
 """A process either interprets Triton or compiles it. Only `pytest tests/gpu` compiles."""
 
+import json
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -47,3 +49,30 @@ def tiny(tmp_path_factory):
     from vllm_kimi_plugin.demo.checkpoint import make_checkpoint
 
     return cache(lambda scheme, *args: make_checkpoint(tmp_path_factory.mktemp(scheme), scheme, *args))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process. Returns its JSON report, or with `fails` its one line of error."""
+    from vllm_kimi_plugin.cli.main import main
+
+    def run(*arguments, fails=False, as_json=True):
+        capsys.readouterr()
+        status = main([*map(str, arguments), *["--json"] * as_json])
+        out, error = capsys.readouterr()
+        assert bool(status) == fails, error
+        assert not fails or error.count("\n") == 1
+        return error if fails else json.loads(out) if as_json else out
+
+    return run
+
+
+@pytest.fixture
+def dry_run(monkeypatch):
+    """This process as a dry run's worker on an H100."""
+    import vllm_kimi_plugin
+
+    monkeypatch.setenv(settings.DRY_RUN, "h100")
+    vllm_kimi_plugin.register()
+    import_module("vllm.envs").disable_envs_cache()
+    import_module("vllm.model_executor.model_loader")  # Brings the dry run's FP8 kernels.

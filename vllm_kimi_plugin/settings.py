@@ -38,7 +38,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     SELF_CHECK: ("on", "off", "1", "0"),
     AITER_TABLES: ("predicted", "all", "measured", "off"),
 }
-OVERLAYS = ("v4-indexer-fnuz", "modelopt-fp8-fnuz", "nvfp4-global-scales", "routing-padding")
+OVERLAYS = ("v4-indexer-fnuz", "modelopt-fp8-fnuz", "nvfp4-global-scales")
 PATHS = (RECEIPT, DATA_DIR)
 VARIABLES = (*CHOICES, DISABLED_OVERLAYS, *PATHS)
 

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS
@@ -41,6 +42,7 @@ def _pretend_nvidia():
 
 
 def _pretend_nvidia_libraries():
+    from humming import device
     from vllm import _custom_ops
     from vllm.utils import deep_gemm
     from vllm.v1.attention.ops import flashmla
@@ -52,6 +54,11 @@ def _pretend_nvidia_libraries():
     ):
         setattr(_custom_ops, name, lambda *_: True)
     _custom_ops.cutlass_scaled_mm_supports_fp4 = lambda *_: False
+    hopper = SimpleNamespace(
+        index=0, name="NVIDIA H100", sm_version=90, sm_major=9, sm_minor=0, sm_count=132, is_ppu=False
+    )
+    device._get_device_info_extension = lambda: SimpleNamespace(_DeviceInfo=lambda _index: hopper)
+    deep_gemm.get_mk_alignment_for_contiguous_layout = lambda: [128, 128]
     deep_gemm.is_deep_gemm_supported = lambda: True
     flashmla.is_flashmla_dense_supported = flashmla.is_flashmla_sparse_supported = lambda: (True, None)
 
@@ -104,6 +111,7 @@ def _run(gpu_name, aiter, function, arguments):
 def on_platform(gpu_name, aiter, function, *arguments):
     """Call a function in a new process. Its module must not import vLLM at the top."""
     with mock.patch.dict(os.environ), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for name in ("VLLM_TARGET_DEVICE", "CUDA_VISIBLE_DEVICES"):
-            os.environ.pop(name, None)
+        del os.environ["VLLM_TARGET_DEVICE"]
+        # With no device visible, vLLM keeps Triton though it finds no driver.
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
         return pool.submit(_run, gpu_name, aiter, function, arguments).result()

@@ -2,79 +2,136 @@ from dataclasses import replace
 
 import pytest
 
-from tests.kernels.cases import each_format
+from tests.fakes.quantization import CONFIGS
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
-from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
+from vllm_kimi_plugin.formats.dialects.compressed_tensors import KIMI_K3
+from vllm_kimi_plugin.formats.dialects.deepseek_v4 import NATIVE
+from vllm_kimi_plugin.formats.dialects.dialect import Uncovered
+from vllm_kimi_plugin.formats.dialects.lookup import scheme_of
 from vllm_kimi_plugin.hardware import NAMED_GPUS
-from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
+from vllm_kimi_plugin.kernels.shapes import LinearShape
 from vllm_kimi_plugin.selection.backend import select_backend
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.settings import Settings
+from vllm_kimi_plugin.tuning.profile import Measurement, Profile
+from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
-MOE, DENSE = MoEShape(384, 8, 7168, 256), LinearShape(4608, 7168)
-
-
-def layer(number_format=NVFP4, shape=MOE, **options):
-    return Layer(Dialect(number_format, "weight"), shape, **options)
+MOE, DENSE = WORKLOADS["k2-tp8"], LinearShape(4608, 7168)
 
 
-def select(layer, gpu="mi300x", aiter=False, strict=False, **settings):
-    return select_backend(layer, Deployment(NAMED_GPUS.get(gpu), Settings(**settings), aiter, strict))
+def layer(dialect="nvfp4-a16", shape=MOE, **options):
+    scheme = {"k3": KIMI_K3, "v4": NATIVE}.get(dialect) or scheme_of(
+        {"quantization_config": CONFIGS[dialect]}, ["x"], True
+    )
+    return Layer(scheme, WORKLOADS.get(shape, shape), **options)
 
 
-@each_format
-@pytest.mark.parametrize("shape", [MOE, DENSE])
-@pytest.mark.parametrize(("name", "backend"), [("h100", "stock"), ("mi300x", "w4a8"), ("mi355x", "w4a8")])
-def test_auto(number_format, shape, name, backend):
-    selection = select(layer(number_format, shape), name)
-    assert (selection.chosen.backend, selection.required) == (backend, False)
+def deployment(gpu="mi300x", aiter=False, backend="auto", nvfp4_backend=None, **others):
+    return Deployment(
+        NAMED_GPUS.get(gpu), Settings(backend, nvfp4_backend), aiter, aiter, aiter, memory_bytes=100, **others
+    )
+
+
+def select(layer, *arguments, **options):
+    return select_backend(layer, deployment(*arguments, **options))
 
 
 @pytest.mark.parametrize(
-    ("number_format", "shape", "name", "backend"),
-    [(INT4, MOE, "mi355x", "stock"), (MXFP4, DENSE, "mi355x", "stock"), (INT4, MOE, "mi300x", "w4a8")],
+    ("dialect", "shape", "names"),
+    [
+        # On H100; on MI300X without AITER, and with it; on MI355X without, and with.
+        ("nvfp4", "k2-tp8", "humming w4a8 w4a8 w4a8 w4a8"),
+        ("nvfp4", DENSE, "humming w4a8 w4a8 w4a8 w4a8"),
+        ("int4", "k2-tp8", "humming-fp8 w4a8 w4a8 w4a8 flydsl"),
+        ("int4", "k2-ep8", "humming-fp8 w4a8 w4a8 w4a8 w4a8"),
+        ("k3", "k3-tp8", "humming-fp8 w4a8 w4a8 w4a8 aiter"),
+        ("k3", "k3-ep8", "humming-fp8 w4a8 w4a8 w4a8 w4a8"),
+        ("v4", "v4-tp1", "humming-fp8 w4a8 aiter w4a8 aiter"),
+        ("quark-w4a8", "k2-tp8", "w4a8 w4a8 aiter w4a8 aiter"),
+        ("quark-mxfp4", DENSE, "humming w4a8 w4a8 w4a8 aiter"),
+        ("mxfp8", "k2-tp8", "fp8-compute fp8-compute aiter triton triton"),
+        ("fp8-block", "k2-tp8", "triton triton aiter triton aiter"),
+    ],
 )
-def test_an_installed_vendor_kernel_is_not_displaced(number_format, shape, name, backend):
-    assert select(layer(number_format, shape), name, aiter=True).chosen.backend == backend
+def test_auto(dialect, shape, names):
+    machines = [("h100", False), ("mi300x", False), ("mi300x", True), ("mi355x", False), ("mi355x", True)]
+    assert [select(layer(dialect, shape), *machine).chosen.name for machine in machines] == names.split()
 
 
-@pytest.mark.parametrize("backend", ["w4a8", "w4a16", "stock"])
+@pytest.mark.parametrize(("expanded", "backend"), [(50, "fp8-compute"), (51, "stock"), (None, "stock")])
+def test_nvfp4_on_hopper_expands_into_half_of_the_memory(expanded, backend):
+    chosen = select(layer(), "h200", expanded_bytes=expanded).chosen
+    assert chosen.backend == backend
+    assert ("=stock turns it off" if backend == "fp8-compute" else "vllm-kimi tune") in chosen.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "aiter", "times", "winner"),
+    [
+        ("h100", False, {"w4a8": 1, "humming": 2}, "w4a8"),
+        ("h100", False, {"w4a8": 3, "humming": 1, "humming-fp8": 2}, "humming"),
+        ("h100", False, {"w4a8": 2, "humming": 3, "fp8-compute": 1}, "w4a8"),  # The fastest does not fit.
+        ("h100", False, {"w4a8": 1}, "humming-fp8"),  # There was no race.
+        ("mi300x", True, {"w4a8": 2, "flydsl": 1}, "flydsl"),
+        ("mi300x", False, {"w4a8": 2, "flydsl": 1}, "w4a8"),
+    ],
+)
+def test_a_measurement_decides(name, aiter, times, winner):
+    profile = Profile({("int4", MOE): dict.fromkeys(TOKEN_BUCKETS, Measurement(None, times))})
+    assert select(layer("int4"), name, aiter, profile=profile).chosen.name == winner
+
+
+@pytest.mark.parametrize("backend", ["w4a8", "w4a16", "fp8-compute", "stock"])
 def test_a_named_backend_runs_on_hopper(backend):
-    assert select(layer(), "h200", backend=backend).chosen.backend == backend
+    chosen = select(layer("int4"), "h200", backend=backend).chosen
+    assert (chosen.backend, chosen.steered) == (backend, False)
 
 
 @pytest.mark.parametrize(
     ("uncovered", "name", "cause"),
     [
         (layer(), "a100", "not an sm90"),
-        (layer(uncovered_feature="LoRA"), "mi300x", "LoRA"),
-        (layer(user_choice="--moe-backend=marlin"), "mi300x", "--moe-backend=marlin"),
-        (layer(INT4, MOE._replace(intermediate=48)), "mi300x", "48"),
-        (layer(INT4, LinearShape(16, 2**17)), "mi300x", "limit"),
-        (Layer(Uncovered("int4", "zero points", four_bit=True), MOE), "mi300x", "zero points"),
+        (layer("int4", uncovered_feature="LoRA"), "h100", "LoRA"),
+        (layer(user_choice="--moe-backend=marlin", user_kernel="marlin"), "mi300x", "--moe-backend=marlin"),
+        (layer("int4", MOE._replace(intermediate=48)), "mi300x", "48"),
+        (layer("int4", LinearShape(16, 2**17)), "mi300x", "limit"),
+        (Layer(Uncovered("int4", "zero points", 4), MOE), "mi300x", "zero points"),
     ],
 )
 def test_what_we_cannot_run_is_stock_or_an_error(uncovered, name, cause):
     chosen = select(uncovered, name).chosen
-    assert chosen.backend == "stock"
+    assert (chosen.backend, chosen.steered) == ("stock", False)
     assert cause in chosen.reason
     with pytest.raises(PluginError, match=f"VLLM_KIMI_BACKEND=w4a8 cannot be met.*{cause}"):
         select(uncovered, name, backend="w4a8")
 
 
-def test_8_bit_layers_ignore_the_setting():
-    assert select(Layer(Uncovered("fp8", "8-bit", four_bit=False), DENSE), backend="w4a8").chosen.backend == "stock"
+@pytest.mark.parametrize("backend", ["w4a8", "fp8-compute"])
+def test_fp8_layers_ignore_the_setting(backend):
+    assert select(layer("fp8-block", DENSE), backend=backend).chosen.backend == "stock"
+
+
+def test_flydsl_on_request_on_gfx942():
+    requested = layer("int4", user_choice="--moe-backend=flydsl", user_kernel="flydsl")
+    assert select(requested, aiter=True).chosen.steered
+    with pytest.raises(PluginError, match="AITER is off"):
+        select(requested)
 
 
 def test_strict_precision():
-    assert select(layer(), strict=True).chosen.backend == "w4a16"
-    assert select(Layer(replace(layer().scheme, weight_only=False), MOE), strict=True).chosen.backend == "stock"
+    assert select(layer(), strict_precision=True).chosen.backend == "w4a16"
+    assert select(layer("int4"), "h100", strict_precision=True).chosen.name == "humming"
+    assert (
+        select(Layer(replace(layer().scheme, weight_only=False), MOE), strict_precision=True).chosen.backend == "stock"
+    )
     with pytest.raises(PluginError, match="VLLM_STRICT_QUANT_SCHEME"):
-        select(layer(), strict=True, backend="w4a8")
+        select(layer(), strict_precision=True, backend="w4a8")
 
 
 def test_old_nvfp4_values_name_a_stock_dense_kernel():
-    dense, experts = (select(layer(shape=shape), backend="w4a8", nvfp4_backend="marlin") for shape in (DENSE, MOE))
-    assert (dense.chosen.backend, dense.stock_kernel) == ("stock", "marlin")
-    assert (experts.chosen.backend, experts.stock_kernel) == ("stock", None)
+    dense, experts = (
+        select(layer(shape=shape), backend="w4a8", nvfp4_backend="marlin").chosen for shape in (DENSE, MOE)
+    )
+    assert (dense.backend, dense.kernel, dense.steered) == ("stock", "marlin", True)
+    assert (experts.backend, experts.steered) == ("stock", False)

@@ -6,11 +6,19 @@ import sys
 from collections.abc import Sequence
 
 from vllm_kimi_plugin import __version__
-from vllm_kimi_plugin.cli import bench, demo, plan, tune
+from vllm_kimi_plugin.cli import bench, check, demo, plan, tables, tune
 from vllm_kimi_plugin.cli import eval as evaluate
 from vllm_kimi_plugin.errors import PluginError
 
-_COMMANDS = {"demo": demo, "plan": plan, "bench": bench, "tune": tune, "eval": evaluate}
+_COMMANDS = {
+    "demo": demo,
+    "plan": plan,
+    "check": check,
+    "bench": bench,
+    "tune": tune,
+    "eval": evaluate,
+    "tables": tables,
+}
 
 
 def _parser() -> argparse.ArgumentParser:

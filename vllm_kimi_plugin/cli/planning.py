@@ -94,6 +94,7 @@ def make_planner(
     deployment = Deployment(
         machine.gpu,
         chosen,
+        aiter_installed=machine.has_aiter,
         aiter_moe=aiter and switches.get(f"{AITER}_MOE", True),
         aiter_linear=aiter and switches.get(f"{AITER}_LINEAR", True),
         strict_precision=_is_on("VLLM_STRICT_QUANT_SCHEME"),

@@ -53,24 +53,30 @@ def save_byte_tokenizer(folder: Path) -> None:
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
-def make_checkpoint(folder: Path, scheme_name: str, quantized: str = MLP_WEIGHTS) -> TinyCheckpoint:
-    """`quantized` matches the names of the weights to pack."""
-    config = DeepseekV3Config(**_CONFIG)
+def random_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    """In bfloat16. Writes the config and the tokenizer that go with them."""
     with torch.random.fork_rng(devices=[]), tempfile.TemporaryDirectory() as unquantized:
         torch.manual_seed(0)
-        model = DeepseekV3ForCausalLM(config).to(torch.bfloat16)
+        model = DeepseekV3ForCausalLM(DeepseekV3Config(**_CONFIG)).to(torch.bfloat16)
         for layer in model.model.layers:
             # Sixteen random heads would drown out the experts, and their faults with them.
             layer.self_attn.o_proj.weight.data /= 8
         # Saving splits the fused experts into the checkpoint's tensors.
         model.save_pretrained(unquantized)
-        tensors = load_file(Path(unquantized, "model.safetensors"))
-    model.config.save_pretrained(folder)
-    save_byte_tokenizer(folder)
+        model.config.save_pretrained(folder)
+        save_byte_tokenizer(folder)
+        return load_file(Path(unquantized, "model.safetensors"))
 
-    scheme = scheme_for(scheme_name)
+
+def reference_model(tensors: dict[str, torch.Tensor]) -> Any:
+    config = DeepseekV3Config(**_CONFIG)
+    return DeepseekV3ForCausalLM.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
+
+
+def make_checkpoint(folder: Path, scheme_name: str, quantized: str = MLP_WEIGHTS) -> TinyCheckpoint:
+    """`quantized` matches the names of the weights to pack."""
+    tensors, scheme = random_tensors(folder), scheme_for(scheme_name)
     ignore = ["lm_head", r"re:.*mlp\.gate$", *(["re:.*self_attn.*"] if quantized == MLP_WEIGHTS else [])]
     packed = save_quantized(folder, tensors, scheme, quantized, ignore)
     tensors.update({f"{module}.weight": decompress(parts, scheme) for module, parts in packed.items()})
-    reference = DeepseekV3ForCausalLM.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
-    return TinyCheckpoint(folder, reference, packed)
+    return TinyCheckpoint(folder, reference_model(tensors), packed)

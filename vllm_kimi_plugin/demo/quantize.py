@@ -15,6 +15,7 @@ from torch import Tensor
 _PRESETS = {
     "int4": ("W4A16", "pack-quantized"),
     "mxfp4": ("MXFP4A16", "mxfp4-pack-quantized"),
+    "mxfp8": ("MXFP8", "mxfp8-quantized"),
     "nvfp4": ("NVFP4A16", "nvfp4-pack-quantized"),
     "nvfp4-w4a4": ("NVFP4", "nvfp4-pack-quantized"),
 }

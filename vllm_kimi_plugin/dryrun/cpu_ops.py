@@ -90,12 +90,60 @@ def cpu_fused_moe(
     out.copy_(total)
 
 
+def _v4_scores(logits: Tensor, scoring: str, shared_experts: int) -> Tensor:
+    if scoring != "sqrtsoftplus" or shared_experts:
+        raise NotImplementedError("the dry run has DeepSeek-V4's router only")
+    return functional.softplus(logits.float()).sqrt()
+
+
+def hash_topk_cpu(
+    logits: Tensor, ids: Tensor, _top_k: int, scoring: str, shared_experts: int, _experts: int, factor: float
+) -> tuple[Tensor, Tensor]:
+    weights = _v4_scores(logits, scoring, shared_experts).gather(1, ids.long())
+    return factor * functional.normalize(weights, p=1), ids.int()
+
+
+def biased_topk_cpu(
+    _x: Tensor, logits: Tensor, bias: Tensor, top_k: int, _renormalize: bool, scoring: str, shared_experts: int,
+    factor: float, _apply_factor: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """vLLM's one caller always renormalizes, and always applies the factor."""
+    ids = (_v4_scores(logits, scoring, shared_experts) + bias).topk(top_k).indices
+    return hash_topk_cpu(logits, ids, top_k, scoring, shared_experts, 0, factor)
+
+
+def _cache_k3_latents(
+    latents: Tensor, rope: Tensor, cache: Tensor, slots: Tensor, page_size: int, *rotation: Any
+) -> None:
+    if rotation[0] is not None:
+        raise NotImplementedError("the dry run has K3's attention without rotary positions only")
+    tokens = (slots >= 0).nonzero()[:, 0]
+    cache[slots[tokens] // page_size, slots[tokens] % page_size] = torch.hstack([latents[tokens], rope[tokens]])
+
+
+def k3_prefill_keys(_q: Tensor, keys: Tensor, rope: Tensor, latents: Tensor, out: Tensor, *cache: Any) -> None:
+    out[..., : keys.shape[-1]], out[..., keys.shape[-1] :] = keys, rope.unsqueeze(1)
+    _cache_k3_latents(latents, rope, *cache)
+
+
+def k3_decode_queries(
+    queries: Tensor, query_rope: Tensor, latents: Tensor, rope: Tensor, out: Tensor, *cache: Any
+) -> None:
+    torch.cat([queries, query_rope], -1, out=out)
+    _cache_k3_latents(latents, rope, *cache)
+
+
 STAND_INS: dict[str, Callable[..., Any]] = {
     "init_cpu_memory_env": lambda _nodes: None,
     "get_scheduler_metadata": lambda *_arguments: torch.empty(0),
     "prepack_moe_weight": lambda weight, out, _isa: out.copy_(weight),
+    "convert_weight_packed": lambda weight: weight,
     "mla_decode_kvcache": mla_decode_kvcache,
     "cpu_attn_reshape_and_cache": cpu_attn_reshape_and_cache,
     "cpu_attention_with_kv_cache": cpu_attention_with_kv_cache,
+    "hash_topk_cpu": hash_topk_cpu,
+    "biased_topk_cpu": biased_topk_cpu,
+    "fused_kimi_k3_mla_key_concat_kv_cache_insert": k3_prefill_keys,
+    "fused_kimi_k3_mla_decode_q_concat_kv_cache_insert": k3_decode_queries,
     "cpu_fused_moe": cpu_fused_moe,
 }

@@ -1,6 +1,6 @@
 """Make vLLM's engine run on a CPU from a GPU wheel."""
 
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
+from vllm_kimi_plugin.dryrun import linear_attention
 from vllm_kimi_plugin.dryrun.cpu_ops import STAND_INS
 from vllm_kimi_plugin.dryrun.device import DryRunDevice
 from vllm_kimi_plugin.dryrun.environment import enter_dry_run
@@ -17,6 +18,13 @@ from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.settings import DRY_RUN
 
 _KV_CACHE_BYTES = 2**28
+_KDA_FUNCTIONS = {
+    "vllm.models.kimi_k3.nvidia.ops.third_party.kda": (
+        "chunk_kda_with_fused_gate",
+        "fused_recurrent_kda_packed_decode",
+    ),
+    "vllm.models.kimi_k3.nvidia.kda": ("gather_initial_states", "causal_conv1d_update"),
+}
 
 
 def _default_engine_arguments(module: ModuleType) -> None:
@@ -35,6 +43,16 @@ def _default_engine_arguments(module: ModuleType) -> None:
     module.EngineArgs.create_engine_config = with_defaults
 
 
+def _allow_larger_blocks(module: ModuleType) -> None:
+    # K3's linear attention needs them, and vLLM cuts them into the kernel's own.
+    module.CPUMLABackend.supports_block_size = staticmethod(lambda size: size is None or size % 16 == 0)
+
+
+def _use_torch_kda(names: tuple[str, ...], module: ModuleType) -> None:
+    for name in names:
+        setattr(module, name, getattr(linear_attention, name))
+
+
 def _use_fp8_references(_module: ModuleType) -> None:
     import_module("vllm_kimi_plugin.dryrun.fp8_kernels").register_fp8_references()
 
@@ -44,6 +62,8 @@ def install_dry_run() -> None:
     if not current_platform.is_cpu():
         raise PluginError(f"{DRY_RUN} was set after vLLM chose its device. Set it before importing vLLM.")
     enter_dry_run()
+    # First, because it would try to register the ops that it finds with torch.
+    import_module("vllm._cpu_ops")
     for name, stand_in in STAND_INS.items():
         setattr(torch.ops._C, name, stand_in)
     # With AMX, vLLM would take other paths and need other ops.
@@ -51,4 +71,7 @@ def install_dry_run() -> None:
     after_import("vllm.engine.arg_utils", _default_engine_arguments)
     after_import("vllm.v1.sample.ops.topk_topp_sampler", lambda module: setattr(module, "HAS_TRITON", False))
     Device.current = DryRunDevice()
+    after_import("vllm.v1.attention.backends.mla.cpu_mla", _allow_larger_blocks)
+    for target, names in _KDA_FUNCTIONS.items():
+        after_import(target, partial(_use_torch_kda, names))
     after_import("vllm.model_executor.model_loader", _use_fp8_references)

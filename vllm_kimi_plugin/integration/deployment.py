@@ -14,6 +14,8 @@ from vllm_kimi_plugin.selection.request import Deployment
 from vllm_kimi_plugin.settings import data_folder, read_settings
 from vllm_kimi_plugin.tuning.profile import load_profile
 
+_EXPANDED_BYTES = "kimi_plugin_expanded_bytes"
+
 
 def parallelism_of(config: Any) -> Parallelism:
     parallel = config.parallel_config
@@ -32,15 +34,21 @@ def sizer_of(config: Any) -> Sizer | None:
     return Sizer(model, config.model_config.dtype.itemsize, with_drafts=config.speculative_config is not None)
 
 
+def note_size(config: Any, sizer: Sizer) -> None:
+    """It travels to the workers with the config. There, a wrapped model's layers see only its text config."""
+    setattr(config.model_config, _EXPANDED_BYTES, sizer.fullest(parallelism_of(config), expanded))
+
+
 def describe_deployment(config: Any) -> Deployment:
     device, settings = Device.current, read_settings()
     gpu = device.gpu()
     if gpu is None:
         return Deployment(None, settings)
-    aiter, sizer = device.has_aiter() and envs.VLLM_ROCM_USE_AITER, sizer_of(config)
+    aiter = device.has_aiter() and envs.VLLM_ROCM_USE_AITER
     return Deployment(
         gpu,
         settings,
+        aiter_installed=device.has_aiter(),
         aiter_moe=aiter and envs.VLLM_ROCM_USE_AITER_MOE,
         aiter_linear=aiter and envs.VLLM_ROCM_USE_AITER_LINEAR,
         deep_gemm=device.has_deep_gemm(),
@@ -48,6 +56,6 @@ def describe_deployment(config: Any) -> Deployment:
         repeatable=envs.VLLM_BATCH_INVARIANT,
         bfloat16=config.model_config.dtype == torch.bfloat16,
         memory_bytes=device.memory_bytes(),
-        expanded_bytes=sizer.fullest(parallelism_of(config), expanded) if sizer else None,
+        expanded_bytes=getattr(config.model_config, _EXPANDED_BYTES, None),
         profile=load_profile(data_folder(), gpu),
     )

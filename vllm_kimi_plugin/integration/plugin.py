@@ -11,6 +11,7 @@ from vllm import envs
 from vllm_kimi_plugin import __version__, settings
 from vllm_kimi_plugin.integration import compat, decisions
 from vllm_kimi_plugin.integration.after_import import after_import
+from vllm_kimi_plugin.integration.overlays import install_overlays
 
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
 # The stock module of a quantization config, and ours.
@@ -64,3 +65,4 @@ def install() -> None:
     after_import("vllm.models.deepseek_v41.quant_config", partial(_take_over_deepseek_v4, True))
     after_import("vllm.models.deepseek_v4.quant_config", partial(_take_over_deepseek_v4, False))
     after_import("vllm.config.vllm", _add_preflight)
+    install_overlays()

@@ -11,13 +11,18 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
 from vllm_kimi_plugin.hardware import Architecture
 from vllm_kimi_plugin.integration import compat
 from vllm_kimi_plugin.integration.decisions import logger
-from vllm_kimi_plugin.integration.deployment import parallelism_of, sizer_of
+from vllm_kimi_plugin.integration.deployment import note_size, parallelism_of, sizer_of
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.models.files import stored_bytes
 from vllm_kimi_plugin.selection.attention import AITER, AITER_MLA, AttentionRequest, select_attention
 from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, Sizer
-from vllm_kimi_plugin.settings import Settings, read_settings
+from vllm_kimi_plugin.settings import AITER_TABLES, Settings, read_settings
+from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
+from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
+from vllm_kimi_plugin.tuning.aiter_tables.merge import merge
+from vllm_kimi_plugin.tuning.aiter_tables.shapes import COVERED_MODELS
+from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS
 
 
 def _choose_attention(config: Any, arch: Architecture, sizer: Sizer, settings: Settings) -> None:
@@ -75,14 +80,35 @@ def _check_that_fp8_fits(config: Any, sizer: Sizer, settings: Settings) -> None:
         )
 
 
+def _merge_aiter_tables(arch: Architecture, settings: Settings, is_covered: bool) -> None:
+    aiter = Aiter.find()
+    if aiter is None or settings.aiter_tables == "off":
+        return
+    mode = settings.aiter_tables if is_covered and settings.backend != "stock" else "measured"
+    for kind in KINDS:
+        if mode == "measured" and not imported_path(kind).exists():
+            continue
+        merged = merge(kind, aiter, arch.name, mode)
+        if merged.predicted or merged.users:
+            logger.info(
+                "vllm-kimi: AITER's %s table is %s, with %d rows of yours and %d predicted ones "
+                "(%s=off leaves it alone)",
+                kind.name, merged.install(), len(merged.users), len(merged.predicted), AITER_TABLES,
+            )  # fmt: skip
+
+
 def preflight(config: Any) -> None:
     arch = Device.current.arch()
-    sizer = arch and sizer_of(config)
-    if not arch or not sizer:
+    if arch is None:
         return
-    settings, folder = read_settings(), Path(config.model_config.model)
+    settings, sizer, folder = read_settings(), sizer_of(config), Path(config.model_config.model)
+    if arch.is_amd:
+        _merge_aiter_tables(arch, settings, is_covered=sizer is not None and sizer.model.name in COVERED_MODELS)
+    if sizer is None:
+        return
     is_covered = any(isinstance(part.scheme, Dialect) for part in sizer.model.weights)
     if is_covered and config.load_config.load_format in ("auto", "safetensors") and folder.is_dir():
         stored_bytes(folder)
     _choose_attention(config, arch, sizer, settings)
     _check_that_fp8_fits(config, sizer, settings)
+    note_size(config, sizer)

@@ -24,7 +24,7 @@ from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.integration import compat
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.lone_layer import lone_layer, run_experts
-from vllm_kimi_plugin.integration.methods.build import vllm_method
+from vllm_kimi_plugin.integration.methods.build import fp8_method, stock_method
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.selection.attention import AITER
 from vllm_kimi_plugin.selection.backend import Candidate, contenders
@@ -100,9 +100,9 @@ def _load(problem: Problem, candidate: Candidate) -> Run:
     build_stock = stock.get_quant_method
 
     def get_quant_method(module: Any, prefix: str) -> Any:
-        return vllm_method(
-            layer, module, candidate, partial(build_stock, module, prefix), lambda _name: lambda _receipt: None
-        )[0]
+        if candidate.backend == "stock":
+            return stock_method(layer, module, candidate, partial(build_stock, module, prefix))
+        return fp8_method(layer, module, candidate.kernel, lambda _name: lambda _receipt: None)[0]
 
     stock.get_quant_method = get_quant_method
     with torch.device(problem.device), set_default_torch_dtype(DTYPE):
@@ -124,7 +124,9 @@ def stock_peers(problem: Problem, all_kernels: bool) -> list[Contender]:
     layer, device = usual_layer(problem), Device.current
     aiter = device.has_aiter() and envs.VLLM_ROCM_USE_AITER
     # Whether the whole model's expanded weights fit is for the selector to say, later.
-    deployment = Deployment(device.gpu(), Settings(), aiter, aiter, device.has_deep_gemm(), expanded_bytes=0)
+    deployment = Deployment(
+        device.gpu(), Settings(), device.has_aiter(), aiter, aiter, device.has_deep_gemm(), expanded_bytes=0
+    )
     candidates = {one.name: one for one in contenders(layer, deployment) if one.accepted and one.backend != "w4a8"}
     # Asked for a dense kernel that the format lacks, vLLM would run its default without a word.
     has_marlin = layer.format == "nvfp4" and current_platform.is_cuda()

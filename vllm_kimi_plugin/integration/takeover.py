@@ -17,7 +17,7 @@ from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.loading.ledger import Ledger
 from vllm_kimi_plugin.integration.loading.spot_check import SpotChecks
 from vllm_kimi_plugin.integration.loading.watch import watch_experts, watch_linear
-from vllm_kimi_plugin.integration.methods.build import plugin_method, vllm_method
+from vllm_kimi_plugin.integration.methods.build import fp8_method, plugin_method, stock_method
 from vllm_kimi_plugin.integration.ranks import Ranks
 from vllm_kimi_plugin.integration.verified import verified_kernel
 from vllm_kimi_plugin.selection.backend import Candidate, select_backend
@@ -61,13 +61,16 @@ class Takeovers:
             self._resolved[layer] = self._resolve(layer, module)
         chosen, kernel = self._resolved[layer]
         record = partial(self.ledger.expect, layer, chosen.backend)
-        if kernel is None:
-            method, kernel_name = vllm_method(layer, module, chosen, build_stock, record)
-            reason = chosen.reason
+        announce = partial(decisions.announce, layer.kind, layer.format, chosen.backend)
+        if kernel is not None:
+            announce(chosen.kernel, f"{chosen.reason}; {kernel.description}")
+            method = plugin_method(layer, module, kernel, record)
+        elif chosen.backend == "stock":
+            announce(chosen.kernel, chosen.reason)
+            method = stock_method(layer, module, chosen, build_stock)
         else:
-            method, kernel_name = plugin_method(layer, module, kernel, record), chosen.kernel
-            reason = f"{chosen.reason}; {kernel.description}"
-        decisions.announce(layer.kind, layer.format, chosen.backend, kernel_name, reason)
+            method, kernel_name = fp8_method(layer, module, chosen.kernel, record)
+            announce(kernel_name, chosen.reason)
 
         is_ours = kernel is not None or chosen.backend != "stock"
         # AITER's MXFP4 kernel becomes stock's default once we switch AITER on.

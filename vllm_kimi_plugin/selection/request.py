@@ -42,6 +42,7 @@ class Deployment:
     gpu: Gpu | None
     """None if it is none of ours."""
     settings: Settings
+    aiter_installed: bool = False
     aiter_moe: bool = False
     aiter_linear: bool = False
     """Installed, and switched on by the user or by us."""

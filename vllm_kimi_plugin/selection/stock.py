@@ -60,6 +60,8 @@ def stock_kernel(layer: Layer, deployment: Deployment) -> str:
         return _hopper_experts(layer, shape) if isinstance(shape, MoEShape) else _hopper_linear(layer)
     if isinstance(layer.scheme, Dialect) and layer.format == "nvfp4":
         return REFUSES if layer.scheme.weight_only else EMULATION
+    if not layer.is_moe and layer.format == "mxfp4":
+        aiter = deployment.aiter_installed  # This one kernel needs no switch.
     return _amd_experts(layer, shape, arch, aiter) if isinstance(shape, MoEShape) else _amd_linear(layer, arch, aiter)
 
 

@@ -17,7 +17,9 @@ from vllm_kimi_plugin.formats.dialects.dialect import (
 )
 
 SOURCE = "modelopt"
-NVFP4_W4A4 = Dialect(NVFP4, SOURCE, tensor_scale="weight_scale_2", unused=("input_scale",), weight_only=False)
+# DeepSeek-V4's loader on ROCm renames the first to the second.
+_INPUT_SCALES = ("input_scale", "input_scale_2")
+NVFP4_W4A4 = Dialect(NVFP4, SOURCE, tensor_scale="weight_scale_2", unused=_INPUT_SCALES, weight_only=False)
 
 _ALGORITHMS: dict[str, Scheme] = {
     "NVFP4": NVFP4_W4A4,

@@ -28,7 +28,7 @@ _W4A8 = Dialect(
     tensor_scale="weight_scale",
     row_scale="weight_scale_2",
     signed_interleaved=True,
-    unused=("input_scale",),
+    unused=("input_scale", "weight_zero_point_2"),
 )
 
 _STAGES: dict[tuple[tuple[str, str], ...], Scheme] = {
@@ -68,10 +68,14 @@ def classify(config: Mapping[str, Any], layer: Mapping[str, Any]) -> Scheme | No
 
 
 def scheme_of(config: Mapping[str, Any], names: Sequence[str]) -> Scheme | None:
-    def matches(pattern: str) -> bool:
-        return any(re.match(pattern[3:], n) if pattern.startswith("re:") else fnmatchcase(n, pattern) for n in names)
+    def matches(pattern: str, is_glob: bool = False) -> bool:
+        if pattern.startswith("re:"):
+            return any(re.match(pattern[3:], name) for name in names)
+        return any(fnmatchcase(name, pattern) if is_glob else name == pattern for name in names)
 
     if any(map(matches, config.get("exclude") or ())):
         return None
-    layers = (layer for pattern, layer in (config.get("layer_quant_config") or {}).items() if matches(pattern))
+    layers = (
+        layer for pattern, layer in (config.get("layer_quant_config") or {}).items() if matches(pattern, is_glob=True)
+    )
     return classify(config, next(layers, config["global_quant_config"]))

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
 from vllm_kimi_plugin.integration import compat
+from vllm_kimi_plugin.settings import dry_run_requested
 
 
 class Takeover:
@@ -27,6 +30,11 @@ class Takeover:
         parts = [f"{parent}.{part}" for part in self.packed_modules_mapping.get(name, ())]
         one_scheme({part: scheme_of(part) for part in parts} or {prefix: None})
         return scheme_of(prefix)
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        # Only in float32 can a dry run tell a fault from rounding.
+        stock: list[torch.dtype] = super().get_supported_act_dtypes()  # type: ignore[misc]
+        return [*stock, torch.float32] if dry_run_requested() else stock
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         build_stock = partial(super().get_quant_method, layer, prefix)  # type: ignore[misc]

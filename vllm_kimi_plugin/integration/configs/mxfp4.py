@@ -14,4 +14,4 @@ from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
 class KimiMxfp4Config(Takeover, Mxfp4Config):
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         # Other models under this name have loaders of their own.
-        return KIMI_K3 if model_type().startswith("kimi_k3") else None
+        return KIMI_K3 if model_type().startswith(("kimi_k3", "kimi_linear")) else None

@@ -40,18 +40,16 @@ def _fp8_method(layer: Layer, module: Any, kernel: str, recorder: Recorder) -> A
         return KimiFp8LinearMethod(layer.scheme, recorder(module.prefix), layer.shape, module.params_dtype)
 
 
-def vllm_method(
-    layer: Layer, module: Any, chosen: Candidate, build_stock: Callable[[], Any], recorder: Recorder
-) -> tuple[Any, str]:
-    """A method that runs on a kernel of vLLM's, and that kernel's name."""
-    if chosen.backend == "stock":
-        return steered_method(
-            layer, module, chosen.kernel, build_stock
-        ) if chosen.steered else build_stock(), chosen.kernel
+def fp8_method(layer: Layer, module: Any, kernel: str, recorder: Recorder) -> tuple[Any, str]:
+    """With the kernel that it got, which is Triton's where the one asked for does not apply."""
     try:
-        return _fp8_method(layer, module, chosen.kernel, recorder), chosen.kernel
+        return _fp8_method(layer, module, kernel, recorder), kernel
     except ValueError as error:
         if layer.user_kernel:
             raise PluginError(f"{layer.user_choice} cannot run fp8-compute's {layer.kind}: {error}") from error
-        logger.debug("vllm-kimi: %s does not apply: %s", chosen.kernel, error)
+        logger.debug("vllm-kimi: %s does not apply: %s", kernel, error)
         return _fp8_method(layer, module, "triton", recorder), "triton"
+
+
+def stock_method(layer: Layer, module: Any, chosen: Candidate, build_stock: Callable[[], Any]) -> Any:
+    return steered_method(layer, module, chosen.kernel, build_stock) if chosen.steered else build_stock()

@@ -33,7 +33,7 @@ _FP8_INPUTS: dict[Any, dict[str, Any]] = {
 def humming_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
     scales = weight.scales.view(torch.float8_e8m0fnu) if weight.format == MXFP4 else weight.scales
     tensors = {"weight": weight.codes.view(torch.int32), "weight_scale": scales}
-    return {**tensors, "weight_scale_2": weight.row_scales[..., :1]} if weight.format == NVFP4 else tensors
+    return {**tensors, "weight_scale_2": weight.row_scales[..., 0].reshape(-1)} if weight.format == NVFP4 else tensors
 
 
 def _layer(weight: QuantizedWeight, inputs: dict[str, Any]) -> Any:

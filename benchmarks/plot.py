@@ -1,0 +1,30 @@
+"""Plot the results of `vllm-kimi bench --output`.
+
+uv run --with matplotlib python benchmarks/plot.py benchmarks/results/*.json docs/performance.svg
+"""
+
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from matplotlib import pyplot
+
+
+def plot(results: list[Path], picture: Path) -> None:
+    lines = defaultdict(list)
+    for row in (row for path in results for row in json.loads(path.read_text())):
+        if row["speedup"]:
+            lines["{gpu}, {model}, {format}, {routing}".format(**row)].append((row["tokens"], row["speedup"]))
+    figure, axes = pyplot.subplots(figsize=(9, 5), layout="constrained")
+    for label, points in lines.items():
+        axes.semilogx(*zip(*sorted(points), strict=True), "o-", base=2, label=label)
+    axes.axhline(1, color="grey")
+    axes.set(xlabel="Tokens", ylabel="Stock's time / w4a8's time")
+    figure.legend(loc="outside right upper", fontsize="small")
+    figure.savefig(picture)
+
+
+if __name__ == "__main__":
+    *inputs, output = map(Path, sys.argv[1:])
+    plot(inputs, output)

@@ -1,0 +1,66 @@
+"""Faults planted in the kernels. The self-check catches each."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from vllm_kimi_plugin.formats import MXFP4
+from vllm_kimi_plugin.hardware import GFX942, NAMED_GPUS
+from vllm_kimi_plugin.kernels import gate_up, lookup, pack, selfcheck
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
+from vllm_kimi_plugin.tuning.defaults import default_schedule
+
+
+def check(activation):
+    layout, shape = Layout(MXFP4, "w4a8", GFX942), MoEShape(2, 2, 128, 128, activation)
+    configs = default_schedule(NAMED_GPUS["mi300x"], layout, torch.bfloat16, shape)[:1]
+    return selfcheck.check_layer(layout, shape, configs, torch.bfloat16, "cpu")
+
+
+def dropped_clamp(patch):
+    patch.setattr(gate_up, "activation_constants", lambda _activation: dict.fromkeys(("LIMIT", "BETA", "LINEAR_BETA")))
+
+
+def swapped_gate_and_up(patch, arrange=pack._arrange_rows):
+    patch.setattr(pack, "_arrange_rows", lambda rows, layout, gated: arrange(rows.roll(128 * gated, 1), layout, gated))
+
+
+def wrong_fp8_flavour(patch):
+    patch.setattr(Layout, "operand_dtype", lambda _layout, _dtype: torch.float8_e4m3fn)
+
+
+def wrong_lookup_selector(patch, permute=lookup.permute):
+    patch.setattr(lookup, "permute", lambda low, high, selectors, *rest: permute(low, high, selectors ^ 1, *rest))
+
+
+@pytest.mark.parametrize(
+    "activation", [Activation(limit=10.0), Activation(beta=4.0, linear_beta=25.0)], ids=["v4", "k3"]
+)
+@pytest.mark.parametrize("plant", [dropped_clamp, swapped_gate_and_up, wrong_fp8_flavour, wrong_lookup_selector])
+def test_a_planted_fault_is_caught(monkeypatch, plant, activation):
+    assert check(activation) < 0.01
+    plant(monkeypatch)
+    with pytest.raises(selfcheck.MismatchError):
+        check(activation)
+
+
+def test_the_report_holds_no_secret():
+    command = [sys.executable, "-m", "vllm_kimi_plugin.cli.main", "check", "--json"]
+    environment = {
+        **os.environ,
+        "HF_TOKEN": "hush",
+        "VLLM_API_KEY": "hush",
+        "VLLM_KIMI_RECEIPT": "/hush",
+        "VLLM_KIMI_BACKEND": "w4a8",
+    }
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    report = json.loads(output)
+    assert "hush" not in output
+    assert (report["passed"], report["settings"], len(report["kernels"])) == (True, {"VLLM_KIMI_BACKEND": "w4a8"}, 10)
+    assert {"vllm", "torch", "triton"} <= set(report["versions"])
+    assert {one["state"] for one in report["overlays"]} == {"applied", "not for this GPU"}

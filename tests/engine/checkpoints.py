@@ -1,0 +1,63 @@
+"""Tiny checkpoints in the other dialects, and changed copies of any."""
+
+import json
+import re
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.formats import packed
+from vllm_kimi_plugin.demo.checkpoint import MLP_WEIGHTS, TinyCheckpoint, random_tensors, reference_model
+
+VISION = {"vt_hidden_size": 64, "vt_intermediate_size": 128, "vt_num_attention_heads": 2, "vt_num_hidden_layers": 1}
+PREPROCESSOR = {
+    "merge_kernel_size": 2, "temporal_merge_kernel_size": 4, "patch_size": 14, "fixed_output_tokens": None,
+    "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "in_patch_limit": 64, "patch_limit_on_one_side": 8,
+    "in_patch_limit_each_frame": 64, "in_patch_limit_video": None,
+}  # fmt: skip
+
+
+def save(folder, config, tensors):
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": PREPROCESSOR}))
+    return folder
+
+
+def changed(source, folder, change):
+    """`change` alters the config and the tensors in place."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    config, tensors = json.loads((source / "config.json").read_text()), load_file(source / "model.safetensors")
+    change(config, tensors)
+    return save(folder, config, tensors)
+
+
+def packed_by_its_tool(folder, dialect, dialect_of=None, **quantization):
+    """`dialect_of` may give a module another dialect."""
+    tensors, generator = random_tensors(folder), torch.Generator().manual_seed(0)
+    values, modules = dict(tensors), {}
+    for index, name in enumerate(sorted(filter(re.compile(MLP_WEIGHTS).search, tensors))):
+        module = name.removesuffix(".weight")
+        matrix = packed.load(dialect_of(module) if dialect_of else dialect)[1][index % 3]
+        modules[module] = parts = packed.sized(matrix, *tensors[name].shape, generator)
+        values[name] = parts.pop("value")
+        tensors.update({f"{module}.{part}": tensor for part, tensor in parts.items()})
+    ignore = (
+        {"exclude": ["lm_head", "re:.*self_attn.*"]} if "quark" in dialect else {"ignore": ["lm_head", "*self_attn*"]}
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {**packed.load(dialect)[0], **ignore, **quantization}
+    return TinyCheckpoint(save(folder, config, tensors), reference_model(values), modules)
+
+
+def wrap_as_k25(config, tensors):
+    text = dict(config)
+    config.clear()
+    config.update(
+        architectures=["KimiK25ForConditionalGeneration"], model_type="kimi_k25", dtype="bfloat16", text_config=text,
+        tie_word_embeddings=False, media_placeholder_token_id=255, vision_config={**VISION, "text_hidden_size": 256,
+        "mm_hidden_size": 64},
+    )  # fmt: skip
+    for name in list(tensors):
+        tensors[f"language_model.{name}"] = tensors.pop(name)

@@ -1,0 +1,92 @@
+"""A tiny checkpoint in each dialect, against transformers on the values that its own tool reads from it."""
+
+import json
+
+import pytest
+
+from tests.engine.checkpoints import changed, packed_by_its_tool, wrap_as_k25
+from tests.engine.engines import EXACT, backends, engine
+from vllm_kimi_plugin.errors import PluginError
+
+TEXT_ONLY = {"language_model_only": True}
+
+
+def assert_exact(folder, model, number_format, options=None, **settings):
+    with engine(folder, options, backend="w4a16", **{"kernels": "reference", **settings}) as running:
+        assert running.ask().gaps(model).max() < EXACT
+        assert ("MoE experts", number_format, "w4a16") in backends(running.choices())
+        return running.choices()
+
+
+@pytest.mark.parametrize(
+    ("dialect", "number_format", "gpu"),
+    [("modelopt-nvfp4", "nvfp4", "mi355x"), ("quark-mxfp4", "mxfp4", "h100"), ("quark-w4a8", "int4", "mi300x")],
+)
+def test_on_the_kernels(tmp_path, dialect, number_format, gpu):
+    checkpoint = packed_by_its_tool(tmp_path, dialect)
+    assert_exact(checkpoint.folder, checkpoint.model, number_format, gpu=gpu, kernels="interpreter")
+
+
+def test_modelopt_mixed_precision_in_the_second_file(tmp_path):
+    checkpoint = packed_by_its_tool(
+        tmp_path, "modelopt-nvfp4", lambda name: "modelopt-nvfp4" if ".experts." in name else "modelopt-mxfp8"
+    )
+    layers = {name: {"quant_algo": "MXFP8"} for name in checkpoint.packed if ".experts." not in name}
+    layers["model.layers.1.mlp.experts"] = {"quant_algo": "NVFP4", "group_size": 16}
+    quantization = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers, "exclude_modules": ["lm_head"]}
+    (tmp_path / "hf_quant_config.json").write_text(
+        json.dumps({"producer": {"name": "modelopt"}, "quantization": quantization})
+    )
+    folder = changed(
+        tmp_path, tmp_path.with_name(f"{tmp_path.name}-2"), lambda config, _: config.pop("quantization_config")
+    )
+    # gfx950 multiplies MXFP8 natively, so those layers are exact too.
+    choices = assert_exact(folder, checkpoint.model, "nvfp4", gpu="mi355x")
+    assert ("linear layers", "mxfp8", "stock") in backends(choices)
+
+
+def test_k25(tiny, tmp_path):
+    checkpoint = tiny("int4")
+    assert_exact(
+        changed(checkpoint.folder, tmp_path, wrap_as_k25), checkpoint.model, "int4", TEXT_ONLY, kernels="interpreter"
+    )
+
+
+@pytest.mark.parametrize("prefix", ["language_model.layers", "language_model.model.layers"])
+def test_k25_attention_stays_unquantized_under_either_prefix(tmp_path, prefix):
+    ignore = [
+        "language_model.lm_head",
+        f"{prefix}.0.self_attn*",
+        f"{prefix}.1.self_attn*",
+        "mm_projector*",
+        "vision_tower*",
+    ]
+    checkpoint = packed_by_its_tool(tmp_path, "modelopt-nvfp4", ignore=ignore)
+
+    def wrap(config, tensors):
+        wrap_as_k25(config, tensors)
+        config["quantization_config"] = config["text_config"].pop("quantization_config")
+
+    assert_exact(
+        changed(tmp_path, tmp_path.with_name(f"{tmp_path.name}-2"), wrap), checkpoint.model, "nvfp4", TEXT_ONLY
+    )
+
+
+def test_half_of_a_fused_module_is_an_error_that_names_both(tiny, tmp_path):
+    def ignore_half(config, _tensors):
+        config["quantization_config"]["ignore"] = ["lm_head", "re:.*q_a_proj"]
+
+    with (
+        pytest.raises(PluginError, match=r"q_a_proj is not quantized.*kv_a_proj_with_mqa is int4"),
+        engine(changed(tiny("int4").folder, tmp_path, ignore_half)),
+    ):
+        pass
+
+
+def test_8_bit_checkpoints_keep_vllms_method(tmp_path):
+    checkpoint = packed_by_its_tool(tmp_path, "quark-w8a8")
+    with engine(checkpoint.folder, backend="w4a8") as running:
+        assert running.ask().gaps(checkpoint.model).median() < 0.1
+        assert {(choice["format"], choice["backend"], choice["kernel"]) for choice in running.choices()} == {
+            ("fp8-channel", "stock", "aiter")
+        }

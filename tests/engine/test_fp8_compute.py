@@ -1,0 +1,58 @@
+import json
+
+import pytest
+import torch
+
+from tests.engine.checkpoints import changed
+from tests.engine.engines import engine
+from vllm_kimi_plugin.hardware import MEMORY_BYTES
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings", "kernels", "exact"),
+    [
+        ("nvfp4-w4a4", {"gpu": "h200"}, {"deep-gemm", "cutlass"}, False),
+        (
+            "nvfp4",
+            {"gpu": "mi355x", "VLLM_NVFP4_GEMM_BACKEND": "fp8-compute", "VLLM_ROCM_USE_AITER": "0"},
+            {"triton"},
+            False,
+        ),
+        ("int4", {"gpu": "mi300x", "backend": "fp8_compute"}, {"aiter"}, False),
+        ("mxfp4", {"gpu": "mi300x", "backend": "fp8-compute"}, {"aiter"}, True),
+        ("mxfp8", {"gpu": "mi300x", "VLLM_ROCM_USE_AITER": "0"}, {"triton"}, False),
+    ],
+    ids=["auto-on-hopper", "nvfp4", "int4", "mxfp4", "mxfp8"],
+)
+def test_serves_and_gives_a_receipt(tiny, tmp_path, scheme, settings, kernels, exact):
+    checkpoint, path = tiny(scheme), tmp_path / "new folder" / "receipt.json"
+    with engine(
+        checkpoint.folder,
+        {"dtype": "bfloat16"} if "h200" in settings.values() else {},
+        VLLM_KIMI_RECEIPT=str(path),
+        **settings,
+    ) as running:
+        assert running.ask().gaps(checkpoint.model).median() < 0.15
+        assert {(choice["backend"], choice["kernel"]) for choice in running.choices()} == {
+            ("fp8-compute", name) for name in kernels
+        }
+        held = dict(running.model.model.layers[1].mlp.experts.routed_experts.named_parameters())
+        assert "receipt for MoE experts" in running.log()
+    assert {name: tensor.dtype for name, tensor in held.items() if name.startswith("w2")} == {
+        "w2_weight": torch.float8_e4m3fn,
+        "w2_weight_scale_inv": torch.float32,
+    }
+
+    receipts = {one["kind"]: one for one in json.loads(path.read_text())["conversions"]}
+    assert (receipts["MoE experts"]["values"], receipts["linear layers"]["layers"]) == (8 * 3 * 256 * 128, 4)
+    for receipt in receipts.values():
+        assert receipt["exact"] == exact == (receipt["worst_layer"] is None)
+        assert receipt["relative_error"] <= receipt["worst_relative_error"] < 0.035
+
+
+def test_what_cannot_fit_is_refused_before_loading(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(MEMORY_BYTES, "h100", 2 * 10**9)
+    folder = changed(tiny("int4").folder, tmp_path, lambda config, _: config.update(n_routed_experts=24000))
+    message = r"would take 2\.4 GB on each GPU.*1\.8 of its 2\.0 GB.*w4a8 backend they take 1\.4 GB, which fits"
+    with pytest.raises(ValueError, match=message), engine(folder, gpu="h100", backend="fp8-compute"):
+        pass

@@ -1,0 +1,34 @@
+"""vLLM's kernels as the plugin sets them up: fp8-compute on CUTLASS, DeepGEMM or AITER, and the steered ones."""
+
+import pytest
+
+from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.kernels.shapes import LinearShape
+from vllm_kimi_plugin.tuning.timing.clock import Clock
+from vllm_kimi_plugin.tuning.timing.problem import Problem
+from vllm_kimi_plugin.tuning.workloads import WORKLOADS
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("nvfp4", WORKLOADS["k2-tp8"]),
+        ("int4", WORKLOADS["k2-tp8"]),
+        ("mxfp4", WORKLOADS["v4-ep8"]),
+        ("mxfp4", WORKLOADS["k3-tp8"]._replace(intermediate=96)),
+        ("nvfp4", LinearShape(2112, 7168)),
+        ("nvfp4", LinearShape(7168, 576)),
+    ],
+    ids=["k2-nvfp4", "k2-int4", "v4", "k3-padded", "padded-rows", "padded-columns"],
+)
+def test_every_choice_beyond_stocks_default(device, name, shape):
+    pytest.importorskip("vllm")
+    from vllm_kimi_plugin.integration.stock_peers import lone_engine, stock_peers
+
+    clock, problem = Clock(), Problem(FORMATS[name], shape, device)
+    with lone_engine(device):
+        for peer in stock_peers(problem, all_kernels=False)[1:]:
+            for tokens in (1, 333):
+                timing = peer.time(clock, problem, problem.batches(tokens, "uniform", 1))
+                assert timing.failure is None, peer.name
+                assert timing.error < 0.1, peer.name

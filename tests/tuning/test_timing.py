@@ -1,0 +1,120 @@
+"""`bench` and `tune` with everything real but the clock."""
+
+import json
+
+import pytest
+import torch
+
+from tests.engine.engines import engine
+from tests.fakes.clock import FakeClock
+from tests.kernels.cases import each_format
+from vllm_kimi_plugin.formats import INT4, MXFP4
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
+from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape
+from vllm_kimi_plugin.tuning import workloads
+from vllm_kimi_plugin.tuning.timing import humming, search
+from vllm_kimi_plugin.tuning.timing.problem import Problem
+from vllm_kimi_plugin.tuning.timing.race import Contender
+
+SMALL = MoEShape(4, 2, 128, 128, Activation(limit=10.0), expert_parallel=2)
+
+
+@pytest.fixture
+def fake_gpu(dry_run, monkeypatch):
+    monkeypatch.setattr("vllm_kimi_plugin.tuning.timing.clock.Clock", FakeClock)
+
+
+def test_without_a_gpu(cli):
+    assert "--static" in cli("bench", fails=True)
+
+
+def test_bench_checks_each_peer_and_reports_those_that_cannot_run(cli, fake_gpu, monkeypatch, tmp_path):
+    monkeypatch.setitem(workloads.WORKLOADS, "v4-ep8", SMALL)
+    monkeypatch.setitem(workloads.WORKLOADS, "k2-mlp-down-tp8", LinearShape(128, 256))
+    path = tmp_path / "results.json"
+    cli("bench", "--model", "v4-ep8", "k2-mlp-down-tp8", "--tokens", 1, 4, "--output", path, as_json=False)
+    rows = json.loads(path.read_text())
+    assert [(row["format"], row["routing"], row["tokens"]) for row in rows] == [
+        *(("mxfp4", routing, tokens) for routing in ("uniform", "skewed") for tokens in (1, 4)),
+        *(("nvfp4", "uniform", tokens) for tokens in (1, 4)),
+    ]
+    for row in rows:
+        assert 0 < row["floor_us"] < row["us"]
+        assert 0 < row["error"] < 0.09
+        assert 0 < row["peers"]["fp8-compute"]["error"] < 0.09
+        assert row["stock_us"] is None
+        assert row["peers"][row["stock"]]["failure"]
+
+
+def test_a_wrong_result_is_not_timed():
+    problem = Problem(MXFP4, SMALL, "cpu")
+    timing = Contender("echo", lambda: lambda batch: batch.x).time(
+        FakeClock(), problem, problem.batches(4, "uniform", 1)
+    )
+    assert timing.us is None
+    assert "off" in timing.failure
+
+
+def test_routes_rotate_and_skew():
+    problem = Problem(INT4, MoEShape(64, 2, 32, 32), "cpu")
+    batches = problem.batches(1, "uniform", problem.stored_bytes // 4)
+    assert len(batches) == 8
+    assert len(torch.cat([batch.ids for batch in batches]).unique()) > 8
+    busiest = [problem.batches(2048, routing, 1)[0].ids.flatten().bincount().max() for routing in ("uniform", "skewed")]
+    assert busiest[1] > 5 * busiest[0]
+
+
+def test_the_search_finds_the_clocks_favourite():
+    problem = Problem(MXFP4, MoEShape(2, 1, 128, 128), "cpu")
+    config = search.Tuner(FakeClock(), problem, []).measure(1, None).config
+    assert config.gate_up.num_stages == 5
+
+
+def test_tune_resumes_and_auto_follows_it(cli, fake_gpu, tiny, monkeypatch):
+    measured = []
+
+    def measure(tuner, tokens, _previous):
+        measured.append(tokens)
+        if len(measured) == 4:
+            raise KeyboardInterrupt
+        config = tuner.schedule[0]
+        if isinstance(tuner.problem.shape, MoEShape):
+            config = config._replace(down=config.down._replace(num_stages=6))
+        return search.Measurement(config, {"w4a8": 1.0, "humming": 2.0})
+
+    monkeypatch.setattr(search.Tuner, "measure", measure)
+    folder = tiny("mxfp4").folder
+    assert "interrupted" in cli("tune", folder, "--peers=none", fails=True)
+    assert cli("plan", folder)["moe_backend"] == "stock"
+    layers = cli("tune", folder, "--peers=none")["layers"]
+    assert measured[:16] == [1, 2, 4, 8, *TOKEN_BUCKETS[3:]]
+    assert len(measured) == len(layers) * len(TOKEN_BUCKETS) + 1
+
+    with engine(folder, {"dtype": "bfloat16"}, gpu="h100") as running:
+        assert {(choice["backend"], choice["why"][:16]) for choice in running.choices()} == {
+            ("w4a8", "measured fastest")
+        }
+        schedule = running.model.model.layers[1].mlp.experts.routed_experts.quant_method.kernel.schedule
+    assert {config.down.num_stages for config in schedule} == {6}
+
+
+@each_format
+def test_humming_takes_our_tensors(number_format):
+    from humming.schema import BaseWeightSchema
+
+    weight = Problem(number_format, SMALL, "cpu").weights[0]
+    schema = BaseWeightSchema.from_config({"quant_method": "humming", **humming._WEIGHTS[number_format]})
+    wanted = schema.get_tensors_attrs(weight.rows, weight.columns, torch.bfloat16, num_experts=2)
+    given = humming.humming_tensors(weight)
+    assert {name: (one.shape, one.dtype) for name, one in given.items()} == {
+        name: (one["shape"], one["dtype"]) for name, one in wanted.items()
+    }
+
+
+def test_our_parts_around_humming():
+    from humming.testing.data import generate_moe_tensors
+
+    x, weights, ids = Problem(MXFP4, MoEShape(8, 2, 128, 128), "cpu").batches(37, "skewed", 1)[0]
+    ours, theirs = humming.indexed_routing(ids, 8, 16), generate_moe_tensors(ids, 8, "indexed", 16)[2:]
+    assert [one.flatten().tolist() for one in ours.values()] == [one.flatten().tolist() for one in theirs]
+    assert torch.equal(humming.weighted_sum(x, torch.tensor([[3, -1], [1, 1]]), weights), torch.stack([x[3] / 2, x[1]]))

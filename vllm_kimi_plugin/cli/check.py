@@ -1,0 +1,113 @@
+"""Check the kernels against their reference on this machine, and list the overlays. For a bug report."""
+
+import argparse
+import os
+import platform
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from vllm_kimi_plugin import __version__, register, settings
+from vllm_kimi_plugin.cli.output import print_json, print_table, progress
+from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
+from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.tuning.profile import installed_versions
+from vllm_kimi_plugin.tuning.workloads import WORKLOADS
+
+if TYPE_CHECKING:
+    from vllm_kimi_plugin.kernels.layout import Layout
+
+# Together these reach every activation and the dense kernel.
+_LAYERS = {"int4": ("k2-tp8",), "mxfp4": ("k3-tp8", "v4-tp8"), "nvfp4": ("v4-tp8", "k2-mlp-down-tp8")}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--portable", action="store_true", help="check the portable variant in place of the fast one")
+
+
+def _small(shape: Shape) -> Shape:
+    return MoEShape(2, 2, 128, 128, shape.activation) if isinstance(shape, MoEShape) else LinearShape(128, 128)
+
+
+def _check(gpu: Gpu, layout: "Layout", workload: str, on_gpu: bool) -> dict[str, Any]:
+    import torch
+
+    from vllm_kimi_plugin.kernels.selfcheck import check_layer
+    from vllm_kimi_plugin.tuning.defaults import default_schedule
+
+    shape = WORKLOADS[workload] if on_gpu else _small(WORKLOADS[workload])
+    schedule = default_schedule(gpu, layout, torch.bfloat16, shape)
+    result = {"layout": str(layout), "layer": workload, "error": None, "failure": None}
+    try:
+        configs = (schedule[0], schedule[-1]) if on_gpu else schedule[:1]
+        return {**result, "error": check_layer(layout, shape, configs, torch.bfloat16, "cuda" if on_gpu else "cpu")}
+    except Exception as error:  # Triton and its assemblers raise many kinds.
+        # Their messages hold paths.
+        return {**result, "failure": f"{type(error).__name__}: {error}".replace(os.path.expanduser("~"), "~")}
+
+
+def _overlays() -> list[dict[str, str]]:
+    if not find_spec("vllm"):
+        return []
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    register()
+    from vllm_kimi_plugin.integration.overlays import overlay_states
+
+    return overlay_states()
+
+
+def run(arguments: argparse.Namespace) -> int:
+    chosen = {name: os.environ[name] for name in (*settings.CHOICES, settings.DISABLED_OVERLAYS) if name in os.environ}
+    dry_run = settings.read_settings().dry_run
+    real_gpu = None if dry_run else detect_gpu()
+    if real_gpu:
+        import torch
+
+        gpu, where = real_gpu, f"{torch.cuda.get_device_name()} ({real_gpu.arch.name}, {real_gpu.units} units)"
+    else:
+        from vllm_kimi_plugin.dryrun.environment import enter_dry_run
+
+        os.environ[settings.DRY_RUN] = dry_run = dry_run or "mi300x"
+        enter_dry_run()
+        from vllm_kimi_plugin.dryrun.interpreter import fix_interpreter
+
+        fix_interpreter()
+        gpu, where = NAMED_GPUS[dry_run], f"none; small layers ran in Triton's interpreter as {dry_run}"
+    from vllm_kimi_plugin.kernels.layout import BACKENDS, Layout
+
+    cases = [
+        (Layout(FORMATS[name], backend, gpu.arch, arguments.portable), workload)
+        for backend in BACKENDS
+        for name, workloads in _LAYERS.items()
+        for workload in workloads
+    ]
+    kernels = [_check(gpu, *case, on_gpu=real_gpu is not None) for case in progress(cases, "Checking")]
+    overlays = _overlays()
+    passed = not any(one["failure"] for one in kernels) and not any("UNRECOGNIZED" in one["state"] for one in overlays)
+    versions = {"vllm-kimi-plugin": __version__, "python": platform.python_version(), **installed_versions()}
+    if arguments.json:
+        print_json(
+            {
+                "versions": versions,
+                "gpu": where,
+                "settings": chosen,
+                "kernels": kernels,
+                "overlays": overlays,
+                "passed": passed,
+            }
+        )
+        return int(not passed)
+
+    print("Versions:", ", ".join(f"{name} {version}" for name, version in versions.items()))
+    print(
+        f"GPU: {where}\nSettings:", " ".join(f"{name}={value}" for name, value in chosen.items()) or "none", end="\n\n"
+    )
+    results = [(one["layout"], one["layer"], one["failure"] or f"ok, {one['error']:.2%} off") for one in kernels]
+    print_table(("Kernels", "Layer", "Result"), results)
+    print()
+    print_table(
+        ("Overlay", "Target", "State"),
+        [(one["name"], one["target"].rpartition(".")[2], one["state"]) for one in overlays],
+    )
+    print("\nPASSED" if passed else "\nFAILED")
+    return int(not passed)

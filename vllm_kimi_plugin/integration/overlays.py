@@ -1,0 +1,40 @@
+"""Apply each overlay as its target is imported."""
+
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+
+from vllm_kimi_plugin.integration import compat
+from vllm_kimi_plugin.integration.after_import import after_import
+from vllm_kimi_plugin.overlays import modelopt_fp8_fnuz, nvfp4_global_scales, v4_indexer_fnuz
+from vllm_kimi_plugin.overlays.overlay import UNRECOGNIZED, Overlay
+
+OVERLAYS = (v4_indexer_fnuz.OVERLAY, modelopt_fp8_fnuz.OVERLAY, nvfp4_global_scales.OVERLAY)
+
+
+def _apply(overlay: Overlay, module: ModuleType) -> str:
+    with compat.or_step_aside():
+        from vllm_kimi_plugin.integration.device import Device
+
+        return overlay.apply(module, is_covered=Device.current.arch() is not None)
+    return UNRECOGNIZED
+
+
+def install_overlays() -> None:
+    for overlay in OVERLAYS:
+        for target in overlay.targets:
+            after_import(target, partial(_apply, overlay))
+
+
+def overlay_states() -> list[dict[str, str]]:
+    """Imports every target."""
+    states = []
+    for overlay in OVERLAYS:
+        for target in overlay.targets:
+            try:
+                state = _apply(overlay, import_module(target))
+            except ImportError as error:
+                state = f"{UNRECOGNIZED}: {error}"
+            facts = {key: getattr(overlay, key) for key in ("name", "fault", "upstream", "delete_when")}
+            states.append({**facts, "target": target, "state": state})
+    return states

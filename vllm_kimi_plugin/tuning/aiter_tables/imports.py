@@ -1,0 +1,68 @@
+"""Rows that the user has measured or was given."""
+
+import math
+from pathlib import Path
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.settings import data_folder
+from vllm_kimi_plugin.storage import locked, write_atomically
+from vllm_kimi_plugin.tuning.aiter_tables.table import (
+    BLOCK_SCALE,
+    PRESHUFFLED,
+    Kind,
+    Row,
+    Table,
+    read_rows,
+    read_tables,
+    to_csv,
+    whole_number,
+)
+
+FORMAT_VERSION = 1
+_LIBRARIES = {BLOCK_SCALE: ("ck", "cktile"), PRESHUFFLED: ("ck", "cktile", "asm", "opus", "triton", "flydsl")}
+
+
+def imported_path(kind: Kind) -> Path:
+    return data_folder() / "aiter" / f"v{FORMAT_VERSION}" / f"{kind.stem}.csv"
+
+
+def _check(row: Row, kind: Kind) -> None:
+    for column in ("kernelId", "splitK"):
+        whole_number(row, column, least=0)
+    name = row.get("kernelName", "")
+    if row.get("libtype") not in _LIBRARIES[kind]:
+        raise ValueError(f"libtype must be one of {', '.join(_LIBRARIES[kind])}, and is {row.get('libtype', '')!r}")
+    prefix = "a8w8_blockscale_bpreshuffle_1x" if kind == PRESHUFFLED else "a8w8_blockscale_1x"
+    if not name or (row["libtype"] == "ck" and not name.startswith(prefix)):
+        raise ValueError(f"kernelName {name!r} is no kernel of the {kind.name} table")
+    try:
+        is_measured = 0 < float(row.get("us", "")) < math.inf
+    except ValueError:
+        is_measured = False
+    if not is_measured:
+        raise ValueError(f"us must be a measured time above 0, and is {row.get('us', '')!r}")
+
+
+def import_table(path: Path, kind: Kind | None) -> tuple[Kind, int]:
+    """All of its rows or none. They replace earlier imports with the same key."""
+    rows = list(read_rows(path))
+    if not rows:
+        raise PluginError(f"{path} has no rows")
+    names = [path.name, *(row.get("kernelName", "") for _, _, row in rows)]
+    kind = kind or (PRESHUFFLED if any("bpreshuf" in name.lower() for name in names) else BLOCK_SCALE)
+    table: Table = {}
+    for line, key, row in rows:
+        try:
+            _check(row, kind)
+            if table.setdefault(key, row) != row:
+                raise ValueError(
+                    f"line {next(first for first, other, _ in rows if other == key)} has another row for this shape"
+                )
+        except ValueError as error:
+            raise PluginError(f"{path}:{line}: {error}") from error
+
+    target = imported_path(kind)
+    with locked(target):
+        kept = {**read_tables(filter(Path.exists, [target])), **table}
+        write_atomically(target, to_csv(kept[key] for key in sorted(kept)))
+    return kind, len(table)

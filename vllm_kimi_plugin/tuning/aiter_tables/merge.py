@@ -1,0 +1,101 @@
+"""One table for AITER: the user's rows, then AITER's, then the predicted ones.
+
+Given several files, AITER would drop its own tables, rewrite the sources on a duplicate key, and
+merge into a file that all processes share.
+"""
+
+import hashlib
+import logging
+import os
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from vllm_kimi_plugin.settings import cache_folder
+from vllm_kimi_plugin.storage import write_atomically
+from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
+from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter, suits
+from vllm_kimi_plugin.tuning.aiter_tables.table import (
+    DISTINCT_SIZES,
+    Key,
+    Kind,
+    Table,
+    look_up,
+    read_tables,
+    to_csv,
+    tried_sizes,
+)
+
+SHIPPED = Path(str(resources.files("vllm_kimi_plugin.tuning_tables"))) / "aiter"
+SAME_UNITS, OTHER_UNITS = "predicted", "predicted_from_other_cu_count"
+_FOLDERS = {"predicted": (SAME_UNITS,), "all": (SAME_UNITS, OTHER_UNITS)}
+
+logger = logging.getLogger("vllm.kimi_plugin")
+
+
+@dataclass(frozen=True)
+class Merged:
+    kind: Kind
+    users: Table
+    measured: Table
+    """The user's rows and AITER's."""
+    predicted: Table
+    fallback_from: int | None
+
+    def install(self) -> Path:
+        """Write it under a name of its content, so that two servers never disagree about a file, and tell AITER."""
+        text = to_csv([*self.measured.values(), *self.predicted.values()])
+        path = cache_folder() / f"{self.kind.stem}-{hashlib.sha256(text.encode()).hexdigest()[:16]}.csv"
+        write_atomically(path, text)
+        os.environ[self.kind.variable] = str(path)
+        return path
+
+
+def _shadows(key: Key, measured: Table) -> bool:
+    """Whether some M would stop at this key before it reached a measured row."""
+    if key in measured:
+        return True
+    for m in (*range(1, 17), key.m) if key.m <= 16 else (key.m,):
+        sizes, found = tried_sizes(m, key.n), look_up(measured, key._replace(m=m))
+        if found and key.m in sizes[: sizes.index(found.m)]:
+            return True
+    return False
+
+
+def _place(rows: Table, measured: Table, fallback_from: int | None) -> Table:
+    def is_free(key: Key) -> bool:
+        return not _shadows(key, measured) and not (fallback_from and key.m >= fallback_from)
+
+    placed = {key: row for key, row in rows.items() if is_free(key)}
+    # A row that had to go still serves the smaller sizes that nothing else reaches.
+    for key in sorted(rows.keys() - placed.keys()):
+        for smaller in (key._replace(m=m) for m in DISTINCT_SIZES if key.m // 2 < m <= key.m):
+            if not look_up(measured, smaller) and not look_up(placed, smaller) and is_free(smaller):
+                placed[smaller] = {**rows[key], "M": str(smaller.m)}
+    return placed
+
+
+def merge(kind: Kind, aiter: Aiter, gfx: str, mode: str) -> Merged:
+    """`mode` is a value of VLLM_KIMI_AITER_TABLES."""
+    named = [Path(path) for path in os.environ.get(kind.variable, "").split(os.pathsep) if path.strip()]
+    # One in the cache is our own, inherited from a parent process.
+    paths = [path for path in named if path.parent != cache_folder()]
+    users, own = read_tables([*paths, *filter(Path.exists, [imported_path(kind)])]), aiter.table(kind)
+    measured = {**own, **users}
+
+    # Only kernels that AITER's tables name for an architecture are compiled for it.
+    compiled = {row.get("kernelName") for key, row in own.items() if key.gfx == gfx}
+    if unknown := {row.get("kernelName") for key, row in users.items() if key.gfx == gfx} - compiled:
+        logger.warning(
+            "vllm-kimi: your %s rows name %d kernels that AITER has only after AITER_REBUILD=1", kind.name, len(unknown)
+        )
+    shipped = read_tables(
+        filter(Path.exists, (SHIPPED / folder / f"{kind.stem}.csv" for folder in _FOLDERS.get(mode, ())))
+    )
+    usable = {
+        key: row
+        for key, row in shipped.items()
+        if key.gfx == gfx and row["kernelName"] in compiled and suits(kind, row, key)
+    }
+    fallback_from = aiter.fallback_from(kind, gfx)
+    return Merged(kind, users, measured, _place(usable, measured, fallback_from), fallback_from)
