@@ -53,6 +53,11 @@ def _use_torch_kda(names: tuple[str, ...], module: ModuleType) -> None:
         setattr(module, name, getattr(linear_attention, name))
 
 
+def _use_torch_logprobs(module: ModuleType) -> None:
+    # In the interpreter, vLLM's kernel takes 0.1 seconds a token for a real vocabulary.
+    module.compute_token_logprobs = lambda logits, ids: logits.float().log_softmax(-1).gather(1, ids.long())
+
+
 def _use_fp8_references(_module: ModuleType) -> None:
     import_module("vllm_kimi_plugin.dryrun.fp8_kernels").register_fp8_references()
 
@@ -74,4 +79,5 @@ def install_dry_run() -> None:
     after_import("vllm.v1.attention.backends.mla.cpu_mla", _allow_larger_blocks)
     for target, names in _KDA_FUNCTIONS.items():
         after_import(target, partial(_use_torch_kda, names))
+    after_import("vllm.v1.worker.gpu.sample.logprob", _use_torch_logprobs)
     after_import("vllm.model_executor.model_loader", _use_fp8_references)
