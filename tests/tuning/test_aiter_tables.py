@@ -176,12 +176,21 @@ def test_a_spreadsheets_file_reads_the_same(cli, tmp_path):
     assert imported_path(BLOCK_SCALE).read_text() == expected
 
 
+@pytest.mark.parametrize(("delimiter", "decimal_mark"), [(";", ","), (";", "."), ("\t", ".")])
+def test_other_delimiters_read_the_same(cli, tmp_path, delimiter, decimal_mark):
+    text, path = f"{HEADER}\n{line(1, us=6.25)}\n", tmp_path / "saved.csv"
+    path.write_text(text.replace(",ck,", ",CK,").replace(",", delimiter).replace(".", decimal_mark))
+    cli("tables", "import", path)
+    assert imported_path(BLOCK_SCALE).read_text() == text
+
+
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
         (line("many"), "M must be"),
         (line(2, us=0), "us must be"),
         (line(2, name="x"), "kernelName"),
+        (line(2).replace("_256x", " 256x"), "kernelName"),
         (line(1, us=9), "line 2 has"),
         (line(2) + ",7", "14 cells"),
     ],

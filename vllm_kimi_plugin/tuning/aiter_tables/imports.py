@@ -29,11 +29,11 @@ def imported_path(kind: Kind) -> Path:
 def _check(row: Row, kind: Kind) -> None:
     for column in ("kernelId", "splitK"):
         whole_number(row, column, least=0)
-    name = row.get("kernelName", "")
-    if row.get("libtype") not in _LIBRARIES[kind]:
-        raise ValueError(f"libtype must be one of {', '.join(_LIBRARIES[kind])}, and is {row.get('libtype', '')!r}")
+    name, row["libtype"] = row.get("kernelName", ""), row.get("libtype", "").lower()
+    if row["libtype"] not in _LIBRARIES[kind]:
+        raise ValueError(f"libtype must be one of {', '.join(_LIBRARIES[kind])}, and is {row['libtype']!r}")
     prefix = "a8w8_blockscale_bpreshuffle_1x" if kind == PRESHUFFLED else "a8w8_blockscale_1x"
-    if not name or (row["libtype"] == "ck" and not name.startswith(prefix)):
+    if len(name.split()) != 1 or (row["libtype"] == "ck" and not name.startswith(prefix)):
         raise ValueError(f"kernelName {name!r} is no kernel of the {kind.name} table")
     try:
         is_measured = 0 < float(row.get("us", "")) < math.inf

@@ -23,6 +23,7 @@ COLUMNS = (
     "bw",
     "errRatio",
 )
+_FRACTIONS = ("us", "tflops", "bw", "errRatio")
 POWERS_OF_TWO = tuple(2**power for power in range(15))
 _ARCH_BY_UNITS = {80: "gfx942", 304: "gfx942", 256: "gfx950"}
 
@@ -78,21 +79,24 @@ def read_rows(path: Path) -> Iterator[tuple[int, Key, Row]]:
     """Each with its line number."""
     names = {column.lower(): column for column in COLUMNS}
     try:
-        lines = csv.reader(io.StringIO(path.read_text(encoding="utf-8-sig")), skipinitialspace=True)
+        text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise PluginError(f"cannot read {path} as UTF-8 text: {error}") from error
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         filled = filter(any, (list(map(str.strip, line)) for line in lines))
         header = [names.get(name.lower(), name) for name in next(filled, [])]
         if missing := [column for column in ("cu_num", "M", "N", "K") if header.count(column) != 1]:
-            raise ValueError(
-                f"the header must have each of these once, with commas between columns: {', '.join(missing)}"
-            )
+            raise ValueError(f"the first row must be a header with each of these once: {', '.join(missing)}")
         for cells in filled:
             if any(cells[len(header) :]):
                 raise ValueError(f"the row has {len(cells)} cells and the header {len(header)}")
             row = dict(zip(header, cells, strict=False))
             row.pop("", None)
+            if delimiter == ";":
+                # Spreadsheets write semicolons where the comma is the decimal mark.
+                row |= {column: row[column].replace(",", ".") for column in _FRACTIONS if column in row}
             yield lines.line_num, _key(row), row
     except (ValueError, csv.Error) as error:
         raise PluginError(f"{path}:{max(1, lines.line_num)}: {error}") from error
