@@ -78,7 +78,11 @@ def nvfp4_results(builder):
         w13 = QuantizedWeight(NVFP4, layer.w13_weight, layer.w13_weight_scale, config.g1_alphas.expand(1, 32))
         w2 = QuantizedWeight(NVFP4, layer.w2_weight, layer.w2_weight_scale, config.g2_alphas.expand(1, 16) / 16)
         route = torch.ones(1, 1)
-        results.append(Reference().moe(torch.eye(1, 16, dtype=torch.float32), w13, w2, route, route - 1, None, activation)[0, 0].item())
+        results.append(
+            Reference()
+            .moe(torch.eye(1, 16, dtype=torch.float32), w13, w2, route, route - 1, None, activation)[0, 0]
+            .item()
+        )
     return results
 
 

@@ -1,6 +1,7 @@
 """Parse the command line and report errors in one line."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -39,7 +40,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     try:
-        return int(_COMMANDS[arguments.command].run(arguments))
+        status = int(_COMMANDS[arguments.command].run(arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would try the pipe once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except PluginError as error:
         print(f"vllm-kimi: {error}", file=sys.stderr)
         return 1
