@@ -53,7 +53,7 @@ def _use_torch_kda(names: tuple[str, ...], module: ModuleType) -> None:
         setattr(module, name, getattr(linear_attention, name))
 
 
-def _use_torch_logprobs(module: ModuleType) -> None:
+def _use_torch_logprobs(module: Any) -> None:
     # In the interpreter, vLLM's kernel takes 0.1 seconds a token for a real vocabulary.
     module.compute_token_logprobs = lambda logits, ids: logits.float().log_softmax(-1).gather(1, ids.long())
 

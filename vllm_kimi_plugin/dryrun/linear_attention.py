@@ -39,7 +39,7 @@ def _deliver(sequences: list[Tensor], out: Tensor | None) -> Tensor:
 
 def chunk_kda_with_fused_gate(*, initial_state: Tensor, cu_seqlens: Tensor, **named: Any) -> tuple[Tensor, Tensor]:
     inputs = [named[name][0] for name in ("q", "k", "v", "raw_g", "raw_beta")]
-    constants = named["A_log"], named["g_bias"], named["lower_bound"]
+    constants = [named[name] for name in ("A_log", "g_bias", "lower_bound")]
     sequences = [
         _scan(state, *(tensor[start:end] for tensor in inputs), *constants)
         for state, (start, end) in zip(initial_state, pairwise(cu_seqlens.tolist()), strict=True)
@@ -52,7 +52,7 @@ def fused_recurrent_kda_packed_decode(
 ) -> tuple[Tensor, None]:
     gate = named["raw_g"][0]
     inputs = [*(part.view_as(gate) for part in named["mixed_qkv"].chunk(3, -1)), gate, named["raw_beta"][0]]
-    constants = named["A_log"], named["dt_bias"], named["lower_bound"]
+    constants = [named[name] for name in ("A_log", "dt_bias", "lower_bound")]
     sequences = [
         _scan(initial_state[slot], *(tensor[token, None] for tensor in inputs), *constants)
         for token, slot in enumerate(state_indices.tolist())

@@ -10,7 +10,6 @@ from vllm_kimi_plugin.tuning.aiter_tables.table import (
     BLOCK_SCALE,
     PRESHUFFLED,
     Kind,
-    Row,
     Table,
     read_rows,
     read_tables,
@@ -26,7 +25,7 @@ def imported_path(kind: Kind) -> Path:
     return data_folder() / "aiter" / f"v{FORMAT_VERSION}" / f"{kind.stem}.csv"
 
 
-def _check(row: Row, kind: Kind) -> None:
+def _check(row: dict[str, str], kind: Kind) -> None:
     for column in ("kernelId", "splitK"):
         whole_number(row, column, least=0)
     name, row["libtype"] = row.get("kernelName", ""), row.get("libtype", "").lower()

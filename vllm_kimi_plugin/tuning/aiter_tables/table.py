@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,8 @@ COLUMNS = (
     "bw",
     "errRatio",
 )
+_PLACES = {column: place for place, column in enumerate(COLUMNS)}
+_TUNERS_LINE = re.compile(r"^((gfx\w+),(\d+),(\d+),(\d+),(\d+)(?:,[!#-+\--~]*){8})$", re.MULTILINE)
 _FRACTIONS = ("us", "tflops", "bw", "errRatio")
 POWERS_OF_TWO = tuple(2**power for power in range(15))
 _ARCH_BY_UNITS = {80: "gfx942", 304: "gfx942", 256: "gfx950"}
@@ -49,11 +52,29 @@ class Key(NamedTuple):
     k: int
 
 
-Row = dict[str, str]
+Row = Mapping[str, str]
 Table = dict[Key, Row]
 
 
-def whole_number(row: Row, column: str, least: int = 1) -> int:
+class _Line(Row):
+    """A row just as AITER's tuner writes it, left as text. Every start copies 40,000 and looks into few."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __getitem__(self, column: str) -> str:
+        return self.text.split(",")[_PLACES[column]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(COLUMNS)
+
+    def __len__(self) -> int:
+        return len(COLUMNS)
+
+
+def whole_number(row: dict[str, str], column: str, least: int = 1) -> int:
     """Also writes it back without the ".0" that a spreadsheet may add."""
     text = row.get(column, "").removesuffix(".0")
     if not text.isdecimal() or (number := int(text)) < least:
@@ -62,26 +83,24 @@ def whole_number(row: Row, column: str, least: int = 1) -> int:
     return number
 
 
-def _key(row: Row) -> Key:
-    sizes = row.get("cu_num", ""), row.get("M", ""), row.get("N", ""), row.get("K", "")
-    # The first way is for speed: AITER has 40,000 rows, which every start reads.
-    if all(map(str.isdecimal, sizes)) and "0" not in sizes:
-        units, m, n, k = map(int, sizes)
-    else:
-        units, m, n, k = (whole_number(row, column) for column in ("cu_num", "M", "N", "K"))
+def _key(row: dict[str, str]) -> Key:
+    units, m, n, k = (whole_number(row, column) for column in ("cu_num", "M", "N", "K"))
     row["gfx"] = (row.get("gfx") or _ARCH_BY_UNITS.get(units, "")).lower()
     if not row["gfx"].startswith("gfx"):
         raise ValueError(f"gfx must name an architecture such as gfx942, and is {row['gfx']!r}")
     return Key(row["gfx"], units, m, n, k)
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, Key, Row]]:
-    """Each with its line number."""
-    names = {column.lower(): column for column in COLUMNS}
+def _read_text(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise PluginError(f"cannot read {path} as UTF-8 text: {error}") from error
+
+
+def read_rows(path: Path) -> Iterator[tuple[int, Key, dict[str, str]]]:
+    """Each with its line number."""
+    names, text = {column.lower(): column for column in COLUMNS}, _read_text(path)
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
@@ -102,11 +121,19 @@ def read_rows(path: Path) -> Iterator[tuple[int, Key, Row]]:
         raise PluginError(f"{path}:{max(1, lines.line_num)}: {error}") from error
 
 
+def _keyed_rows(path: Path) -> Iterator[tuple[Key, Row]]:
+    header, _, body = _read_text(path).strip().partition("\n")
+    lines = _TUNERS_LINE.findall(body)
+    if header != ",".join(COLUMNS) or len(lines) != body.count("\n") + 1:
+        return ((key, row) for _, key, row in read_rows(path))
+    return ((Key(gfx, int(units), int(m), int(n), int(k)), _Line(text)) for text, gfx, units, m, n, k in lines)
+
+
 def read_tables(paths: Iterable[Path]) -> Table:
     """Where keys repeat, the first row wins."""
     table: Table = {}
     for path in paths:
-        for _, key, row in read_rows(path):
+        for key, row in _keyed_rows(path):
             table.setdefault(key, row)
     return table
 
@@ -114,15 +141,16 @@ def read_tables(paths: Iterable[Path]) -> Table:
 def to_csv(rows: Iterable[Mapping[str, object]], columns: Iterable[str] = COLUMNS) -> str:
     """Columns that AITER may add later are kept."""
     rows, text = list(rows), io.StringIO()
-    header = list(dict.fromkeys([*columns, *(name for names in dict.fromkeys(map(tuple, rows)) for name in names)]))
-    writer = csv.writer(text, lineterminator="\n")
-    for cells in (header, *([row.get(name, "") for name in header] for row in rows)):
-        # The writer takes four times as long, and only a cell that needs quotes needs it.
-        line = ",".join(map(str, cells))
-        if line.count(",") >= len(header) or '"' in line or "\n" in line:
-            writer.writerow(cells)
+    header = tuple(dict.fromkeys([*columns, *(name for row in rows if type(row) is not _Line for name in row)]))
+    writer = csv.DictWriter(text, header, lineterminator="\n")
+    writer.writeheader()
+    ending = "," * (len(header) - len(COLUMNS)) + "\n"
+    takes_lines = header[: len(COLUMNS)] == COLUMNS
+    for row in rows:
+        if takes_lines and type(row) is _Line:
+            text.write(row.text + ending)
         else:
-            text.write(line + "\n")
+            writer.writerow(dict(row))
     return text.getvalue()
 
 
