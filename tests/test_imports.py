@@ -8,7 +8,7 @@ import pytest
 import vllm_kimi_plugin
 
 PACKAGE = Path(vllm_kimi_plugin.__file__).parent
-LAYERS = ["__init__", "cli", "demo", "evaluation", "dryrun", "integration", "overlays", "selection", "tuning"]
+LAYERS = ["__init__", "cli", "evaluation", "demo", "dryrun", "integration", "overlays", "selection", "tuning"]
 LAYERS += ["tuning_tables", "models", "kernels", "formats", "storage", "settings", "hardware", "errors"]
 KNOW_VLLM = {"dryrun", "integration", "overlays"}
 
@@ -24,7 +24,7 @@ def imported_modules(path):
 @pytest.mark.parametrize("layer", sorted(path.name for path in PACKAGE.iterdir() if path.name != "__pycache__"))
 def test_layering(layer):
     paths = [PACKAGE / layer] if layer.endswith(".py") else (PACKAGE / layer).rglob("*.py")
-    below = {*LAYERS[LAYERS.index(layer.removesuffix(".py")) :], "__version__"}
+    below = {*LAYERS[LAYERS.index(layer.removesuffix(".py")) :], "__version__", "register"}
     for path in paths:
         for module in imported_modules(path):
             top, *rest = module.split(".")

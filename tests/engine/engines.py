@@ -18,8 +18,10 @@ def settings_for(gpu="mi300x", backend="", kernels="", **variables):
     return {"VLLM_KIMI_DRY_RUN": gpu, "VLLM_KIMI_BACKEND": backend, "VLLM_KIMI_DRY_RUN_KERNELS": kernels, **variables}
 
 
-def served(folder, *arguments, **settings):
-    return serve(folder, ["--dtype=float32", "--max-model-len=128", *arguments], settings_for(**settings))
+def served(folder, *arguments, start_method="fork", **settings):
+    """A forked worker need not import vLLM again."""
+    variables = settings_for(**settings, VLLM_WORKER_MULTIPROC_METHOD=start_method)
+    return serve(folder, ["--dtype=float32", "--max-model-len=128", *arguments], variables)
 
 
 def backends(choices):

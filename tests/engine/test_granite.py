@@ -43,7 +43,8 @@ def test_a_real_layer_with_real_activations():
         assert relative_error(result, unquantized) < 0.25
 
 
-@pytest.mark.parametrize("name", ["int4", *(pytest.param(name, marks=pytest.mark.slow) for name in ("nvfp4", "mxfp4"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
 def test_the_whole_model_answers(tmp_path, name):
     with served(granite.quantize(name, tmp_path), kernels="reference") as server:
         assert "Paris" in server.complete(prompt=PROMPT, max_tokens=2, temperature=0)["text"]

@@ -10,17 +10,18 @@ from vllm_kimi_plugin.demo.compare import ask
 
 
 @pytest.mark.parametrize(
-    ("number_format", "gpu", "arguments", "workers"),
+    ("number_format", "gpu", "arguments", "workers", "start_method"),
     [
-        ("mxfp4", "mi355x", [], 1),
-        ("nvfp4", "h100", ["--tensor-parallel-size=2"], 2),
-        ("int4", "mi300x", ["--tensor-parallel-size=2", "--enable-expert-parallel"], 2),
+        ("mxfp4", "mi355x", [], 1, "fork"),
+        ("nvfp4", "h100", ["--tensor-parallel-size=2"], 2, "spawn"),
+        ("int4", "mi300x", ["--tensor-parallel-size=2", "--enable-expert-parallel"], 2, "fork"),
     ],
     ids=["mxfp4", "nvfp4-tp2", "int4-ep2"],
 )
-def test_w4a16_equals_transformers_on_every_worker(tiny, number_format, gpu, arguments, workers):
+def test_w4a16_equals_transformers_on_every_worker(tiny, number_format, gpu, arguments, workers, start_method):
     checkpoint = tiny(number_format)
-    with served(checkpoint.folder, *arguments, "--fail-on-environ-validation", gpu=gpu, backend=" W4A16 ") as server:
+    settings = {"gpu": gpu, "backend": " W4A16 ", "start_method": start_method}
+    with served(checkpoint.folder, *arguments, "--fail-on-environ-validation", **settings) as server:
         for prompt in ("a", "ab", PROMPT):
             assert ask(server, prompt, new_tokens=2).gaps(checkpoint.model).max() < EXACT
         log, choices = server.log(), server.choices()

@@ -1,5 +1,6 @@
 """Make vLLM's engine run on a CPU from a GPU wheel."""
 
+import os
 from functools import cache, partial, wraps
 from importlib import import_module
 from types import ModuleType
@@ -18,6 +19,7 @@ from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.settings import DRY_RUN
 
 _KV_CACHE_BYTES = 2**28
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _KDA_FUNCTIONS = {
     "vllm.models.kimi_k3.nvidia.ops.third_party.kda": (
         "chunk_kda_with_fused_gate",
@@ -41,6 +43,24 @@ def _default_engine_arguments(module: ModuleType) -> None:
         return create_engine_config(arguments, *args, **kwargs)
 
     module.EngineArgs.create_engine_config = with_defaults
+
+
+def _keep_process_layout(module: Any) -> None:
+    """vLLM's CPU platform forces spawned workers, even for one rank. On a GPU it does not, and each costs an import."""
+    update = module.CpuPlatform.check_and_update_config
+
+    def update_but_for_processes(config: Any) -> None:
+        executor, start_method = config.parallel_config.distributed_executor_backend, os.environ.get(_START_METHOD)
+        update(config)
+        config.parallel_config.distributed_executor_backend = executor
+        os.environ[_START_METHOD] = start_method or "spawn"
+
+    module.CpuPlatform.check_and_update_config = staticmethod(update_but_for_processes)
+
+
+def _inspect_models_in_process(module: Any) -> None:
+    # vLLM starts a process for it so as not to initialize a GPU.
+    module._run_in_subprocess = lambda inspect: inspect()
 
 
 def _allow_larger_blocks(module: ModuleType) -> None:
@@ -74,6 +94,8 @@ def install_dry_run() -> None:
     # With AMX, vLLM would take other paths and need other ops.
     torch.cpu._is_amx_tile_supported = lambda: False
     after_import("vllm.engine.arg_utils", _default_engine_arguments)
+    after_import("vllm.platforms.cpu", _keep_process_layout)
+    after_import("vllm.model_executor.models.registry", _inspect_models_in_process)
     after_import("vllm.v1.sample.ops.topk_topp_sampler", lambda module: setattr(module, "HAS_TRITON", False))
     Device.current = DryRunDevice()
     after_import("vllm.v1.attention.backends.mla.cpu_mla", _allow_larger_blocks)
