@@ -10,7 +10,9 @@ from safetensors.torch import load_file, save_file
 from tests.formats import packed
 from vllm_kimi_plugin.demo.checkpoint import MLP_WEIGHTS, TinyCheckpoint, random_tensors, reference_model
 
-VISION = {"vt_hidden_size": 64, "vt_intermediate_size": 128, "vt_num_attention_heads": 2, "vt_num_hidden_layers": 1}
+TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+# K3's config class reads these with the prefix, and K2.5's without.
+VISION = {prefix + name: size for prefix in ("vt_", "") for name, size in TOWER.items()}
 PREPROCESSOR = {
     "merge_kernel_size": 2, "temporal_merge_kernel_size": 4, "patch_size": 14, "fixed_output_tokens": None,
     "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "in_patch_limit": 64, "patch_limit_on_one_side": 8,

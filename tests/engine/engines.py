@@ -1,6 +1,7 @@
 """The real engine in the dry run: in this process, or behind `vllm serve`."""
 
 import contextlib
+import gc
 import os
 from dataclasses import dataclass
 from unittest import mock
@@ -59,6 +60,8 @@ def engine(folder, options=None, **settings):
     with mock.patch.dict(os.environ), pytest.MonkeyPatch.context() as patch:
         for name, value in settings_for(**settings, VLLM_ENABLE_V1_MULTIPROCESSING="0").items():
             patch.setenv(name, value)
+        # vLLM collects nine times in an engine's life, to measure GPU memory. Each takes a second.
+        patch.setattr(gc, "collect", lambda *_generation: 0)
         from vllm import LLM, envs
         from vllm.distributed import cleanup_dist_env_and_memory
 
