@@ -21,7 +21,7 @@ each_model = pytest.mark.parametrize("model", MOE_WORKLOADS)
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize(
-    "shapes", [[], pytest.param(["--every-shape"], marks=pytest.mark.slow)], ids=["first-shape", "every-shape"]
+    "shapes", [[], pytest.param(["--every-shape"], marks=pytest.mark.slow)], ids=["shortest-k", "every-shape"]
 )
 def test_machine_code(arch, shapes):
     command = [

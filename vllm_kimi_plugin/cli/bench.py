@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     static.add_argument("--arch", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
     static.add_argument("--backend", nargs="+", choices=("w4a8", "w4a16"), default=["w4a8"], help="default: w4a8")
     static.add_argument(
-        "--every-shape", action="store_true", help="each config at every shape that uses it, not just the first"
+        "--every-shape", action="store_true", help="each config at every shape that uses it, not just the shortest K"
     )
     static.add_argument(
         "--jobs", type=positive, default=min(16, len(os.sched_getaffinity(0))), help="compilers at once"

@@ -40,9 +40,6 @@ def activate(
     if LIMIT is not None:
         gate = tl.minimum(gate, LIMIT)
         up = tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
-    if LINEAR_BETA is not None:
-        up = _soft_clamp(up, LINEAR_BETA)
-    bounded = gate
-    if BETA is not None:
-        bounded = _soft_clamp(gate, BETA)
-    return bounded * tl.sigmoid(gate) * up
+    # The gate is finished first, or SiTU spills under Hopper's register cap.
+    gate = tl.sigmoid(gate) * (gate if BETA is None else _soft_clamp(gate, BETA))
+    return gate * (up if LINEAR_BETA is None else _soft_clamp(up, LINEAR_BETA))

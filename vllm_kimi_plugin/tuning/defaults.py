@@ -27,6 +27,7 @@ _AMD_TILES = {
 
 _SHORT_K_STEPS = 4
 _FEWEST_STEPS_PER_SPLIT = 4
+_FEWEST_STEPS_PER_TALL_SPLIT = 12
 _DECODE_TOKENS = 256
 _REPEATABLE_TOKENS = 512
 
@@ -106,7 +107,17 @@ def moe_config(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: MoEShape, to
 
 def linear_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: LinearShape, tokens: int) -> Tile:
     tile = _base_tile(gpu, layout, dtype, tokens, shape.padded[0])
-    return _fill_gpu(tile, gpu, -(-tokens // tile.block_m), shape) if tokens <= _DECODE_TOKENS else tile
+    if tokens > _DECODE_TOKENS:
+        return tile
+    tile = _fill_gpu(tile, gpu, -(-tokens // tile.block_m), shape)
+    if (
+        tile.block_m > 64
+        and tile.split_k > 1
+        and shape.padded[1] // STEP // tile.split_k < _FEWEST_STEPS_PER_TALL_SPLIT
+    ):
+        # Storing the parts would outweigh the product. Shorter tiles make more programs too.
+        return _fill_gpu(_base_tile(gpu, layout, dtype, 64, shape.padded[0]), gpu, -(-tokens // 64), shape)
+    return tile
 
 
 def default_schedule(

@@ -12,6 +12,7 @@ from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.launch import Launch
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.offline import compile_launch, linear_launches, moe_launches
+from vllm_kimi_plugin.kernels.shapes import LinearShape
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.disassembly import Disassembly, disassemble
 from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS, WORKLOADS
@@ -31,6 +32,12 @@ class Gemm(NamedTuple):
     @property
     def tile(self) -> Tile:
         return self.config if isinstance(self.config, Tile) else getattr(self.config, self.kernel)
+
+    @property
+    def columns_per_program(self) -> int:
+        shape = WORKLOADS[self.workload]
+        matrix: LinearShape = shape if isinstance(shape, LinearShape) else getattr(shape, self.kernel)
+        return matrix.inputs // self.tile.split_k
 
     @property
     def fused_sum(self) -> bool:
@@ -81,10 +88,10 @@ def _all_gemms(layout: Layout) -> Iterator[Gemm]:
 
 
 def shipped_gemms(layouts: Iterable[Layout], every_shape: bool = False) -> list[Gemm]:
-    """Each tile at the first shape that uses it; with `every_shape`, at every shape and split."""
+    """Each tile where its K is shortest, so that overhead counts most; with `every_shape`, at every shape and split."""
     distinct: dict[object, Gemm] = {}
     for layout in layouts:
-        for gemm in _all_gemms(layout):
+        for gemm in sorted(_all_gemms(layout), key=lambda gemm: gemm.columns_per_program):
             variant = (gemm.workload, gemm.tile) if every_shape else gemm.tile._replace(split_k=gemm.tile.split_k > 1)
             distinct.setdefault((gemm.layout, gemm.kernel, gemm.fused_sum, variant), gemm)
     return list(distinct.values())
