@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-DATA = Path(os.environ.get("VLLM_KIMI_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
+DATA = Path(os.environ.get("KIMI_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 CONFIGS = DATA / "configs"
 
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="set VLLM_KIMI_TEST_DATA; see docs/architecture.md")
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="set KIMI_TEST_DATA; see docs/architecture.md")
