@@ -25,7 +25,7 @@ class MismatchError(RuntimeError):
 def tolerance(layout: Layout, dtype: torch.dtype, is_moe: bool) -> float:
     """The relative error that another order of summing can explain. Faults give 10% and more."""
     if layout.is_fp8:
-        # Hopper's sums are 0.2% off, which tips one in 40 of an expert's hidden values to the next FP8 number.
+        # Allows for Hopper's sums being 0.2% off (not measured), which tips some hidden values to the next FP8 number.
         return 0.04 if is_moe else 0.015
     return 1e-4 if dtype == torch.float32 else 0.01
 
