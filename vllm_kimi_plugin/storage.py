@@ -1,4 +1,4 @@
-"""Files that other processes may be reading or writing at the same time."""
+"""Read and write text files, which other processes may be using at the same time."""
 
 import fcntl
 import os
@@ -8,6 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_kimi_plugin.errors import PluginError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise PluginError(f"cannot read {path} as UTF-8 text: {error}") from error
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -12,6 +12,7 @@ from vllm_kimi_plugin.cli.output import print_json, print_table, progress
 from vllm_kimi_plugin.cli.planning import positive
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import detect_gpu
+from vllm_kimi_plugin.storage import read_text
 
 _BASELINE = "w4a16"
 _LONGEST_WINDOW = 1024
@@ -32,16 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-remote-code", action="store_true")
 
 
-def _read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise PluginError(f"cannot read {path} as UTF-8 text: {error}") from error
-    if not text.strip():
-        raise PluginError(f"{path} is empty")
-    return text
-
-
 def _cells(row: dict[str, Any]) -> list[str]:
     return [
         row["backend"],
@@ -53,7 +44,9 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    text = _read_text(arguments.text)
+    text = read_text(arguments.text)
+    if not text.strip():
+        raise PluginError(f"{arguments.text} is empty")
     if not 3 <= arguments.window <= _LONGEST_WINDOW:
         raise PluginError(f"--window must be from 3 to {_LONGEST_WINDOW}")
     from vllm_kimi_plugin.evaluation.metrics import compare

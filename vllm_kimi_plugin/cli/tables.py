@@ -17,12 +17,11 @@ from vllm_kimi_plugin.settings import data_folder, read_settings
 from vllm_kimi_plugin.storage import write_atomically
 from vllm_kimi_plugin.tuning.aiter_tables.imports import import_table, imported_path
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
-from vllm_kimi_plugin.tuning.aiter_tables.merge import merge
+from vllm_kimi_plugin.tuning.aiter_tables.merge import STATES, merge
 from vllm_kimi_plugin.tuning.aiter_tables.shapes import COVERED_MODELS, TENSOR_SIZES, fp8_shapes
-from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, POWERS_OF_TWO, PRESHUFFLED, Key, look_up, to_csv
+from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, POWERS_OF_TWO, PRESHUFFLED, Key, to_csv
 
 _TUNER = "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_tune.py"
-_STATES = ("measured", "predicted", "fallback", "missing")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,13 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _aiter(folder: Path | None) -> Aiter:
-    packages = [one for one in (folder, folder / "aiter") if (one / "configs").is_dir()] if folder else []
-    aiter = Aiter(packages[0]) if packages else None if folder else Aiter.find()
-    if aiter is None:
-        raise PluginError(
-            f"{folder} has no configs folder of AITER's" if folder else "AITER is not installed; give --aiter"
-        )
-    return aiter
+    if folder is None:
+        if installed := Aiter.find():
+            return installed
+        raise PluginError("AITER is not installed; give --aiter")
+    for package in (folder, folder / "aiter"):
+        if (package / "configs").is_dir():
+            return Aiter(package)
+    raise PluginError(f"{folder} has no configs folder of AITER's")
 
 
 def _coverage(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -70,16 +70,9 @@ def _coverage(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             kind, aiter, gpu.arch.name, read_settings().aiter_tables if model.name in COVERED_MODELS else "measured"
         )
         for n, k in fp8_shapes(model, kind, arguments.tensor_parallel_size):
-            states: dict[str, list[int]] = {state: [] for state in _STATES}
+            states: dict[str, list[int]] = {state: [] for state in STATES}
             for m in POWERS_OF_TWO:
-                key = Key(gpu.arch.name, gpu.units, m, n, k)
-                holds = (
-                    look_up(merged.measured, key),
-                    look_up(merged.predicted, key),
-                    m >= (merged.fallback_from or m + 1),
-                    True,
-                )
-                states[next(state for state, found in zip(_STATES, holds, strict=True) if found)].append(m)
+                states[merged.state(Key(gpu.arch.name, gpu.units, m, n, k))].append(m)
             yield {"table": kind.name, "N": n, "K": k, **states}
 
 

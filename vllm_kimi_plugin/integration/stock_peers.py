@@ -125,7 +125,13 @@ def stock_peers(problem: Problem, all_kernels: bool) -> list[Contender]:
     aiter = device.has_aiter() and envs.VLLM_ROCM_USE_AITER
     # Whether the whole model's expanded weights fit is for the selector to say, later.
     deployment = Deployment(
-        device.gpu(), Settings(), device.has_aiter(), aiter, aiter, device.has_deep_gemm(), expanded_bytes=0
+        device.gpu(),
+        Settings(),
+        aiter_installed=device.has_aiter(),
+        aiter_moe=aiter,
+        aiter_linear=aiter,
+        deep_gemm=device.has_deep_gemm(),
+        expanded_bytes=0,
     )
     candidates = {one.name: one for one in contenders(layer, deployment) if one.accepted and one.backend != "w4a8"}
     # Asked for a dense kernel that the format lacks, vLLM would run its default without a word.

@@ -11,7 +11,7 @@ from vllm_kimi_plugin.models.parts import Experts, Parallelism
 from vllm_kimi_plugin.selection.attention import AITER, AttentionChoice, AttentionRequest, select_attention
 from vllm_kimi_plugin.selection.backend import Selection, select_backend
 from vllm_kimi_plugin.selection.layouts import layout_obstacle, legal_layouts
-from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, Sizer, expanded
+from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, Sizer, as_stored, expanded
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.selection.stock import stock_kernel
 
@@ -118,6 +118,6 @@ class Planner:
 
     def smallest(self, counts: range | tuple[int, ...] = range(1, MOST_GPUS + 1)) -> Fit | None:
         # Fewer GPUs could not even hold the weights as they are stored.
-        least = self.sizer.fullest(Parallelism(), lambda _scheme, _shape: "stock") / self.deployment.memory_bytes
+        least = self.sizer.fullest(Parallelism(), as_stored) / self.deployment.memory_bytes
         layouts = (layout for gpus in counts if gpus >= least for layout in legal_layouts(self.sizer.model, gpus))
         return next((fit for fit in map(self.fit, layouts) if fit.fits), None)

@@ -28,9 +28,14 @@ from vllm_kimi_plugin.tuning.aiter_tables.table import (
 
 SHIPPED = Path(str(resources.files("vllm_kimi_plugin.tuning_tables"))) / "aiter"
 SAME_UNITS, OTHER_UNITS = "predicted", "predicted_from_other_cu_count"
+STATES = ("measured", "predicted", "fallback", "missing")
 _FOLDERS = {"predicted": (SAME_UNITS,), "all": (SAME_UNITS, OTHER_UNITS)}
 
 logger = logging.getLogger("vllm.kimi_plugin")
+
+
+def _falls_back(key: Key, fallback_from: int | None) -> bool:
+    return fallback_from is not None and key.m >= fallback_from
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,14 @@ class Merged:
     """The user's rows and AITER's."""
     predicted: Table
     fallback_from: int | None
+
+    def state(self, key: Key) -> str:
+        """One of STATES."""
+        if look_up(self.measured, key):
+            return "measured"
+        if look_up(self.predicted, key):
+            return "predicted"
+        return "fallback" if _falls_back(key, self.fallback_from) else "missing"
 
     def install(self) -> Path:
         """Write it under a name of its content, so that two servers never disagree about a file, and tell AITER."""
@@ -64,7 +77,7 @@ def _shadows(key: Key, measured: Table) -> bool:
 
 def _place(rows: Table, measured: Table, fallback_from: int | None) -> Table:
     def is_free(key: Key) -> bool:
-        return not _shadows(key, measured) and not (fallback_from and key.m >= fallback_from)
+        return not _shadows(key, measured) and not _falls_back(key, fallback_from)
 
     placed = {key: row for key, row in rows.items() if is_free(key)}
     # A row that had to go still serves the smaller sizes that nothing else reaches.

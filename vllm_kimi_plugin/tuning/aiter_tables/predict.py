@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model
 from vllm_kimi_plugin.tuning.aiter_tables import shapes
@@ -22,7 +23,7 @@ from vllm_kimi_plugin.tuning.aiter_tables.table import (
     to_csv,
 )
 
-_GPUS = (("gfx942", 304), ("gfx950", 256))
+_GPUS = (NAMED_GPUS["mi300x"], NAMED_GPUS["mi355x"])
 _NEIGHBOURS = 15
 
 
@@ -68,13 +69,12 @@ def generate(aiter: Aiter) -> Iterator[tuple[str, str]]:
     """The files of `tuning_tables/aiter`, by relative path."""
     models = [describe_model(config) for config in CATALOG.values()]
     for kind in KINDS:
-        table, wanted = (
-            aiter.table(kind),
-            sorted({shape for model in models for shape in shapes.fp8_shapes(model, kind)}),
-        )
+        table = aiter.table(kind)
+        wanted = sorted({shape for model in models for shape in shapes.fp8_shapes(model, kind)})
         yield f"inputs/{kind.stem.replace('_tuned', '_untuned')}.csv", to_csv(shapes.gemm_inputs(wanted), ())
         rows: dict[str, list[Row]] = defaultdict(list)
-        for gfx, units in _GPUS:
+        for gpu in _GPUS:
+            gfx, units = gpu.arch.name, gpu.units
             predictor = Predictor(kind, table, gfx, units)
             for n, k in wanted:
                 if all(look_up(table, Key(gfx, units, m, n, k)) for m in DISTINCT_SIZES):
@@ -85,5 +85,5 @@ def generate(aiter: Aiter) -> Iterator[tuple[str, str]]:
                 )
         yield from ((f"{folder}/{kind.stem}.csv", to_csv(found)) for folder, found in rows.items())
     yield "inputs/bf16_untuned_gemm.csv", to_csv(shapes.bf16_inputs(one for one in models if "Kimi" in one.name), ())
-    for gfx, _ in _GPUS:
-        yield f"inputs/{gfx}_untuned_fmoe.csv", to_csv(shapes.moe_inputs(models, fnuz=gfx == "gfx942"), ())
+    for gpu in _GPUS:
+        yield f"inputs/{gpu.arch.name}_untuned_fmoe.csv", to_csv(shapes.moe_inputs(models, gpu.arch.fnuz), ())

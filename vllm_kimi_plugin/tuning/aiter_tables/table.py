@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.storage import read_text
 
 COLUMNS = (
     "gfx",
@@ -91,16 +92,9 @@ def _key(row: dict[str, str]) -> Key:
     return Key(row["gfx"], units, m, n, k)
 
 
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise PluginError(f"cannot read {path} as UTF-8 text: {error}") from error
-
-
 def read_rows(path: Path) -> Iterator[tuple[int, Key, dict[str, str]]]:
     """Each with its line number."""
-    names, text = {column.lower(): column for column in COLUMNS}, _read_text(path)
+    names, text = {column.lower(): column for column in COLUMNS}, read_text(path)
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
@@ -122,7 +116,7 @@ def read_rows(path: Path) -> Iterator[tuple[int, Key, dict[str, str]]]:
 
 
 def _keyed_rows(path: Path) -> Iterator[tuple[Key, Row]]:
-    header, _, body = _read_text(path).strip().partition("\n")
+    header, _, body = read_text(path).strip().partition("\n")
     lines = _TUNERS_LINE.findall(body)
     if header != ",".join(COLUMNS) or len(lines) != body.count("\n") + 1:
         return ((key, row) for _, key, row in read_rows(path))
