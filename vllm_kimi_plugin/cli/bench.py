@@ -2,21 +2,17 @@
 
 import argparse
 import json
-import multiprocessing
-import os
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from vllm_kimi_plugin.cli import bench_static
 from vllm_kimi_plugin.cli.output import print_json, print_table, progress
 from vllm_kimi_plugin.cli.peers import SOURCES, installed_source, open_peers
 from vllm_kimi_plugin.cli.planning import positive
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
-from vllm_kimi_plugin.hardware import ARCHITECTURES
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.settings import data_folder
 from vllm_kimi_plugin.storage import write_atomically
@@ -38,35 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     timed.add_argument("--peers", choices=SOURCES, help="default: the first that is installed")
     timed.add_argument("--output", type=Path, metavar="FILE", help="keep the JSON here, rewritten after each case")
     timed.add_argument("--seconds", type=positive, help="start no case after this long")
-    static = parser.add_argument_group("without a GPU")
-    static.add_argument("--static", action="store_true", help="compile the shipped configs and read their machine code")
-    static.add_argument("--arch", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
-    static.add_argument("--backend", nargs="+", choices=("w4a8", "w4a16"), default=["w4a8"], help="default: w4a8")
-    static.add_argument(
-        "--every-shape", action="store_true", help="each config at every shape that uses it, not just the shortest K"
-    )
-    static.add_argument(
-        "--jobs", type=positive, default=min(16, len(os.sched_getaffinity(0))), help="compilers at once"
-    )
-
-
-def _static(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    os.environ.pop("TRITON_INTERPRET", None)
-    from vllm_kimi_plugin.kernels.layout import Layout
-    from vllm_kimi_plugin.tuning.static import inspect_gemm, shipped_gemms
-
-    layouts = [
-        Layout(FORMATS[name], backend, ARCHITECTURES[arch])
-        for arch in arguments.arch
-        for backend in arguments.backend
-        for name in arguments.format or FORMATS
-    ]
-    gemms = shipped_gemms(layouts, arguments.every_shape)
-    pool = ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"))
-    try:
-        return [asdict(report) for report in progress(pool.map(inspect_gemm, gemms), "Compiling", len(gemms))]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    bench_static.add_arguments(parser)
 
 
 def _timed(arguments: argparse.Namespace) -> list[dict[str, Any]]:
@@ -115,23 +83,11 @@ def _print_timed(rows: list[dict[str, Any]]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    rows = _static(arguments) if arguments.static else _timed(arguments)
+    if arguments.static:
+        return bench_static.run(arguments)
+    rows = _timed(arguments)
     if arguments.json:
         print_json(rows)
-    elif arguments.static:
-        keys = (
-            "arch",
-            "format",
-            "backend",
-            "kernel",
-            "model",
-            "tokens",
-            "mma",
-            "alu_per_weight",
-            "rescale_per_weight",
-            "spills",
-        )
-        print_table(keys, [[row[key] for key in keys] for row in rows])
     else:
         _print_timed(rows)
-    return int(any(row.get("failure") for row in rows))
+    return int(any(row["failure"] for row in rows))
