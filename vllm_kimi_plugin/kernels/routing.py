@@ -13,8 +13,13 @@ from torch import Tensor
 
 from vllm_kimi_plugin.kernels.launch import launch
 
+MAX_EXPERTS = 2**15
+"""On one rank. Routing looks rows up in a table with an entry for each, in shared memory."""
+
 _SLOTS_AT_ONCE = 1024
 _ONE_PROGRAM_SLOTS = 4096
+# int32 entries that fill the smallest shared memory, gfx942's.
+_LARGEST_TABLE = tl.constexpr(2**14)
 
 
 class Routing(NamedTuple):
@@ -29,21 +34,42 @@ class Routing(NamedTuple):
 
 
 @triton.jit
+def _load_indices(pointers: tl.tensor, mask: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """int32, and -1 for any outside [0, end). They are compared first, so that narrowing brings none into range."""
+    indices = tl.load(pointers, mask=mask, other=0)
+    return tl.where(mask & (indices >= 0) & (indices < end), indices.to(tl.int32), -1)
+
+
+@triton.jit
 def _local_experts(
-    ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, slots: tl.tensor, slot_count: tl.tensor, global_experts: tl.tensor
-) -> tl.tensor:
-    ids = tl.load(ids_ptr + slots, mask=slots < slot_count, other=-1).to(tl.int32)
-    ids = tl.where((ids >= 0) & (ids < global_experts), ids, -1)
+    ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, slots: tl.tensor, slot_count: tl.tensor, global_experts: tl.tensor,
+    local_experts: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    ids = _load_indices(ids_ptr + slots, slots < slot_count, global_experts)
     if expert_map_ptr is not None:
-        ids = tl.load(expert_map_ptr + ids, mask=ids >= 0, other=-1).to(tl.int32)
+        ids = _load_indices(expert_map_ptr + ids, ids >= 0, local_experts)
     return ids
 
 
-@triton.jit(do_not_specialize=["ids_ptr", "slot_count", "global_experts", "block_m", "counting", "placing"])
+@triton.jit
+def _look_up(table: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    if table.shape[0] <= _LARGEST_TABLE:
+        return tl.gather(table, experts, 0)
+    else:
+        even, odd = table.reshape(table.shape[0] // 2, 2).split()
+        return tl.where(experts % 2 == 0, tl.gather(even, experts // 2, 0), tl.gather(odd, experts // 2, 0))
+
+
+@triton.jit(
+    do_not_specialize=[
+        "ids_ptr", "expert_map_ptr", "slot_count", "global_experts", "local_experts", "block_m", "counting", "placing"
+    ]
+)  # fmt: skip
 def _route_kernel(
     ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, counts_ptr: tl.tensor, slots_ptr: tl.tensor, blocks_ptr: tl.tensor,
     block_count_ptr: tl.tensor, row_count_ptr: tl.tensor, ranks_ptr: tl.tensor,
-    slot_count: tl.tensor, global_experts: tl.tensor, block_m: tl.tensor, counting: tl.tensor, placing: tl.tensor,
+    slot_count: tl.tensor, global_experts: tl.tensor, local_experts: tl.tensor, block_m: tl.tensor,
+    counting: tl.tensor, placing: tl.tensor,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Counting and placing need a barrier between them: a lone program's, or the end of a launch."""
@@ -54,7 +80,7 @@ def _route_kernel(
     start = tl.program_id(0) * BLOCK
     while start < slot_count * counting:
         slots = start + tl.arange(0, BLOCK)
-        experts = _local_experts(ids_ptr, expert_map_ptr, slots, slot_count, global_experts)
+        experts = _local_experts(ids_ptr, expert_map_ptr, slots, slot_count, global_experts, local_experts)
         ranks = tl.atomic_add(counts_ptr + experts, 1, mask=experts >= 0, sem="relaxed")
         tl.store(ranks_ptr + slots, tl.where(experts >= 0, ranks, -1), mask=slots < slot_count)
         start += tl.num_programs(0) * BLOCK
@@ -73,16 +99,17 @@ def _route_kernel(
     start = tl.program_id(0) * BLOCK
     while start < slot_count:
         slots = start + tl.arange(0, BLOCK)
-        experts = tl.maximum(_local_experts(ids_ptr, expert_map_ptr, slots, slot_count, global_experts), 0)
+        experts = _local_experts(ids_ptr, expert_map_ptr, slots, slot_count, global_experts, local_experts)
+        experts = tl.maximum(experts, 0)
         ranks = tl.load(ranks_ptr + slots, mask=slots < slot_count, other=-1)
-        rows = tl.gather(end_rows - counts, experts, 0) + ranks
+        rows = _look_up(end_rows - counts, experts) + ranks
         tl.store(slots_ptr + rows, slots, mask=ranks >= 0)
 
         opens_block = (ranks >= 0) & (ranks % block_m == 0)
-        block_ptrs = blocks_ptr + 4 * (tl.gather(first_blocks, experts, 0) + ranks // block_m)
+        block_ptrs = blocks_ptr + 4 * (_look_up(first_blocks, experts) + ranks // block_m)
         tl.store(block_ptrs, experts, mask=opens_block)
         tl.store(block_ptrs + 1, rows, mask=opens_block)
-        tl.store(block_ptrs + 2, tl.gather(end_rows, experts, 0), mask=opens_block)
+        tl.store(block_ptrs + 2, _look_up(end_rows, experts), mask=opens_block)
         start += tl.num_programs(0) * BLOCK
 
 
@@ -92,7 +119,11 @@ def load_block(blocks_ptr: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, tl.t
 
 
 def route(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int) -> Routing:
-    """Ids that are negative, or that `expert_map` sends to -1, get no row."""
+    """Ids that name no expert, or that `expert_map` sends to none of the `experts` here, get no row."""
+    if experts > MAX_EXPERTS:
+        raise ValueError(f"{experts} experts on this rank are over the kernels' limit of {MAX_EXPERTS}")
+    topk_ids = topk_ids.contiguous()
+    expert_map = None if expert_map is None else expert_map.contiguous()
     slot_count = topk_ids.numel()
     most_blocks = min(slot_count, experts + slot_count // block_m)
 
@@ -109,8 +140,8 @@ def route(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: in
     global_experts = experts if expert_map is None else len(expert_map)
     for counting, placing in passes:
         launch(
-            _route_kernel, (programs,), topk_ids.contiguous(), expert_map, counts, *routing,
-            slot_count, global_experts, block_m, counting, placing,
+            _route_kernel, (programs,), topk_ids, expert_map, counts, *routing,
+            slot_count, global_experts, experts, block_m, counting, placing,
             EXPERTS=len(counts), BLOCK=_SLOTS_AT_ONCE, num_warps=8,
         )  # fmt: skip
     return routing
