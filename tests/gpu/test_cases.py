@@ -2,3 +2,5 @@
 
 from tests.kernels.test_field_faults import *  # noqa: F403
 from tests.kernels.test_linear import *  # noqa: F403
+from tests.kernels.test_permute import *  # noqa: F403
+from tests.kernels.test_routing import *  # noqa: F403

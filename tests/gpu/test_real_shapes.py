@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from tests.kernels.cases import MoECase, each_backend, each_format, ones, reference_for
+from tests.kernels.cases import TILE, MoECase, each_backend, each_format, reference_for
+from tests.kernels.long_sums import each_long_sum
 from tests.kernels.test_linear import multiply
 from vllm_kimi_plugin.formats import FORMATS, MXFP4, NVFP4
-from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.kernels.config import config_for
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe import MoEKernel
@@ -46,15 +46,12 @@ def test_dense_layers(gpu, device, backend, model):
     assert error < tolerance(layout, DTYPE, is_moe=False)
 
 
-def test_long_sums_keep_their_precision(gpu, device):
-    """Hopper adds FP8 products with fewer bits than float32 has."""
-    layout, generator = Layout(MXFP4, "w4a8", gpu.arch), torch.Generator(device).manual_seed(0)
-    weight = random_weight(MXFP4, (256, 7168), DTYPE, generator)
-    x = torch.randn(16, 7168, device=device, generator=generator)
-    assert relative_error(multiply(x, weight, layout), reference_for(layout).linear(x, weight)) < 0.005
-    # Terms of one sign are the worst case for truncation.
-    weight = ones(MXFP4, (16, 7168), device)
-    assert relative_error(multiply(x.abs(), weight, layout), reference_for(layout).linear(x.abs(), weight)) < 0.03
+@each_long_sum
+def test_long_sums_keep_their_precision(gpu, device, case):
+    layout, (x, weight) = Layout(MXFP4, "w4a8", gpu.arch), case.operands(device)
+    result = multiply(x, weight, layout, TILE._replace(split_k=case.split_k))
+    limit = 0.001 if gpu.arch.is_amd else case.hopper_limit
+    assert relative_error(result, reference_for(layout).linear(x, weight)) < limit
 
 
 @pytest.mark.parametrize("tokens", [4, 1024])

@@ -29,6 +29,11 @@ def reference_for(layout):
     return Reference(layout.is_fp8, layout.arch.fnuz)
 
 
+def fitted(tile, layout, dtype):
+    """float32 weights pass through shared memory, where gfx942 has room for 64 rows of them."""
+    return tile._replace(block_n=min(tile.block_n, 64)) if layout.operand_dtype(dtype) == torch.float32 else tile
+
+
 def ones(number_format, shape, device, row_scales=1.0):
     """Weights whose codes and group scales all stand for 1."""
     *rows, columns = shape
@@ -70,6 +75,8 @@ class MoECase:
     def run(self, config=PLAIN, packed=None):
         out = torch.full_like(self.x, torch.nan)
         routes = self.weights, self.ids, self.expert_map
+        gate_up, down = (fitted(tile, self.layout, out.dtype) for tile in (config.gate_up, config.down))
+        config = config._replace(gate_up=gate_up, down=down)
         moe(out, self.x, *(packed or self.packed()), *routes, self.activation, self.layout, config)
         return out
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 
 from tests.kernels.cases import (
     CLAMPED,
@@ -128,13 +129,15 @@ def test_top_6(gpu, device, tokens, config):
 def test_an_expert_beyond_32_bit_offsets(gpu, device):
     """Past 2**31 words, and so past 2**31 bytes too. Only the last expert's memory is touched."""
     layout = Layout(MXFP4, "w4a8", gpu.arch)
-    case = MoECase.random(layout, MoEShape(1, 1, 1024, 256), 1, device)
-    experts = 2**31 // (512 * 1024 // 8) + 1
-    packed = [PackedWeight(*(part.new_empty(experts, *part.shape[1:]) for part in one)) for one in case.packed()]
-    for many, one in zip(packed, case.packed(), strict=True):
+    case = MoECase.random(layout, MoEShape(1, 1, 4096, 2048), 1, device)
+    last = case.packed()
+    experts = 2**31 // last[0].words.numel() + 1
+    packed = [PackedWeight(*(part.new_empty(experts, *part.shape[1:]) for part in one)) for one in last]
+    for many, one in zip(packed, last, strict=True):
         for whole, part in zip(many, one, strict=True):
             whole[-1:] = part
-    out, tile = torch.empty_like(case.x), TILE._replace(block_n=256)
+    # The interpreter takes its time by the program, and has no limit on a tile's size.
+    out, tile = torch.empty_like(case.x), TILE._replace(block_n=4096 if triton.knobs.runtime.interpret else 256)
     moe(out, case.x, *packed, case.weights, case.ids + experts - 1, None, SWIGLU, layout, MoEConfig(tile, tile))
     assert_matches(case, out)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.kernels.cases import TILE, each_backend, each_format, reference_for
+from tests.kernels.cases import TILE, each_backend, each_format, fitted, reference_for
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
@@ -13,7 +13,7 @@ from vllm_kimi_plugin.kernels.reference import relative_error
 
 def multiply(x, weight, layout, tile=TILE):
     out = x.new_full((len(x), weight.rows), torch.nan)
-    linear(out, x, pack(weight[None], layout), layout, tile)
+    linear(out, x, pack(weight[None], layout), layout, fitted(tile, layout, x.dtype))
     return out
 
 
