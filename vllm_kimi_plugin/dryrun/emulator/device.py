@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from vllm_kimi_plugin.dryrun.emulator.errors import Fault, Unsupported
-from vllm_kimi_plugin.dryrun.emulator.machine import Launch, load
-from vllm_kimi_plugin.dryrun.emulator.memory import Global
-from vllm_kimi_plugin.dryrun.emulator.program import Program
+from vllm_kimi_plugin.dryrun.emulator.global_memory import GlobalMemory
+from vllm_kimi_plugin.dryrun.emulator.program import Program, load
+from vllm_kimi_plugin.dryrun.emulator.scheduler import Scheduler
 from vllm_kimi_plugin.hardware import Architecture
 
 _STRUCT_CODES = {"i1": "b", "u1": "B", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
@@ -37,7 +37,7 @@ def _extent(tensor: torch.Tensor) -> int:
 
 
 def _pack_arguments(
-    kernel: Kernel, program: Program, grid: tuple[int, int, int], arguments: Sequence[Any], memory: Global
+    kernel: Kernel, program: Program, grid: tuple[int, int, int], arguments: Sequence[Any], memory: GlobalMemory
 ) -> np.ndarray:
     """The kernarg segment. Adds each tensor to `memory`."""
     segment = np.zeros(program.settings["kernarg_size"] + _ARGUMENT_PADDING, np.uint8)
@@ -74,12 +74,12 @@ class Emulator:
         """By kernel name: the instructions of each class that its waves executed, and the bytes that they moved."""
 
     def launch(self, kernel: Kernel, grid: tuple[int, int, int], arguments: Sequence[Any]) -> None:
-        program, memory = load(kernel.assembly), Global()
+        program, memory = load(kernel.assembly, self.arch.name), GlobalMemory()
         segment = _pack_arguments(kernel, program, grid, arguments, memory)
         address = memory.add("the arguments", segment.ctypes.data, len(segment))
 
         def run(garbage_seed: int) -> Counter[str]:
-            return Launch(program, memory, address, kernel.waves, kernel.lds_bytes, garbage_seed).run(grid)
+            return Scheduler(program, memory, address, kernel.waves, kernel.lds_bytes, garbage_seed).run(grid)
 
         counts = run(garbage_seed=0)
         if self.twice:

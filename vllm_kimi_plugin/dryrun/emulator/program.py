@@ -1,90 +1,99 @@
-"""Parse the assembly text of one kernel. Triton assembles this same text into the binary."""
+"""Turn a kernel's assembly into steps that can run. Triton assembles this same text into the binary."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-import yaml
+import yaml  # type: ignore[import-untyped]
 
-from vllm_kimi_plugin.dryrun.emulator.errors import Fault  # noqa: F401
+from vllm_kimi_plugin.dryrun.emulator import control, global_access, lds_access, scalar, vector
+from vllm_kimi_plugin.dryrun.emulator.assembly import Instruction, parse_instruction, registers_of
+from vllm_kimi_plugin.dryrun.emulator.errors import Unsupported
+from vllm_kimi_plugin.dryrun.emulator.waves import Action
 
-VCC, M0, EXEC = 106, 124, 126
-_NAMED = {
-    "vcc": (VCC, 2), "vcc_lo": (VCC, 1), "vcc_hi": (VCC + 1, 1), "m0": (M0, 1),
-    "exec": (EXEC, 2), "exec_lo": (EXEC, 1), "exec_hi": (EXEC + 1, 1),
-}  # fmt: skip
-_REGISTER = re.compile(r"([vsa])(?:(\d+)|\[(\d+):(\d+)\])")
-_MODIFIER = re.compile(r"\s(\w+):(\[[^\]]*\]|\S+)|\s(offen|lds|sc0|sc1|nt|clamp|row_mirror|row_half_mirror)\b")
-
-
-@dataclass
-class Operand:
-    kind: str
-    """v (vector or accumulation register), s (scalar register), c (constant) or t (other text)."""
-    value: int | float | str
-    count: int = 1
-    negate: bool = False
-    absolute: bool = False
-    sign_extend: bool = False
-
-    @property
-    def registers(self):
-        return {(self.kind, self.value + i) for i in range(self.count)} if self.kind in "vs" else set()
+_CLASSES = {
+    "mfma": ("v_mfma",),
+    "valu": ("v_",),
+    "lds": ("ds_",),
+    "vmem": ("buffer_", "global_"),
+    "smem": ("s_load",),
+    "wait": ("s_waitcnt", "s_nop"),
+    "barrier": ("s_barrier",),
+    "salu": ("s_",),
+}
+"""Opcode prefixes. The first that fits decides."""
+INSTRUCTION_CLASSES = tuple(_CLASSES)
 
 
-@dataclass
-class Instruction:
-    name: str
-    operands: list[Operand]
-    modifiers: dict
-    text: str
-    registers: set = field(default_factory=set)
-    run: object = None
+class Step(NamedTuple):
+    instruction: Instruction
+    instruction_class: str
+    action: Action | None
+    """None for a branch, a barrier and the end, which are the scheduler's work."""
+    needs: int
+    """The registers that no unfinished load may be going to write."""
 
 
-def _operand(text, first_agpr):
-    for pattern, flag in (
-        (r"-([vsa|].*)|neg\((.*)\)", "negate"),
-        (r"\|(.*)\|", "absolute"),
-        (r"sext\((.*)\)", "sign_extend"),
-    ):
-        if match := re.fullmatch(pattern, text):
-            inner = _operand(match[match.lastindex], first_agpr)
-            setattr(inner, flag, True)
-            return inner
-    if text in _NAMED:
-        return Operand("s", *_NAMED[text])
-    if match := _REGISTER.fullmatch(text):
-        first, last = int(match[2] or match[3]), int(match[2] or match[4])
-        return Operand("s" if match[1] == "s" else "v", first + first_agpr * (match[1] == "a"), last - first + 1)
-    if re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", text):
-        return Operand("c", int(text, 0))
-    return Operand("c", float(text)) if re.fullmatch(r"-?\d+\.\d+", text) else Operand("t", text)
-
-
-def _modifier_value(text):
-    if text.startswith("["):
-        return [int(item) for item in text[1:-1].split(",")]
-    return int(text, 0) if re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", text) else text
-
-
-def _instruction(line, first_agpr):
-    modifiers = {m[1] or m[3]: _modifier_value(m[2]) if m[1] else True for m in _MODIFIER.finditer(line)}
-    name, _, rest = _MODIFIER.sub("", line).partition(" ")
-    operands = [_operand(part.strip(), first_agpr) for part in re.split(r",(?![^(]*\))", rest) if part.strip()]
-    registers = set().union(*(operand.registers for operand in operands))
-    return Instruction(re.sub(r"_(e32|e64|dpp|sdwa)$", "", name), operands, modifiers, line, registers)
-
-
+@dataclass(frozen=True)
 class Program:
-    def __init__(self, text):
-        self.arch = re.search(r"--(gfx\w+)", text)[1]
-        self.settings = {key: int(value) for key, value in re.findall(r"\.amdhsa_(\w+) (\d+)\n", text)}
-        metadata = yaml.safe_load(text.split(".amdgpu_metadata")[1].split("...")[0].strip())["amdhsa.kernels"][0]
-        self.name, self.arguments = metadata[".name"], metadata[".args"]
-        self.code, self.labels = [], {}
-        for line in text.split(".Lfunc_end0:")[0].splitlines():
-            line = line.partition(";")[0].strip()
-            if line.endswith(":"):
-                self.labels[line[:-1]] = len(self.code)
-            elif line and not line.startswith("."):
-                self.code.append(_instruction(line, self.settings["accum_offset"]))
+    name: str
+    settings: dict[str, int]
+    """The kernel descriptor's fields."""
+    arguments: list[dict[str, Any]]
+    steps: list[Step]
+    labels: dict[str, int]
+
+
+def _action(instruction: Instruction, instruction_class: str, arch: str) -> Action | None:
+    if instruction.opcode in control.OPCODES:
+        return control.decode(instruction)
+    if instruction_class in ("mfma", "valu"):
+        action = vector.decode(instruction, arch)
+    elif instruction_class == "lds":
+        action = lds_access.decode(instruction)
+    elif instruction_class in ("vmem", "smem"):
+        action = global_access.decode(instruction)
+    else:
+        action = scalar.decode(instruction)
+    for operand in instruction.operands:
+        if operand.kind == "text" and (operand.text != "off" or instruction_class != "vmem"):
+            raise Unsupported(f"unknown operand {operand.text} of {instruction.opcode}")
+    return action
+
+
+@lru_cache(2**15)
+def _step(line: str, first_accumulator: int, arch: str) -> Step:
+    instruction = parse_instruction(line, first_accumulator)
+    opcode, operands = instruction.opcode, instruction.operands
+    instruction_class = next((name for name, prefixes in _CLASSES.items() if opcode.startswith(prefixes)), None)
+    if instruction_class is None:
+        raise Unsupported(f"unknown opcode {opcode}")
+    # Loads of one kind return in order, so one may take over another's target. `Waves.issue` checks the kind.
+    has_target = opcode.startswith(("ds_read", "ds_bpermute", "buffer_load", "global_load"))
+    if has_target and "lds" not in instruction.modifiers:
+        operands = operands[1:]
+    return Step(instruction, instruction_class, _action(instruction, instruction_class, arch), registers_of(*operands))
+
+
+@lru_cache(256)
+def load(assembly: str, arch: str) -> Program:
+    """Refuses an instruction that it does not know, whether or not a run would reach it."""
+    settings = {key: int(value) for key, value in re.findall(r"\.amdhsa_(\w+) (\d+)\n", assembly)}
+    document = assembly.partition(".amdgpu_metadata")[2].partition("...")[0].strip()
+    (metadata,) = yaml.load(document, getattr(yaml, "CSafeLoader", yaml.SafeLoader))["amdhsa.kernels"]
+    steps: list[Step] = []
+    labels: dict[str, int] = {}
+    refusals: dict[str, str] = {}
+    for commented in assembly.partition(".Lfunc_end0:")[0].splitlines():
+        line = commented.partition(";")[0].strip()
+        if line.endswith(":"):
+            labels[line[:-1]] = len(steps)
+        elif line and not line.startswith("."):
+            try:
+                steps.append(_step(line, settings["accum_offset"], arch))
+            except Unsupported as error:
+                refusals.setdefault(str(error), f"{error} in `{line}`")
+    if refusals:
+        raise Unsupported(f"the emulator cannot run {metadata['.name']}: {'; '.join(refusals.values())}")
+    return Program(metadata[".name"], settings, metadata[".args"], steps, labels)

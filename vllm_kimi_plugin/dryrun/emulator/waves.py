@@ -1,120 +1,175 @@
 """The registers of waves that are at the same instruction, and so run as one array operation."""
 
 import copy
+from collections import Counter
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from vllm_kimi_plugin.dryrun.emulator.program import EXEC, Fault
+from vllm_kimi_plugin.dryrun.emulator.assembly import EXEC, Operand, register_names
+from vllm_kimi_plugin.dryrun.emulator.errors import Fault
+from vllm_kimi_plugin.dryrun.emulator.floats import F16, F32, F64, I16, I64, U16, U32, U64, Array, DType
+from vllm_kimi_plugin.dryrun.emulator.global_memory import GlobalMemory
+from vllm_kimi_plugin.dryrun.emulator.lds import Lds
 
-U32, U64 = np.uint32, np.uint64
 LANES = np.arange(64)
-TYPES = {
-    "u": U32, "i": np.int32, "f": np.float32, "U": U64, "I": np.int64, "w": np.uint16, "s": np.int16, "h": np.float16,
-}  # fmt: skip
+_WIDE, _NARROW = {U64, I64}, {U16, I16, F16}
+_Queue = Literal["vmem", "lds", "smem"]
 
 
-def constant_bits(value, kind):
+class Surroundings(NamedTuple):
+    """What the waves of one batch of workgroups share."""
+
+    memory: GlobalMemory
+    lds: Lds
+    counts: Counter[str]
+    atomic_order: np.random.Generator
+
+
+class _Unfinished(NamedTuple):
+    """A memory operation that no `s_waitcnt` has covered yet."""
+
+    registers: int
+    lds_cells: Array | None
+    """For a load from global memory straight into LDS."""
+
+
+def _constant_bits(value: int | float, dtype: DType) -> int:
     if isinstance(value, float):
-        exact = {2: np.float16, 4: np.float32, 8: np.float64}[np.dtype(TYPES[kind]).itemsize]
-        return int.from_bytes(exact(value).tobytes(), "little")
-    return value % 2 ** (64 if kind in "UI" else 32)
+        precision = F64 if dtype in _WIDE else F16 if dtype in _NARROW else F32
+        return int.from_bytes(precision(value).tobytes(), "little")
+    return value % (1 << (64 if dtype in _WIDE else 32))
 
 
-def as_type(bits, kind):
-    return (bits.astype(np.uint16) if kind in "wsh" else bits).view(TYPES[kind])
+def _flags(masks: Array) -> Array:
+    """[waves] of 64 bits to [waves, 64]."""
+    return np.unpackbits(masks[:, None].view(np.uint8), 1, bitorder="little").view(bool)
 
 
-def as_bits(value):
-    return value.view(np.uint16).astype(U32) if value.itemsize == 2 else value.view(U64 if value.itemsize == 8 else U32)
+def as_type(bits: Array, dtype: DType) -> Array:
+    return (bits.astype(U16) if dtype in _NARROW else bits).view(dtype)
+
+
+def as_bits(value: Array) -> Array:
+    return value.view(U16).astype(U32) if value.itemsize == 2 else value.view(U64 if value.itemsize == 8 else U32)
 
 
 class Waves:
-    def __init__(self, launch, group, wave, v, s):
-        self.launch, self.group, self.wave, self.v, self.s = launch, group, wave, v, s
-        self.scc = np.zeros(len(wave), bool)
-        self.pc, self.saturate, self.active = 0, False, None
-        # Unfinished memory operations, oldest first: (registers it will write, what to do once it has finished).
-        self.queues = {"vm": [], "lds": [], "smem": []}
-        self.pending = {}
+    def __init__(self, surroundings: Surroundings, group: Array, wave: Array, vgprs: Array, sgprs: Array) -> None:
+        self.surroundings = surroundings
+        self.group, self.wave = group, wave
+        """Each wave's workgroup in the batch, and its place in that workgroup."""
+        self.vgprs, self.sgprs = vgprs, sgprs
+        """[registers, waves, 64] and [registers, waves]"""
+        self.scc: Array = np.zeros(len(wave), bool)
+        self.pc = 0
+        self.saturate = False
+        """MODE.FP16_OVFL"""
+        self._active: Array | None = None
+        """EXEC, or None while it is all ones."""
+        self._queues: dict[_Queue, list[_Unfinished]] = {"vmem": [], "lds": [], "smem": []}
+        self._loading = dict.fromkeys(self._queues, 0)
 
-    def __len__(self):
+    def __len__(self) -> int:
         return len(self.wave)
 
-    def select(self, chosen):
+    def select(self, chosen: Array) -> "Waves":
         part = copy.copy(self)
         part.group, part.wave, part.scc = self.group[chosen], self.wave[chosen], self.scc[chosen]
-        part.v, part.s = self.v.compress(chosen, 1), self.s.compress(chosen, 1)
-        part.active = None if self.active is None else self.active[chosen]
-        part.queues = {
-            name: [(registers, None if cells is None else cells[chosen]) for registers, cells in queue]
-            for name, queue in self.queues.items()
+        part.vgprs, part.sgprs = self.vgprs.compress(chosen, 1), self.sgprs.compress(chosen, 1)
+        part._active = None if self._active is None else self._active[chosen]
+        part._queues = {
+            name: [_Unfinished(registers, None if cells is None else cells[chosen]) for registers, cells in queue]
+            for name, queue in self._queues.items()
         }
-        part.pending = dict(self.pending)
+        part._loading = dict(self._loading)
         return part
 
-    def issue(self, queue, registers=frozenset(), lds_cells=None):
-        self.queues[queue].append((registers, lds_cells))
-        self.pending.update(dict.fromkeys(registers, queue))
+    def issue(self, queue: _Queue, registers: int = 0, lds_cells: Array | None = None) -> None:
+        """Start a memory operation that will write `registers` or `lds_cells`."""
+        for other, loading in self._loading.items():
+            if other != queue and registers & loading:
+                raise Fault(f"{register_names(registers & loading)} loaded again before the s_waitcnt for their load")
+        self._queues[queue].append(_Unfinished(registers, lds_cells))
+        self._loading[queue] |= registers
 
-    def wait(self, name, left):
-        queue = self.queues[name]
-        while len(queue) > left:
-            _, cells = queue.pop(0)
+    def wait(self, queue: _Queue, left: int) -> None:
+        """Finish all but the latest `left` operations."""
+        operations = self._queues[queue]
+        while len(operations) > left:
+            cells = operations.pop(0).lds_cells
             if cells is not None:
-                self.launch.lds.arrive(self, cells)
-        self.pending = {register: key for key, queue in self.queues.items() for entry in queue for register in entry[0]}
+                self.surroundings.lds.arrive(self.wave, cells)
+        self._loading[queue] = 0
+        for operation in operations:
+            self._loading[queue] |= operation.registers
 
-    def check_ready(self, registers):
-        if late := registers & self.pending.keys():
-            raise Fault(f"{sorted(late)} used before the s_waitcnt for their load")
+    def require_loaded(self, registers: int) -> None:
+        for loading in self._loading.values():
+            if registers & loading:
+                raise Fault(f"{register_names(registers & loading)} used before the s_waitcnt for their load")
 
-    def lanes(self):
-        return np.ones((len(self), 64), bool) if self.active is None else self.active
+    def is_writing_lds(self) -> bool:
+        return any(not operation.registers for operation in self._queues["lds"])
 
-    def scalar(self, operand, wide=False):
-        if operand.kind == "c":
-            return np.full(len(self), constant_bits(operand.value, "U" if wide else "u"), U64 if wide else U32)
-        low = self.s[operand.value]
-        return low | self.s[operand.value + 1].astype(U64) << 32 if wide else low.copy()
+    def lanes(self) -> Array:
+        """[waves, 64]: which are active."""
+        return np.ones((len(self), 64), bool) if self._active is None else self._active
 
-    def set_scalar(self, operand, value):
-        self.s[operand.value] = value.astype(U32)
+    def scalar(self, operand: Operand, dtype: DType = U32) -> Array:
+        """[waves]"""
+        if operand.kind == "constant":
+            bits = _constant_bits(operand.constant, dtype)
+            return np.full(len(self), bits, U64 if dtype in _WIDE else U32).view(dtype)
+        low = self.sgprs[operand.index]
+        return (low | (self.sgprs[operand.index + 1].astype(U64) << 32) if dtype in _WIDE else low.copy()).view(dtype)
+
+    def set_scalar(self, operand: Operand, value: Array) -> None:
+        self.sgprs[operand.index] = value.astype(U32)
         if operand.count == 2:
-            self.s[operand.value + 1] = value >> 32
-        if operand.value >= EXEC:
-            words = np.ascontiguousarray(self.s[EXEC : EXEC + 2].T)
-            self.active = None if (words == 0xFFFFFFFF).all() else _unpack(words)
+            self.sgprs[operand.index + 1] = value >> 32
+        if operand.index >= EXEC.index:
+            active = self.mask(EXEC)
+            self._active = None if active.all() else active
 
-    def mask(self, operand):
-        return _unpack(self.scalar(operand, wide=True)[:, None])
+    def mask(self, operand: Operand) -> Array:
+        return _flags(self.scalar(operand, U64))
 
-    def set_mask(self, operand, flags):
+    def set_mask(self, operand: Operand, flags: Array) -> None:
         self.set_scalar(operand, np.packbits(flags & self.lanes(), 1, "little").view(U64)[:, 0])
 
-    def bits(self, operand, kind="u", word=0):
-        """[waves, 64], or a shape that broadcasts to it."""
-        if operand.kind == "c":
-            return np.full((1, 1), constant_bits(operand.value, kind), U64 if kind in "UI" else U32)
-        file, index = self.v if operand.kind == "v" else self.s[:, :, None], operand.value + word
-        return file[index] | file[index + 1].astype(U64) << 32 if kind in "UI" else file[index]
+    def bits(self, operand: Operand, dtype: DType = U32, word: int = 0) -> Array:
+        """Unsigned, and [waves, 64] or a shape that broadcasts to it. May be a view of the registers."""
+        if operand.kind == "constant":
+            return np.array([[_constant_bits(operand.constant, dtype)]], U64 if dtype in _WIDE else U32)
+        bank, index = self.vgprs if operand.kind == "vector" else self.sgprs[:, :, None], operand.index + word
+        return bank[index] | (bank[index + 1].astype(U64) << 32) if dtype in _WIDE else bank[index]
 
-    def set_bits(self, index, bits, enabled=None):
+    def set_bits(self, index: int, bits: Array, enabled: Array | None = None) -> None:
+        """Write a vector register, or a pair, in the lanes that are active and `enabled`."""
         if bits.itemsize == 8:
-            self.set_bits(index, bits.astype(U32))
-            self.set_bits(index + 1, (bits >> 32).astype(U32))
-        elif enabled is None and self.active is None:
-            self.v[index] = bits
+            low, high = bits.astype(U32), (bits >> 32).astype(U32)
+            self.set_bits(index, low, enabled)
+            self.set_bits(index + 1, high, enabled)
+        elif enabled is None and self._active is None:
+            self.vgprs[index] = bits
         else:
-            np.copyto(self.v[index], bits, where=self.active if enabled is None else enabled & self.lanes())
+            np.copyto(self.vgprs[index], bits, where=self.lanes() if enabled is None else enabled & self.lanes())
 
-    def words(self, operand):
+    def set_half(self, index: int, bits: Array, upper: bool) -> None:
+        """Write 16 bits of a vector register and keep the rest."""
+        old, half = self.vgprs[index], bits & 0xFFFF
+        self.set_bits(index, (old & 0xFFFF) | (half << 16) if upper else (old & 0xFFFF0000) | half)
+
+    def words(self, operand: Operand) -> Array:
         """[waves, 64, registers]"""
-        return np.ascontiguousarray(self.v[operand.value : operand.value + operand.count].transpose(1, 2, 0))
+        return np.ascontiguousarray(self.vgprs[operand.index : operand.index + operand.count].transpose(1, 2, 0))
 
-    def set_words(self, operand, words):
-        for i in range(words.shape[-1]):
-            self.set_bits(operand.value + i, words[..., i])
+    def set_words(self, operand: Operand, words: Array) -> None:
+        for word in range(words.shape[-1]):
+            self.set_bits(operand.index + word, words[..., word])
 
 
-def _unpack(words):
-    return np.unpackbits(words.view(np.uint8), 1, bitorder="little").view(bool)
+Action = Callable[[Waves], None]
+"""What one decoded instruction does."""
