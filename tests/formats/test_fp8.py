@@ -35,6 +35,26 @@ def test_every_product_is_zero_or_normal_and_little_is_lost(number_format, seed)
     )
 
 
+def set_scales(weight, groups, exponent):
+    weight.scales[..., groups] = torch.tensor(127 + exponent if weight.format == MXFP4 else 2.0**exponent)
+
+
+@each_format
+def test_an_all_zero_group_does_not_set_its_rows_range(number_format):
+    weight = random_weight(number_format, (4, 128), torch.bfloat16, torch.Generator().manual_seed(0))
+    zeros = [code for code, value in enumerate(number_format.values) if value == 0]
+    weight.codes[:, : number_format.group_size // 2] = zeros[0] | zeros[-1] << 4
+    set_scales(weight, slice(None), -7)
+    set_scales(weight, 0, 8)
+    fitted = fit_to_fp8(weight)
+    assert torch.equal(fitted.dequantize(), weight.dequantize())
+    assert (fitted.scales * number_format.largest <= OCP_MAX).all()
+
+    # One value is enough to count.
+    weight.codes[:, 0] = zeros[0] | number_format.values.index(-4.0) << 4
+    assert torch.equal(fit_to_fp8(weight).dequantize()[:, 1], weight.dequantize()[:, 1])
+
+
 @pytest.mark.parametrize("fnuz", [False, True])
 def test_mxfp4_is_exact_within_a_spread_of_11(fnuz):
     weight = spread_weight(MXFP4, 11, seed=0)

@@ -45,9 +45,8 @@ def to_block_fp8(weight: QuantizedWeight) -> tuple[BlockWeight, Receipt]:
         place = some_experts, slice(first, first + exact.shape[1])
         blocks[place] = (exact * power_of_two(shift)).to(values.dtype)
         scales[place] = power_of_two(-shift)[:, :, 0, :, 0]
-        receipt += Receipt.compare(blocks[place].float().mul_(power_of_two(-shift)), exact) + Receipt(
-            count - exact.numel()
-        )
+        converted = blocks[place].float().mul_(power_of_two(-shift))
+        receipt += Receipt.compare(converted, exact, weight.format.group_size) + Receipt(count - exact.numel())
     return BlockWeight(values, scales), receipt
 
 

@@ -32,6 +32,14 @@ def power_of_two(exponents: Tensor) -> Tensor:
     return ((exponents + 127) << 23).view(torch.float32)
 
 
+def _has_values(weight: QuantizedWeight) -> Tensor:
+    """For each group, whether any of its codes stands for something other than zero."""
+    values = weight.format.values
+    # Where the top bit is a sign, zero has two codes.
+    magnitudes = weight.codes & 0x77 if values.count(0.0) == 2 else weight.codes
+    return (magnitudes != 0x11 * values.index(0.0)).unflatten(-1, (-1, weight.format.group_size // 2)).any(-1)
+
+
 def fit_to_fp8(weight: QuantizedWeight) -> QuantizedWeight:
     """Rescale each row by a power of two so that every value * scale is zero or a normal OCP FP8.
 
@@ -41,7 +49,8 @@ def fit_to_fp8(weight: QuantizedWeight) -> QuantizedWeight:
     in FNUZ. The scales come back in float32, and only INT4 keeps negative ones.
     """
     number_format = weight.format
-    scales = decode_scales(weight.scales)
+    # Quantizers give an all-zero group any scale, often 1, which must not set the row's range.
+    scales = decode_scales(weight.scales) * _has_values(weight)
     shift = headroom(scales.abs().amax(-1) * number_format.largest, OCP_MAX)
     scales = scales * power_of_two(shift)[..., None]
 

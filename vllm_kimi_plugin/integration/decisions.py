@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Mapping
 
 # Under vLLM's logger, for its handlers and format.
 logger = logging.getLogger("vllm.kimi_plugin")
@@ -16,6 +17,18 @@ def announce(kind: str, number_format: str, backend: str, kernel: str, reason: s
     if line not in _lines:
         _lines.add(line)
         logger.info("vllm-kimi: %s", line)
+
+
+def warn_of_lost_groups(kind: str, number_format: str, backend: str, lost_by_layer: Mapping[str, int]) -> None:
+    """Silent if the conversion lost none."""
+    if total := sum(lost_by_layer.values()):
+        worst = max(lost_by_layer, key=lost_by_layer.__getitem__)
+        way_out = "stock" if number_format == "mxfp8" or backend == "w4a16" else "w4a16"
+        logger.warning(
+            "vllm-kimi: converting %s from %s to %s lost %d groups of weights, %d of them in %s. They are too small "
+            "beside their neighbours, and are now over 25%% off. VLLM_KIMI_BACKEND=%s keeps them.",
+            kind, number_format, backend, total, lost_by_layer[worst], worst, way_out,
+        )  # fmt: skip
 
 
 def record_kernel(key: str) -> None:
