@@ -1,6 +1,8 @@
 """`bench` and `tune` with everything real but the clock."""
 
 import json
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,9 +12,12 @@ from tests.fakes.clock import FakeClock
 from tests.kernels.cases import each_format
 from vllm_kimi_plugin.formats import INT4, MXFP4
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
+from vllm_kimi_plugin.kernels.reference import Reference
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape
 from vllm_kimi_plugin.tuning import workloads
 from vllm_kimi_plugin.tuning.timing import humming, search
+from vllm_kimi_plugin.tuning.timing.benchmark import OUT_OF_TIME
+from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender
 
@@ -44,6 +49,52 @@ def test_bench_checks_each_peer_and_reports_those_that_cannot_run(cli, fake_gpu,
         assert 0 < row["peers"]["fp8-compute"]["error"] < 0.09
         assert row["stock_us"] is None
         assert row["peers"][row["stock"]]["failure"]
+
+
+def test_the_deadline_falls_between_peers_and_resume_finishes(cli, fake_gpu, monkeypatch, tmp_path):
+    loaded = []
+
+    def slow_peers(problem):
+        def load(name):
+            loaded.append(name)
+            return lambda batch: Reference().linear(batch.x, problem.weights[0])
+
+        return [Contender(name, partial(load, name)) for name in ("first", "second")]
+
+    monkeypatch.setattr(humming, "humming_peers", slow_peers)
+    monkeypatch.setattr("vllm_kimi_plugin.cli.bench.time", SimpleNamespace(monotonic=lambda: 10 * len(loaded)))
+    monkeypatch.setitem(workloads.WORKLOADS, "k2-mlp-down-tp8", LinearShape(128, 128))
+    bench = "bench", "--model=k2-mlp-down-tp8", "--peers=humming", "--output", tmp_path / "rows.json", "--resume"
+
+    (row,) = cli(*bench, "--tokens", 4, 1, "--seconds", 5)
+    assert (loaded, row["stock_us"], row["peers"]["second"]["failure"]) == (["first"], 1000, OUT_OF_TIME)
+    rows = cli(*bench, "--tokens", 4, 1)
+    assert [(row["tokens"], row["peers"]["second"]["us"]) for row in rows] == [(4, 1000), (1, 1000)]
+    loaded.clear()
+    assert cli(*bench, "--tokens", 1) == rows == json.loads((tmp_path / "rows.json").read_text())
+    assert not loaded
+
+
+def test_resume_refuses_what_it_cannot_continue(cli, fake_gpu, tmp_path):
+    assert "--resume needs --output" in cli("bench", "--resume", fails=True)
+    path, row = tmp_path / "rows.json", dict.fromkeys(("model", "format", "routing", "tokens"), 1)
+    for text, message in [
+        ("{", "does not hold results"),
+        (json.dumps([{**row, "gpu": "fake"}]), "does not hold results"),
+        (json.dumps([{**row, "gpu": "another", "failure": None, "peers": {}}]), "results of another"),
+    ]:
+        path.write_text(text)
+        assert message in cli("bench", "--resume", "--output", path, fails=True)
+        assert path.read_text() == text
+
+
+def test_bandwidth_is_not_measured_on_zeros():
+    copies = []
+    clock = SimpleNamespace(
+        device="cpu", rotation_bytes=2048, microseconds=lambda calls: copies.append(calls[0]()) or 2
+    )
+    assert Clock.bytes_per_microsecond(clock) == copies[0].nbytes
+    assert len(copies[0].unique()) > 200
 
 
 def test_a_wrong_result_is_not_timed():
@@ -109,6 +160,16 @@ def test_humming_takes_our_tensors(number_format):
     assert {name: (one.shape, one.dtype) for name, one in given.items()} == {
         name: (one["shape"], one["dtype"]) for name, one in wanted.items()
     }
+
+
+@pytest.mark.parametrize("experts", [0, 384])
+def test_humming_gets_the_config_that_its_table_holds(monkeypatch, experts):
+    from humming import dtypes
+    from humming.tune.sm90 import Sm90Heuristics
+
+    monkeypatch.setattr(Sm90Heuristics, "get_config", lambda shape_m, **_: {"made_for": shape_m})
+    for low, high, config in Sm90Heuristics.get_configs(SimpleNamespace(a_dtype=dtypes.bfloat16, num_experts=experts)):
+        assert {humming._table_rows(rows, bool(experts)) for rows in (low + 1, high)} == {config["made_for"]}
 
 
 def test_our_parts_around_humming():

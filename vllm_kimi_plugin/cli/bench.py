@@ -15,12 +15,14 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.settings import data_folder
-from vllm_kimi_plugin.storage import write_atomically
+from vllm_kimi_plugin.storage import read_text, write_atomically
 from vllm_kimi_plugin.tuning.profile import load_profile
 from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS, WORKLOADS, formats_of
 
 _TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192, 16384)
 _ROUTINGS = ("uniform", "skewed")
+
+_Case = tuple[str, str, str, int]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,32 +35,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     timed.add_argument("--routing", nargs="+", choices=_ROUTINGS, default=_ROUTINGS)
     timed.add_argument("--peers", choices=SOURCES, help="default: the first that is installed")
     timed.add_argument("--output", type=Path, metavar="FILE", help="keep the JSON here, rewritten after each case")
-    timed.add_argument("--seconds", type=positive, help="start no case after this long")
+    timed.add_argument("--resume", action="store_true", help="keep the finished cases in --output, and time the rest")
+    timed.add_argument("--seconds", type=positive, help="start no further case or peer after this long")
     bench_static.add_arguments(parser)
 
 
+def _case(row: dict[str, Any]) -> _Case:
+    return row["model"], row["format"], row["routing"], row["tokens"]
+
+
+def _earlier_rows(path: Path | None, gpu: str) -> tuple[dict[_Case, dict[str, Any]], set[_Case]]:
+    """The rows of an earlier run, and which of them the time limit did not cut short."""
+    from vllm_kimi_plugin.tuning.timing.benchmark import OUT_OF_TIME
+
+    if path is None:
+        raise PluginError("--resume needs --output")
+    try:
+        rows = {_case(row): row for row in json.loads(read_text(path))} if path.exists() else {}
+        others = {row["gpu"] for row in rows.values()} - {gpu}
+        cut = {case for case, row in rows.items() for peer in row["peers"].values() if peer["failure"] == OUT_OF_TIME}
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise PluginError(f"{path} does not hold results of `bench`: {error!r}") from error
+    if others:
+        raise PluginError(f"{path} holds results of {min(others)}, and this GPU is {gpu}")
+    return rows, rows.keys() - cut
+
+
 def _timed(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    start = time.monotonic()
     from vllm_kimi_plugin.tuning.timing.benchmark import benchmark
     from vllm_kimi_plugin.tuning.timing.clock import Clock
 
+    def out_of_time() -> bool:
+        return bool(arguments.seconds) and time.monotonic() - start > arguments.seconds
+
     if max(arguments.tokens) > TOKEN_BUCKETS[-1]:
         raise PluginError(f"--tokens goes up to {TOKEN_BUCKETS[-1]}; larger batches run in pieces of that size")
-    clock, start = Clock(), time.monotonic()
+    clock = Clock()
+    rows, done = _earlier_rows(arguments.output, clock.name) if arguments.resume else ({}, set())
     layers = [(model, name) for model in arguments.model for name in arguments.format or formats_of(model)]
-    total = len(arguments.tokens) * sum(len(arguments.routing) if model in MOE_WORKLOADS else 1 for model, _ in layers)
-    rows = []
+    left = {
+        (model, name, routing, tokens)
+        for model, name in layers
+        for routing in (arguments.routing if model in MOE_WORKLOADS else arguments.routing[:1])
+        for tokens in arguments.tokens
+    } - done
+    total, profile = len(left), load_profile(data_folder(), clock.gpu)
     with open_peers(arguments.peers or installed_source(), clock.device, all_kernels=True) as peers_of:
         cases = benchmark(
-            clock, layers, arguments.tokens, arguments.routing, peers_of, load_profile(data_folder(), clock.gpu)
+            clock, layers, arguments.tokens, arguments.routing, peers_of, profile, done=done, out_of_time=out_of_time
         )
         for row in progress(cases, "Timing", total):
-            rows.append(row)
+            rows[_case(row)] = row
+            left.discard(_case(row))
             if arguments.output:
-                write_atomically(arguments.output, json.dumps(rows, indent=1))
-            if arguments.seconds and time.monotonic() - start > arguments.seconds:
-                print(f"Out of time after {len(rows)} of {total} cases.", file=sys.stderr)
-                break
-    return rows
+                write_atomically(arguments.output, json.dumps(list(rows.values()), indent=1))
+    if left:
+        print(f"Out of time after {total - len(left)} of {total} cases.", file=sys.stderr)
+    return list(rows.values())
 
 
 def _print_timed(rows: list[dict[str, Any]]) -> None:

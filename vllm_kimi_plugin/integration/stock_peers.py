@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from vllm import distributed, envs
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -111,6 +112,9 @@ def _load(problem: Problem, candidate: Candidate) -> Run:
     _fill(module, problem, layer.scheme)
     with set_default_torch_dtype(DTYPE):
         module.quant_method.process_weights_after_loading(module)
+    if layer.is_moe and module.quant_method.moe_quant_config is None:
+        # In an engine, the layer's runner does this before the first call.
+        module.quant_method.moe_quant_config = module.quant_method.get_fused_moe_quant_config(module)
     return (lambda batch: run_experts(module, *batch)) if layer.is_moe else (lambda batch: module(batch.x)[0])
 
 
@@ -156,10 +160,11 @@ def lone_engine(device: str) -> Iterator[None]:
         try:
             distributed.initialize_model_parallel(backend="gloo")
             config.model_config = SimpleNamespace(
-                dtype=DTYPE, quantization_config=None, hf_config=model, hf_text_config=model
+                dtype=DTYPE, quantization=None, quantization_config=None, hf_config=model, hf_text_config=model
             )
             _fresh_workspace(device)
-            yield
+            with set_forward_context(None, config):
+                yield
         finally:
             reset_workspace_manager()
             distributed.cleanup_dist_env_and_memory()

@@ -1,6 +1,7 @@
 """Time the plugin's kernels beside their peers."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 from vllm_kimi_plugin.formats import FORMATS
@@ -10,11 +11,12 @@ from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.profile import Profile
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
-from vllm_kimi_plugin.tuning.timing.race import Contender, Floor, plugin_contender
+from vllm_kimi_plugin.tuning.timing.race import Contender, Floor, Timing, plugin_contender
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 Peers = Callable[[Problem], list[Contender]]
 """Stock's default comes first."""
+OUT_OF_TIME = "the time limit had passed"
 
 
 def benchmark(
@@ -24,32 +26,42 @@ def benchmark(
     routings: Sequence[str],
     peers_of: Peers,
     profile: Profile,
+    *,
+    done: Container[tuple[str, str, str, int]] = (),
+    out_of_time: Callable[[], bool] = lambda: False,
 ) -> Iterator[dict[str, Any]]:
-    """One row for each case. `layers` holds names of workloads and of formats."""
-    floor = Floor(clock)
+    """One row for each case. `layers` holds names of workloads and of formats.
+
+    `done` holds the workload, format, routing and tokens of cases to leave out. Once `out_of_time`, no further
+    case or peer is started.
+    """
+    floor, late = Floor(clock), Timing(failure=OUT_OF_TIME)
     for workload, name in layers:
         problem = Problem(FORMATS[name], WORKLOADS[workload], clock.device)
         defaults = default_schedule(clock.gpu, Layout(problem.format, "w4a8", clock.gpu.arch), DTYPE, problem.shape)
         ours = plugin_contender(problem, clock.gpu, "w4a8", profile.schedule(name, problem.shape, defaults))
-        peers = peers_of(problem)
-        for routing in routings if isinstance(problem.shape, MoEShape) else routings[:1]:
-            for tokens in token_counts:
-                batches = problem.batches(tokens, routing, clock.rotation_bytes)
-                timing = ours.time(clock, problem, batches)
-                others = {peer.name: peer.time(clock, problem, batches) for peer in peers}
-                stock = next(iter(others), None)
-                stock_us = others[stock].us if stock else None
-                yield {
-                    "gpu": clock.name,
-                    "model": workload,
-                    "format": name,
-                    "routing": routing,
-                    "tokens": tokens,
-                    **timing._asdict(),
-                    "floor_us": floor.overall(problem, batches),
-                    "bandwidth_share": timing.us and floor.memory(problem, batches) / timing.us,
-                    "stock": stock,
-                    "stock_us": stock_us,
-                    "speedup": timing.us and stock_us and stock_us / timing.us,
-                    "peers": {peer: other._asdict() for peer, other in others.items()},
-                }
+        peers, is_moe = peers_of(problem), isinstance(problem.shape, MoEShape)
+        for routing, tokens in itertools.product(routings if is_moe else routings[:1], token_counts):
+            if (workload, name, routing, tokens) in done:
+                continue
+            batches = problem.batches(tokens, routing, clock.rotation_bytes)
+            timing = ours.time(clock, problem, batches)
+            others = {peer.name: late if out_of_time() else peer.time(clock, problem, batches) for peer in peers}
+            stock = next(iter(others), None)
+            stock_us = others[stock].us if stock else None
+            yield {
+                "gpu": clock.name,
+                "model": workload,
+                "format": name,
+                "routing": routing,
+                "tokens": tokens,
+                **timing._asdict(),
+                "floor_us": floor.overall(problem, batches),
+                "bandwidth_share": timing.us and floor.memory(problem, batches) / timing.us,
+                "stock": stock,
+                "stock_us": stock_us,
+                "speedup": timing.us and stock_us and stock_us / timing.us,
+                "peers": {peer: other._asdict() for peer, other in others.items()},
+            }
+            if out_of_time():
+                return

@@ -53,8 +53,9 @@ class Clock:
         return torch.cuda.max_memory_allocated() - before
 
     def bytes_per_microsecond(self) -> float:
-        """Read and written, by a large copy."""
-        source, target = torch.zeros(2, 2**28, dtype=torch.int32, device=self.device)
+        """Read and written, by a large copy. Of random bytes like the weights', since zeros draw less power."""
+        source = torch.randint(256, (2 * self.rotation_bytes,), dtype=torch.uint8, device=self.device)
+        target = torch.empty_like(source)
         return 2 * source.nbytes / self.microseconds([lambda: target.copy_(source)])
 
     def fp8_operations_per_microsecond(self) -> float:

@@ -28,6 +28,11 @@ _FP8_INPUTS: dict[Any, dict[str, Any]] = {
     MXFP4: {"dtype": "float8e4m3", "group_size": 128},
     INT4: {"dtype": "float8e4m3"},
 }
+# vLLM's exponential, without the care for subnormal results that slows `__expf`.
+_EXP = (
+    "[](float power) { float result; "
+    'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power * 1.44269504f)); return result; }'
+)
 
 
 def humming_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -50,13 +55,29 @@ def _layer(weight: QuantizedWeight, inputs: dict[str, Any]) -> Any:
     return layer
 
 
+def _table_rows(rows: int, is_moe: bool) -> int:
+    """The size whose config serves `rows` in Humming's table for sm90, which samples ever more thinly."""
+    if rows <= 8:
+        return triton.next_power_of_2(rows)
+    step = next((step for end, step in ((1024, 8), (2048, 16), (4096, 32), (16384, 64)) if rows <= end), 128)
+    return min(-(-rows // step) * step, 65536 - 128 if is_moe else 8192 - 64)
+
+
+def _tuning(layer: Any, rows: int, gemm_type: str) -> dict[str, Any]:
+    """One entry of the table that vLLM passes. Given the whole table, Humming compiles every kernel in it."""
+    from humming.tune import get_heuristics_config
+
+    shape_m = _table_rows(rows, is_moe=gemm_type != "dense")
+    return get_heuristics_config(layer.humming_config, shape_m=shape_m, gemm_type=gemm_type)
+
+
 def _activation_source(activation: Activation) -> str:
     """A CUDA expression of the gate `a` and of up `b`."""
     limit, beta, linear_beta = activation
     gate, up = (f"fminf(a, {limit}f)", f"fmaxf(fminf(b, {limit}f), -{limit}f)") if limit else ("a", "b")
     bounded = f"{beta}f * tanhf({gate} / {beta}f)" if beta else gate
     up = f"{linear_beta}f * tanhf({up} / {linear_beta}f)" if linear_beta else up
-    return f"__fdividef({bounded}, 1.f + __expf(-{gate})) * ({up})"
+    return f"__fdividef({bounded}, 1.f + {_EXP}(-{gate})) * ({up})"
 
 
 @triton.jit
@@ -100,31 +121,27 @@ def indexed_routing(ids: Tensor, experts: int, block: int) -> dict[str, Tensor]:
 
 class _Experts:
     def __init__(self, problem: Problem, shape: MoEShape, inputs: dict[str, Any]) -> None:
-        from humming.config import GemmType
-        from humming.tune import get_heuristics_config
-
         self.shape, self.is_grouped = shape, shape.expert_parallel > 1
         self.layers = [_layer(weight, inputs) for weight in problem.weights]
-        gemm_type = GemmType.GROUPED_CONTIGUOUS if self.is_grouped else GemmType.INDEXED
-        self.compute = json.dumps({"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": gemm_type.value})
-        self.tunings = [get_heuristics_config(layer.humming_config, gemm_type=gemm_type) for layer in self.layers]
+        self.gemm_type = "grouped_contiguous" if self.is_grouped else "indexed"
+        self.compute = json.dumps({"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": self.gemm_type})
         self.routings: dict[Tensor, tuple[Tensor, list[dict[str, Any]], dict[str, Any]]] = {}
 
     def _route(self, ids: Tensor) -> tuple[Tensor, list[dict[str, Any]], dict[str, Any]]:
         """Each slot's row of the result, each GEMM's arguments, and those of the first GEMM's input."""
         experts, valid = self.shape.local_experts, math.ceil(ids.numel() / self.shape.expert_parallel)
+        tunings = [_tuning(layer, valid, self.gemm_type) for layer in self.layers]
         gemms: list[dict[str, Any]] = [
             {"compute_config": self.compute, "tuning_config": json.dumps(tuning), "valid_shape_m": valid}
-            for tuning in self.tunings
+            for tuning in tunings
         ]
         if self.is_grouped:
             rows = ids.flatten().argsort(stable=True).argsort().view_as(ids)
             offsets = torch.nn.functional.pad(ids.flatten().bincount(minlength=experts)[:experts].cumsum(0), (1, 0))
             scatter = {"layout": "scatter", "scatter_idx": rows.int(), "num_valid_tokens": offsets[-1:]}
             return rows.masked_fill(ids >= experts, -1), [{**gemm, "expert_layout": offsets} for gemm in gemms], scatter
-        for gemm, tuning, top_k in zip(gemms, self.tunings, (ids.shape[1], 1), strict=True):
-            block = next(config["block_shape"][0] for low, high, config in tuning if low < valid <= high)
-            gemm.update(indexed_routing(ids, experts, block), top_k=top_k)
+        for gemm, tuning, top_k in zip(gemms, tunings, (ids.shape[1], 1), strict=True):
+            gemm.update(indexed_routing(ids, experts, tuning["block_shape"][0]), top_k=top_k)
         return torch.arange(ids.numel(), device=ids.device).view_as(ids), gemms, {}
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -147,7 +164,7 @@ def _load(problem: Problem, inputs: dict[str, Any]) -> Run:
     if isinstance(problem.shape, MoEShape):
         return _Experts(problem, problem.shape, inputs)
     layer = _layer(problem.weights[0], inputs)
-    return lambda batch: layer(batch.x)
+    return lambda batch: layer(batch.x, tuning_config=_tuning(layer, len(batch.x), "dense"))
 
 
 def humming_peers(problem: Problem) -> list[Contender]:
