@@ -1,4 +1,4 @@
-"""vLLM's kernels as the plugin sets them up: fp8-compute on CUTLASS, DeepGEMM or AITER, and the steered ones."""
+"""vLLM's kernels as the plugin sets them up: stock's default, the steered ones, and fp8-compute's."""
 
 import pytest
 
@@ -21,14 +21,17 @@ from vllm_kimi_plugin.tuning.workloads import WORKLOADS
     ],
     ids=["k2-nvfp4", "k2-int4", "v4", "k3-padded", "padded-rows", "padded-columns"],
 )
-def test_every_choice_beyond_stocks_default(device, name, shape):
+def test_every_choice(gpu, device, name, shape):
     pytest.importorskip("vllm")
     from vllm_kimi_plugin.integration.stock_peers import lone_engine, stock_peers
 
     clock, problem = Clock(), Problem(FORMATS[name], shape, device)
     with lone_engine(device):
-        for peer in stock_peers(problem, all_kernels=False)[1:]:
+        for index, peer in enumerate(stock_peers(problem, all_kernels=False)):
+            # On AMD, stock's default may round activations to FP4.
+            allowed = peer.allowed_error if index == 0 and gpu.arch.is_amd else 0.1
             for tokens in (1, 333):
                 timing = peer.time(clock, problem, problem.batches(tokens, "uniform", 1))
                 assert timing.failure is None, peer.name
-                assert timing.error < 0.1, peer.name
+                assert timing.error < allowed, peer.name
+            peer.copies.clear()
