@@ -1,4 +1,4 @@
-"""A process either interprets Triton or compiles it. Only `pytest tests/gpu` compiles."""
+"""A process either interprets Triton or compiles it. It compiles if given only tests/gpu or tests/emulator."""
 
 import json
 from importlib import import_module
@@ -6,16 +6,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.emulator.delegate import Delegate
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 
-GPU_TESTS = Path(__file__).parent / "gpu"
+COMPILING = [Path(__file__).parent / name for name in ("gpu", "emulator")]
 
 
 def pytest_configure(config):
     paths = [(config.invocation_params.dir / argument.split("::")[0]).resolve() for argument in config.args]
-    if all(path.is_relative_to(GPU_TESTS) for path in paths):
+    if all(any(path.is_relative_to(folder) for folder in COMPILING) for path in paths):
         return
+    config.pluginmanager.register(Delegate())
     from vllm_kimi_plugin.dryrun.environment import enter_dry_run
 
     enter_dry_run()

@@ -1,0 +1,100 @@
+"""The emulator against torch, on plain kernels."""
+
+import pytest
+import torch
+
+from tests.emulator import plain
+from vllm_kimi_plugin.formats.fp8 import fp8_dtype
+from vllm_kimi_plugin.kernels.reference import relative_error
+
+pytestmark = pytest.mark.usefixtures("emulator")
+each_instruction = pytest.mark.parametrize("instruction_side", [16, 32])
+
+
+def dtype_on(gpu, name):
+    return fp8_dtype(gpu.arch.fnuz) if name == "fp8" else getattr(torch, name)
+
+
+def test_masked_add():
+    a, b, out = torch.randn(3001), torch.randn(3001), torch.empty(3001)
+    plain.add[(3,)](a, b, out, 3001, 1024)
+    assert torch.equal(out, a + b)
+
+
+def test_division_is_exact_at_every_exponent():
+    a, b = torch.randn(2, 8192) * torch.randint(-140, 125, (2, 8192)).float().exp2()
+    out = torch.empty(8192)
+    plain.divide[(8,)](a, b, out, 1024)
+    torch.testing.assert_close(out, a / b, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["fp8", "bfloat16", "float16"])
+def test_narrowing_gives_the_same_bits(gpu, name):
+    """Every finite bfloat16, its two float32 neighbours, and the ties of bfloat16 and float16 above it."""
+    bits = (torch.arange(2**16) << 16)[:, None] + torch.tensor([0, 1, -1, 0x8000, 0x1000, 0x3000])
+    x, dtype = bits.int().view(torch.float32).flatten().nan_to_num(0, 0, 0), dtype_on(gpu, name)
+    out = torch.empty(len(x), dtype=dtype)
+    plain.convert[(len(x) // 1024,)](x, out, 1024)
+    # Triton saturates to FP8, and torch does not.
+    expected = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max) if name == "fp8" else x
+    assert torch.equal(out.view(torch.uint8), expected.to(dtype).view(torch.uint8))
+
+
+def test_softmax():
+    a = 5 * torch.randn(5, 1500)
+    assert relative_error(plain.softmax(a), a.softmax(1)) < 1e-6
+
+
+def test_scan_division_and_histogram():
+    a = torch.randint(10**6, (1024,), dtype=torch.int32)
+    sums, quotients, counts = torch.empty_like(a), torch.empty_like(a), torch.zeros(16, dtype=torch.int32)
+    plain.integers[(1,)](a, sums, quotients, counts, 37, 1024)
+    assert torch.equal(sums, a.cumsum(0))
+    assert torch.equal(quotients, a // 37)
+    assert torch.equal(counts, (a % 16).bincount())
+
+
+def test_workgroups_that_branch_apart():
+    """More of them than run in one batch."""
+    a, lengths = torch.randint(1000, (20,), dtype=torch.int32), torch.randint(21, (70,), dtype=torch.int32)
+    out = torch.empty_like(lengths)
+    plain.sum_first[(70,)](a, lengths, out)
+    assert out.tolist() == [a[:length].sum() for length in lengths]
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "float32"])
+def test_atomic_add(gpu, name):
+    a = torch.randint(-9, 9, (7, 1024)).to(dtype_on(gpu, name))
+    out = torch.zeros_like(a[0])
+    plain.accumulate[(7,)](a, out, 1024)
+    assert torch.equal(out, a.sum(0))
+
+
+@each_instruction
+@pytest.mark.parametrize("name", ["fp8", "bfloat16", "float16", "float32"])
+def test_matmul(gpu, name, instruction_side):
+    a, b = (torch.randn(rows, 512).to(dtype_on(gpu, name)) for rows in (128, 64))
+    assert relative_error(plain.matmul(a, b, instruction_side), a.double() @ b.double().T) < 1e-6
+
+
+@each_instruction
+@pytest.mark.parametrize("gpu", ["gfx950"], indirect=True)
+def test_fp8_times_mxfp4(instruction_side):
+    a, codes = torch.randn(64, 512).to(torch.float8_e4m3fn), torch.randint(256, (64, 256), dtype=torch.uint8)
+    scales, out = torch.randint(120, 134, (2, 64, 16), dtype=torch.uint8), torch.empty(64, 64)
+    plain.scaled_matmul[(1,)](a, scales[0], codes, scales[1], out, 512, 64, matrix_instr_nonkdim=instruction_side)
+
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()
+    b = torch.cat([magnitudes, -magnitudes])[torch.stack([codes & 15, codes >> 4], -1).flatten(1).long()]
+    left, right = torch.stack([a.double(), b]) * (scales - 127.0).exp2().repeat_interleave(32, -1)
+    assert relative_error(out, left @ right.T) < 1e-6
+
+
+def test_counts_follow_from_the_problem(gpu, emulator):
+    """Each launch runs twice, and counts once."""
+    a, b = torch.randn(128, 512), torch.randn(64, 512)
+    plain.matmul(a, b)
+    counts = emulator.counts["_matmul"]
+    assert counts["mfma"] == 128 * 64 * 512 // (16 * 16 * 4)
+    assert counts["global_load_bytes"] == a.nbytes + 2 * b.nbytes
+    assert counts["global_store_bytes"] == 128 * 64 * 4
