@@ -45,6 +45,7 @@ def test_machine_code(arch, shapes):
         if arch == "sm90":
             assert kernel["mma"].endswith(".E4M3.E4M3"), kernel
             assert (kernel["weights_in_registers"], kernel["wgmma_serialized"]) == (True, False), kernel
+            assert kernel["wgmma_hazards"] == 0, kernel
         else:
             assert kernel["mma"].endswith(("_fp8_fp8", "_f8f6f4")), kernel
         if (arch, kernel["format"]) == ("gfx950", "mxfp4"):

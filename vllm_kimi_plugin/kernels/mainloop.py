@@ -116,7 +116,10 @@ def multiply_tile(
     first_lane = first_row.to(tl.int64) * (K // 32) + split * (STEPS * 64)
     words_ptr += first_lane * 4
     scales_ptr += first_lane
-    row_scales = tl.load(row_scales_ptr + first_row + tl.arange(0, BLOCK_N))
+    # Loaded early, they cost no wait. Hopper's tallest tile has no registers to hold them.
+    EARLY_SCALES: tl.constexpr = AMD or BLOCK_M < 128
+    if EARLY_SCALES:
+        row_scales = tl.load(row_scales_ptr + first_row + tl.arange(0, BLOCK_N))
 
     total = tl.zeros((BLOCK_M, BLOCK_N) if AMD else (BLOCK_N, BLOCK_M), tl.float32)
     for turn in range(STEPS // UNROLL):
@@ -127,6 +130,8 @@ def multiply_tile(
                 total, inputs[i], words_ptr + (step + i) * 256, scales_ptr + (step + i) * 64,
                 BLOCK_N, K, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
             )  # fmt: skip
+    if not EARLY_SCALES:
+        row_scales = tl.load(row_scales_ptr + first_row + tl.arange(0, BLOCK_N))
     if not AMD:
         total = total.T
     return total * row_scales[None, :]

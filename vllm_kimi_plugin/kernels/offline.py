@@ -9,6 +9,7 @@ from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from vllm_kimi_plugin.hardware import Architecture
+from vllm_kimi_plugin.kernels.assembly import without_race
 from vllm_kimi_plugin.kernels.config import MoEConfig, Tile
 from vllm_kimi_plugin.kernels.launch import Launch, record_launches
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -56,5 +57,7 @@ def specialize(launch: Launch, arch: Architecture) -> tuple[ASTSource, dict[str,
 
 
 def compile_launch(launch: Launch, arch: Architecture) -> CompiledKernel:
+    """The code that would serve, if the driver loads all that it is given."""
     source, options = specialize(launch, arch)
-    return triton.compile(source, target=_target(arch), options=options)
+    compiled = triton.compile(source, target=_target(arch), options=options)
+    return compiled if arch.is_amd else without_race(compiled)

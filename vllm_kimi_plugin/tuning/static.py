@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.kernels.assembly import hazard_count
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.launch import Launch
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -74,7 +75,9 @@ class KernelReport:
     shared_memory_bytes: int
     weights_in_registers: bool | None
     wgmma_serialized: bool | None
-    """This and the last are None on AMD."""
+    """Each matrix instruction is awaited before the next begins."""
+    wgmma_hazards: int | None = None
+    """Instructions that overwrite a register which a wgmma may still read. The last three are None on AMD."""
 
 
 def _all_gemms(layout: Layout) -> Iterator[Gemm]:
@@ -111,11 +114,11 @@ def inspect_gemm(gemm: Gemm) -> KernelReport:
     weights = _weights_per_lane(code, layout, gemm.tile)
     # w4a16 multiplies the weights too, and that is unpacking.
     rescales = sum(bool(_FLOAT_MULTIPLY.match(line)) for line in code.vector_alu) if layout.is_fp8 else 0
-    in_registers = serialized = None
+    in_registers = serialized = hazards = None
     if not layout.arch.is_amd:
         in_registers = all(re.match(r"\S+ R\d+, R\d+, gdesc", line) for line in code.mma)
-        # ptxas serializes by closing a group, "gsb0", at every instruction.
-        serialized = all("gsb0" in line for line in code.mma)
+        serialized = sum(line == "WARPGROUP.DEPBAR.LE gsb0, 0x0" for line in code.loop) >= len(code.mma)
+        hazards = hazard_count(compiled)
     return KernelReport(
         arch=layout.arch.name,
         format=layout.format.name,
@@ -134,4 +137,5 @@ def inspect_gemm(gemm: Gemm) -> KernelReport:
         shared_memory_bytes=compiled.metadata.shared,
         weights_in_registers=in_registers,
         wgmma_serialized=serialized,
+        wgmma_hazards=hazards,
     )

@@ -1,0 +1,127 @@
+"""What reaches Hopper's driver is free of the race, with any toolchain. CI runs this under Triton 3.6 too."""
+
+import logging
+import re
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+from tests.fakes.hopper import HopperDriver, cuda_version
+from tests.kernels.compiling import outside_the_interpreter
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
+from vllm_kimi_plugin.hardware import NAMED_GPUS, SM90
+from vllm_kimi_plugin.kernels import assembly, sass
+from vllm_kimi_plugin.kernels.config import MoEConfig, Tile, config_for
+from vllm_kimi_plugin.kernels.launch import launch
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.offline import linear_launches, moe_launches
+from vllm_kimi_plugin.kernels.wgmma_hazards import find_hazards
+from vllm_kimi_plugin.tuning.defaults import default_schedule
+from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
+
+HAS_FIXED_PTXAS = triton.knobs.nvidia.ptxas_blackwell.version == "13.3"
+needs_fixed_ptxas = pytest.mark.skipif(not HAS_FIXED_PTXAS, reason="this Triton has no fixed assembler")
+FAST = Layout(NVFP4, "w4a8", SM90)
+
+
+def gemms(layout=FAST, config=None):
+    shape, matrix, gpu = MOE_WORKLOADS["k2-ep8"], LINEAR_WORKLOADS["k2-mlp-down-tp8"], NAMED_GPUS["h100"]
+    tile = config.gate_up if config else config_for(default_schedule(gpu, layout, torch.bfloat16, matrix), 8192)
+    config = config or config_for(default_schedule(gpu, layout, torch.bfloat16, shape), 8192)
+    launches = moe_launches(shape, layout, config, 8192) + linear_launches(matrix, layout, tile, 8192)
+    return [one for one in launches if "BLOCK_N" in one.kwargs]
+
+
+def describe(cubin):
+    code = sass.parse(sass.listing(cubin))
+    return {
+        "hazards": len(find_hazards(code)),
+        "waits": {int(wait[1], 16) for text, _ in code if (wait := re.match(r"WARPGROUP.DEPBAR.*0x(\w+)", text))},
+        "cuda": cuda_version(cubin),
+    }
+
+
+def serve(one, driver=None):
+    driver = driver or HopperDriver()
+    triton.runtime.driver.set_active(driver)
+    launch(one.kernel, one.grid, *one.args, **one.kwargs)
+    return driver.launches[-1]
+
+
+def beside_tritons_own_launch():
+    one, driver = gemms()[0], HopperDriver()
+    ours = serve(one, driver)
+    one.kernel[one.grid](*one.args, **one.kwargs)
+    theirs = driver.launches[-1]
+    same = all(a is b or a == b for a, b in zip(ours.arguments, theirs.arguments, strict=True))
+    return describe(ours.cubin), describe(theirs.cubin), same and ours.grid == theirs.grid
+
+
+def test_tritons_own_code_has_the_race_and_is_left_as_it_is():
+    ours, theirs, same_launch = outside_the_interpreter(beside_tritons_own_launch)
+    assert theirs["hazards"] > 0
+    assert theirs["cuda"] == 12
+    assert ours["hazards"] == 0
+    assert same_launch
+    if HAS_FIXED_PTXAS:
+        assert (ours["cuda"], ours["waits"]) == (13, theirs["waits"])
+
+
+def hazards_of_every_kind(loads_cuda_13):
+    tuned = Tile(64, 256, num_warps=8, num_stages=3, unroll=2)
+    launches = [
+        *gemms(),
+        *gemms(Layout(INT4, "w4a16", SM90)),
+        *gemms(Layout(MXFP4, "w4a8", SM90, portable=True)),
+        *gemms(Layout(INT4, "w4a8", SM90), MoEConfig(tuned, tuned._replace(repeat=2, split_k=2))),
+    ]
+    return [describe(serve(one, HopperDriver(loads_cuda_13)).cubin) for one in launches]
+
+
+@pytest.mark.parametrize("loads_cuda_13", [pytest.param(True, marks=needs_fixed_ptxas), False], ids=["new", "old"])
+def test_no_kind_of_gemm_has_the_race_with_either_driver(loads_cuda_13):
+    served = outside_the_interpreter(hazards_of_every_kind, loads_cuda_13)
+    assert [one["hazards"] for one in served] == [0] * 12
+    assert {one["cuda"] for one in served} == {13 if loads_cuda_13 else 12}
+
+
+def with_a_faulty_assembler_taken_for_fixed():
+    with mock.patch.object(assembly, "_FIXED_PTXAS", (12, 0)):
+        return describe(serve(gemms()[0]).cubin)
+
+
+def test_the_code_is_checked_whatever_the_assembler_calls_itself():
+    assert outside_the_interpreter(with_a_faulty_assembler_taken_for_fixed)["hazards"] == 0
+
+
+def without_a_disassembler():
+    unreadable = mock.patch.object(assembly, "listing", side_effect=sass.UnreadableCodeError("no cuobjdump"))
+    with unreadable, mock.patch.object(assembly.logger, "log") as log:
+        served = serve(gemms()[0])
+    return describe(served.cubin), [call.args[2] for call in log.call_args_list if call.args[0] == logging.WARNING]
+
+
+def test_code_that_cannot_be_read_waits_for_everything():
+    served, warnings = outside_the_interpreter(without_a_disassembler)
+    assert served["hazards"] == 0
+    assert served["cuda"] == 12
+    assert len(warnings) == 1
+    assert "could not be checked" in warnings[0]
+
+
+def with_hazards_everywhere():
+    with mock.patch.object(assembly, "find_hazards", return_value=[7]):
+        serve(gemms()[0])
+
+
+def test_a_kernel_with_no_safe_variant_is_not_launched():
+    with pytest.raises(PluginError, match="even the waiting variant"):
+        outside_the_interpreter(with_hazards_everywhere)
+
+
+def test_a_file_that_cuobjdump_refuses_is_unreadable():
+    with pytest.raises(sass.UnreadableCodeError, match="cuobjdump failed"):
+        sass.listing(b"not a cubin")
