@@ -38,8 +38,9 @@ def activate(
     gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr
 ) -> tl.tensor:
     if LIMIT is not None:
-        gate = tl.minimum(gate, LIMIT)
-        up = tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
+        # A plain minimum would turn NaN into the limit.
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
     # The gate is finished first, or SiTU spills under Hopper's register cap.
     gate = tl.sigmoid(gate) * (gate if BETA is None else _soft_clamp(gate, BETA))
     return gate * (up if LINEAR_BETA is None else _soft_clamp(up, LINEAR_BETA))

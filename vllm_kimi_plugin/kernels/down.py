@@ -18,8 +18,11 @@ from vllm_kimi_plugin.kernels.sum_parts import sum_parts
 @triton.jit
 def _narrow(x: tl.tensor, DTYPE: tl.constexpr, OPERAND_DTYPE: tl.constexpr) -> tl.tensor:
     if tl.bfloat16 == DTYPE and tl.float8e4b8 == OPERAND_DTYPE:
-        # gfx942 rounds to bfloat16 in software. Ties away from zero take one instruction, not five.
-        return ((x.to(tl.uint32, bitcast=True) + 0x8000) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        # gfx942 rounds to bfloat16 in software. Adding half of the last place and cutting takes two
+        # instructions, not five. An integer sum would take one, but carries some NaNs over into zero.
+        sign_and_exponent = (x.to(tl.uint32, bitcast=True) & 0xFF800000).to(tl.float32, bitcast=True)
+        rounded = tl.fma(sign_and_exponent, 2.0**-8, x)
+        return (rounded.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return x.to(DTYPE)
 

@@ -37,6 +37,11 @@ def _gate_up_kernel(
         words_ptr, scales_ptr, row_scales_ptr, expert * N + first_column, split,
         K, BLOCK_N, SPLIT_K, UNROLL, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
     )  # fmt: skip
+    if not AMD and BLOCK_M >= 128:
+        # Kept through the loop, they would spill. The barrier stops the compiler from keeping them.
+        tl.debug_barrier()
+        _, first, end = load_block(blocks_ptr, block)
+        rows, live = tile_rows(first, end, BLOCK_M)
     if input_scales_ptr is not None:
         # Loaded again, as a load that cannot be merged with the first: kept, they fill 32 registers.
         tokens = tl.load(slots_ptr + rows, eviction_policy="evict_last") // TOP_K
@@ -56,7 +61,7 @@ def _gate_up_kernel(
 def _join_splits_kernel(
     parts_ptr: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, row_count_ptr: tl.tensor, like_ptr: tl.tensor,
     SPLIT_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
-    K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
+    WIDE_HALF: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up one row's splits, activate, and make the operand of the down GEMM."""
     if tl.program_id(0) >= tl.load(row_count_ptr):
@@ -70,10 +75,10 @@ def _join_splits_kernel(
     for split in tl.static_range(SPLIT_K):
         gate += tl.load(gate_ptrs + split * 2 * K, mask=columns < K, other=0.0)
         up += tl.load(gate_ptrs + split * 2 * K + GATE_RUN, mask=columns < K, other=0.0)
-    # Rounded to the model's dtype, as it is without a split.
+    # Rounded as it is without a split.
     hidden = activate(gate, up, LIMIT, BETA, LINEAR_BETA).to(like_ptr.dtype.element_ty)
     rows = tl.program_id(0) + tl.arange(0, 1)
-    store_operand(hidden, rows, rows >= 0, values_ptr, scales_ptr, K, FP8_MAX)
+    store_operand(hidden, rows, rows >= 0, values_ptr, scales_ptr, K, FP8_MAX, WIDE_HALF)
 
 
 def gate_up(
@@ -82,21 +87,24 @@ def gate_up(
     """activation(x @ gate.T, x @ up.T) for each routed row, as the down GEMM's operand."""
     rows, (outputs, inputs) = len(routing.slots), weight.size
     gating = {"GATE_RUN": layout.gate_run, **activation_constants(activation)}
+    # gate * up can pass 65,504 where the layer's result is far below it.
+    wide_half = x.dtype == torch.float16
+    hidden_dtype = torch.float32 if wide_half else x.dtype
     if tile.split_k > 1:
         out = x.new_empty(rows, tile.split_k, outputs, dtype=torch.float32)
     else:
-        out = x.new_empty(rows, outputs // 2)
+        out = x.new_empty(rows, outputs // 2, dtype=hidden_dtype)
     launch(
         _gate_up_kernel, (outputs // tile.block_n, len(routing.blocks), tile.split_k),
         out, *make_operand(x, layout), *weight, routing.slots, routing.blocks, routing.block_count,
         TOP_K=rows // len(x), **gating, **tile.arguments(layout, outputs, inputs),
     )  # fmt: skip
     if tile.split_k == 1:
-        return make_operand(out, layout, routing.row_count)
+        return make_operand(out, layout, routing.row_count, wide_half)
 
-    hidden = Operand.empty(x, rows, outputs // 2, layout)
+    hidden = Operand.empty(x, rows, outputs // 2, layout, wide_half)
     launch(
-        _join_splits_kernel, (rows,), out, *hidden, routing.row_count, x.new_empty(1),
-        SPLIT_K=tile.split_k, **gating, **row_arguments(outputs // 2, layout),
+        _join_splits_kernel, (rows,), out, *hidden, routing.row_count, x.new_empty(1, dtype=hidden_dtype),
+        SPLIT_K=tile.split_k, WIDE_HALF=wide_half, **gating, **row_arguments(outputs // 2, layout),
     )  # fmt: skip
     return hidden

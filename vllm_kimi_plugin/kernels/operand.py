@@ -19,12 +19,13 @@ SMALLEST_PEAK = tl.constexpr(1e-30)
 class Operand(NamedTuple):
     values: Tensor
     scales: Tensor | None
-    """float32, one per row; None unless the values are FP8."""
+    """float32, one per row; None unless the values are FP8, or float16 that may be out of range."""
 
     @classmethod
-    def empty(cls, like: Tensor, rows: int, columns: int, layout: Layout) -> "Operand":
-        values = like.new_empty(rows, padded(columns), dtype=layout.operand_dtype(like.dtype))
-        return cls(values, like.new_empty(rows, dtype=torch.float32) if layout.is_fp8 else None)
+    def empty(cls, like: Tensor, rows: int, columns: int, layout: Layout, wide_half: bool = False) -> "Operand":
+        dtype = layout.operand_dtype(torch.float16 if wide_half else like.dtype)
+        values = like.new_empty(rows, padded(columns), dtype=dtype)
+        return cls(values, like.new_empty(rows, dtype=torch.float32) if layout.is_fp8 or wide_half else None)
 
 
 def row_arguments(columns: int, layout: Layout) -> dict[str, Any]:
@@ -48,15 +49,28 @@ def source_columns(BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _to_half(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Rows of float32 as float16, each divided by the power of two that brings it below 2^15; and those powers."""
+    excess = tl.maximum((tl.max(tl.abs(x), axis=1).to(tl.int32, bitcast=True) >> 23) - (127 + 14), 0)
+    shrink = ((127 - excess) << 23).to(tl.float32, bitcast=True)
+    return (x * shrink[:, None]).to(tl.float16), ((127 + excess) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def store_operand(
     x: tl.tensor, rows: tl.tensor, live: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, K: tl.constexpr,
-    FP8_MAX: tl.constexpr,
+    FP8_MAX: tl.constexpr, WIDE_HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    if scales_ptr is not None:
+    scales = 1.0
+    if WIDE_HALF:
+        x, scales = _to_half(x)
+    if values_ptr.dtype.element_ty.is_fp8():
         x = x.to(tl.float32)
         peaks = tl.maximum(tl.max(tl.abs(x), axis=1), SMALLEST_PEAK)
-        tl.store(scales_ptr + rows, peaks * (1.0 / FP8_MAX), mask=live)
+        scales *= peaks * (1.0 / FP8_MAX)
         x *= tl.div_rn(tl.full(peaks.shape, FP8_MAX, tl.float32), peaks)[:, None]
+    if scales_ptr is not None:
+        tl.store(scales_ptr + rows, scales, mask=live)
     k = tl.arange(0, x.shape[1])[None, :]
     tl.store(values_ptr + rows[:, None] * K + k, x.to(values_ptr.dtype.element_ty), mask=live[:, None] & (k < K))
 
@@ -64,7 +78,7 @@ def store_operand(
 @triton.jit(do_not_specialize=["row_count"])
 def _operand_kernel(
     x_ptr: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, row_count: tl.tensor, row_count_ptr: tl.tensor,
-    COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, ROWS: tl.constexpr, WIDE_HALF: tl.constexpr,
     K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
 ) -> None:  # fmt: skip
     if row_count_ptr is not None:
@@ -75,18 +89,22 @@ def _operand_kernel(
     live = rows < row_count
     columns = source_columns(BLOCK_K, LANE_RUN)
     x = tl.load(x_ptr + rows[:, None] * COLUMNS + columns, mask=live[:, None] & (columns < COLUMNS), other=0.0)
-    store_operand(x, rows, live, values_ptr, scales_ptr, K, FP8_MAX)
+    store_operand(x, rows, live, values_ptr, scales_ptr, K, FP8_MAX, WIDE_HALF)
 
 
-def make_operand(x: Tensor, layout: Layout, row_count: Tensor | None = None) -> Operand:
-    """`row_count`, a number on the device, leaves out the rows past it."""
+def make_operand(x: Tensor, layout: Layout, row_count: Tensor | None = None, wide_half: bool = False) -> Operand:
+    """`row_count`, a number on the device, leaves out the rows past it.
+
+    With `wide_half`, `x` is float32 in a float16 model. It gets float16's precision, and keeps its range.
+    """
     if x.storage_offset() * x.element_size() % 16:
         x = x.clone()  # Triton would compile another kernel for a misaligned pointer.
-    operand = Operand.empty(x, len(x), x.shape[1], layout)
+    operand = Operand.empty(x, len(x), x.shape[1], layout, wide_half)
     arguments = row_arguments(x.shape[1], layout)
     rows = max(1, 2048 // arguments["BLOCK_K"])
     grid = (triton.cdiv(len(x), rows),)
     launch(
-        _operand_kernel, grid, x.contiguous(), *operand, len(x), row_count, COLUMNS=x.shape[1], ROWS=rows, **arguments
-    )
+        _operand_kernel, grid, x.contiguous(), *operand, len(x), row_count,
+        COLUMNS=x.shape[1], ROWS=rows, WIDE_HALF=wide_half, **arguments,
+    )  # fmt: skip
     return operand
