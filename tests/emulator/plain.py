@@ -61,7 +61,7 @@ def _softmax(a, out, n, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _matmul(a, b, out, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr):
+def matmul_kernel(a, b, out, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr):
     m = tl.program_id(0) * TILE + tl.arange(0, TILE)
     n = tl.program_id(1) * TILE + tl.arange(0, TILE)
     k = tl.arange(0, STEP)
@@ -90,5 +90,5 @@ def softmax(a):
 def matmul(a, b, instruction_side=16):
     """`a @ b.T` in float32."""
     out, step = torch.empty(len(a), len(b)), 128 if a.itemsize < 4 else 32
-    _matmul[len(a) // 64, len(b) // 64](a, b, out, *b.shape, 64, step, matrix_instr_nonkdim=instruction_side)
+    matmul_kernel[len(a) // 64, len(b) // 64](a, b, out, *b.shape, 64, step, matrix_instr_nonkdim=instruction_side)
     return out

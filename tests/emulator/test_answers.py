@@ -77,6 +77,13 @@ def test_matmul(gpu, name, instruction_side):
     assert relative_error(plain.matmul(a, b, instruction_side), a.double() @ b.double().T) < 1e-6
 
 
+def test_spills():
+    a, b, out = torch.randn(256, 64).half(), torch.randn(256, 64).half(), torch.empty(256, 256)
+    compiled = plain.matmul_kernel[1, 1](a, b, out, 256, 64, 256, 16, num_warps=8, waves_per_eu=4)
+    assert "scratch_load" in compiled.asm["amdgcn"]
+    assert relative_error(out, a.double() @ b.double().T) < 1e-6
+
+
 @each_instruction
 @pytest.mark.parametrize("gpu", ["gfx950"], indirect=True)
 def test_fp8_times_mxfp4(instruction_side):
@@ -94,7 +101,7 @@ def test_counts_follow_from_the_problem(gpu, emulator):
     """Each launch runs twice, and counts once."""
     a, b = torch.randn(128, 512), torch.randn(64, 512)
     plain.matmul(a, b)
-    counts = emulator.counts["_matmul"]
+    counts = emulator.counts["matmul_kernel"]
     assert counts["mfma"] == 128 * 64 * 512 // (16 * 16 * 4)
     assert counts["global_load_bytes"] == a.nbytes + 2 * b.nbytes
     assert counts["global_store_bytes"] == 128 * 64 * 4

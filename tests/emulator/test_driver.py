@@ -84,4 +84,4 @@ def test_a_tensor_without_memory_is_refused():
 def test_too_much_lds_is_refused_as_on_the_gpu():
     a, out = torch.empty(64, 1024, dtype=torch.float16), torch.empty(64, 64)
     with emulate(MI300X), pytest.raises(triton.OutOfResources, match="Hardware limit: 65536"):
-        plain._matmul[1, 1](a, a, out, 64, 1024, 64, 512)
+        plain.matmul_kernel[1, 1](a, a, out, 64, 1024, 64, 512)

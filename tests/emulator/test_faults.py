@@ -96,6 +96,12 @@ def test_each_kind_of_lds_race(plant, code, message):
         softmax()
 
 
+def test_a_spill_past_the_scratch_memory(plant):
+    plant("s_endpgm", "scratch_store_dword off, v0, off\ns_endpgm")
+    with pytest.raises(Fault, match="bytes 0 to 4 of scratch, which has 0"):
+        softmax()
+
+
 def test_an_endless_loop(plant, monkeypatch):
     monkeypatch.setattr(scheduler, "_MOST_STEPS", 2000)
     plant("s_endpgm", ".Lagain:\ns_branch .Lagain")
@@ -114,7 +120,7 @@ def test_an_endless_loop(plant, monkeypatch):
         ("ds_min_u32 v0, v0", "opcode ds_min_u32"),
         ("global_atomic_xor v[0:1], v0, off", "opcode global_atomic_xor"),
         ("global_load_short_d16_hi v0, v[0:1], off", "opcode global_load_short_d16_hi"),
-        ("scratch_store_dword off, v0, off", "opcode scratch_store_dword"),
+        ("flat_load_dword v0, v[0:1]", "opcode flat_load_dword"),
         ("v_add_f32_e64 v0, v0, v0 mul:2", "modifier mul of v_add_f32"),
         ("v_mov_b32 v0, src_shared_base", "operand src_shared_base of v_mov_b32"),
         ("buffer_load_dword v0, v0, s[0:3], 0 idxen", "operand 0 idxen of buffer_load_dword"),

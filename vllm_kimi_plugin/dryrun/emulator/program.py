@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml  # type: ignore[import-untyped]
 
-from vllm_kimi_plugin.dryrun.emulator import control, global_access, lds_access, scalar, vector
+from vllm_kimi_plugin.dryrun.emulator import control, global_access, lds_access, scalar, scratch, vector
 from vllm_kimi_plugin.dryrun.emulator.assembly import Instruction, parse_instruction, registers_of
 from vllm_kimi_plugin.dryrun.emulator.errors import Unsupported
 from vllm_kimi_plugin.dryrun.emulator.waves import Action
@@ -16,7 +16,7 @@ _CLASSES = {
     "mfma": ("v_mfma",),
     "valu": ("v_",),
     "lds": ("ds_",),
-    "vmem": ("buffer_", "global_"),
+    "vmem": ("buffer_", "global_", "scratch_"),
     "smem": ("s_load",),
     "wait": ("s_waitcnt", "s_nop"),
     "barrier": ("s_barrier",),
@@ -52,6 +52,8 @@ def _action(instruction: Instruction, instruction_class: str, arch: str) -> Acti
         action = vector.decode(instruction, arch)
     elif instruction_class == "lds":
         action = lds_access.decode(instruction)
+    elif instruction.opcode.startswith("scratch_"):
+        action = scratch.decode(instruction)
     elif instruction_class in ("vmem", "smem"):
         action = global_access.decode(instruction)
     else:
@@ -70,7 +72,7 @@ def _step(line: str, first_accumulator: int, arch: str) -> Step:
     if instruction_class is None:
         raise Unsupported(f"unknown opcode {opcode}")
     # Loads of one kind return in order, so one may take over another's target. `Waves.issue` checks the kind.
-    has_target = opcode.startswith(("ds_read", "ds_bpermute", "buffer_load", "global_load"))
+    has_target = opcode.startswith(("ds_read", "ds_bpermute", "buffer_load", "global_load", "scratch_load"))
     if has_target and "lds" not in instruction.modifiers:
         operands = operands[1:]
     return Step(instruction, instruction_class, _action(instruction, instruction_class, arch), registers_of(*operands))

@@ -50,7 +50,8 @@ class Scheduler:
         axes = [axis for axis, name in enumerate("xyz") if settings[f"system_sgpr_workgroup_id_{name}"]]
         for register, axis in enumerate(axes, settings["user_sgpr_count"]):
             sgprs[register] = group_ids[group, axis]
-        return Waves(surroundings, group, wave, vgprs, sgprs)
+        scratch = self._garbage(settings["private_segment_fixed_size"] // 4, count, 64)
+        return Waves(surroundings, group, wave, vgprs, sgprs, scratch)
 
     def _advance(self, waves: Waves, ready: list[Waves]) -> Waves | None:
         """Run to a barrier and return the waves, or to the end. Waves that branch another way are added to `ready`."""

@@ -56,12 +56,16 @@ def as_bits(value: Array) -> Array:
 
 
 class Waves:
-    def __init__(self, surroundings: Surroundings, group: Array, wave: Array, vgprs: Array, sgprs: Array) -> None:
+    def __init__(
+        self, surroundings: Surroundings, group: Array, wave: Array, vgprs: Array, sgprs: Array, scratch: Array
+    ) -> None:
         self.surroundings = surroundings
         self.group, self.wave = group, wave
         """Each wave's workgroup in the batch, and its place in that workgroup."""
         self.vgprs, self.sgprs = vgprs, sgprs
         """[registers, waves, 64] and [registers, waves]"""
+        self.scratch = scratch
+        """Each lane's private memory, as [words, waves, 64]."""
         self.scc: Array = np.zeros(len(wave), bool)
         self.pc = 0
         self.saturate = False
@@ -78,6 +82,7 @@ class Waves:
         part = copy.copy(self)
         part.group, part.wave, part.scc = self.group[chosen], self.wave[chosen], self.scc[chosen]
         part.vgprs, part.sgprs = self.vgprs.compress(chosen, 1), self.sgprs.compress(chosen, 1)
+        part.scratch = self.scratch.compress(chosen, 1)
         part._active = None if self._active is None else self._active[chosen]
         part._queues = {
             name: [_Unfinished(registers, None if cells is None else cells[chosen]) for registers, cells in queue]
