@@ -135,3 +135,11 @@ def test_old_nvfp4_values_name_a_stock_dense_kernel():
     )
     assert (dense.backend, dense.kernel, dense.steered) == ("stock", "marlin", True)
     assert (experts.backend, experts.steered) == ("stock", False)
+
+
+def test_more_experts_than_routing_takes_go_to_stock():
+    assert select(layer(shape=MOE._replace(experts=2**15))).chosen.backend == "w4a8"
+    too_many = layer(shape=MOE._replace(experts=2**15 + 1))
+    assert select(too_many).chosen.backend == "stock"
+    with pytest.raises(PluginError, match="32769 experts on this rank"):
+        select(too_many, backend="w4a8")

@@ -12,9 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_kimi_plugin.kernels.launch import launch
-
-MAX_EXPERTS = 2**15
-"""On one rank. Routing looks rows up in a table with an entry for each, in shared memory."""
+from vllm_kimi_plugin.kernels.shapes import MAX_EXPERTS
 
 _SLOTS_AT_ONCE = 1024
 _ONE_PROGRAM_SLOTS = 4096

@@ -6,6 +6,8 @@ STEP = 128
 """Columns per matrix step. Rows and columns are both padded to a multiple of it."""
 MAX_COLUMNS = 2**16
 """One program quantizes a whole row of activations."""
+MAX_EXPERTS = 2**15
+"""On one rank. Routing looks rows up in a table with an entry for each, in shared memory."""
 
 
 def padded(size: int) -> int:

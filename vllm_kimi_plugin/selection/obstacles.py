@@ -1,7 +1,7 @@
 """Why a backend of ours cannot run a layer."""
 
 from vllm_kimi_plugin.formats.dialects.dialect import Uncovered
-from vllm_kimi_plugin.kernels.shapes import MAX_COLUMNS, STEP, MoEShape
+from vllm_kimi_plugin.kernels.shapes import MAX_COLUMNS, MAX_EXPERTS, STEP, MoEShape
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 
 
@@ -33,6 +33,8 @@ def obstacle(backend: str, layer: Layer, deployment: Deployment) -> str | None:
         return "VLLM_STRICT_QUANT_SCHEME=1 forbids changing the checkpoint's precision"
     if backend != "fp8-compute" and not layer.scheme.four_bit:
         return "the weights are not 4-bit"
+    if backend != "fp8-compute" and isinstance(layer.shape, MoEShape) and layer.shape.local_experts > MAX_EXPERTS:
+        return f"{layer.shape.local_experts} experts on this rank are over the kernels' limit of {MAX_EXPERTS}"
     if backend == "fp8-compute" and isinstance(layer.shape, MoEShape) and layer.shape.hidden % STEP:
         return f"a hidden size of {layer.shape.hidden} does not divide into blocks of {STEP}"
     return None
