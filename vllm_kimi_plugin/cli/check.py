@@ -37,6 +37,9 @@ def _check(gpu: Gpu, layout: "Layout", workload: str, on_gpu: bool) -> dict[str,
 
     shape = WORKLOADS[workload] if on_gpu else _small(WORKLOADS[workload])
     schedule = default_schedule(gpu, layout, torch.bfloat16, shape)
+    if isinstance(shape, MoEShape):
+        # These layers' kernels do not depend on the number of experts, and a server may hold most of the GPU's memory.
+        shape = shape._replace(experts=min(shape.experts, 32))
     result = {"layout": str(layout), "layer": workload, "error": None, "failure": None}
     try:
         configs = (schedule[0], schedule[-1]) if on_gpu else schedule[:1]

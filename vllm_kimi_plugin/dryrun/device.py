@@ -8,6 +8,7 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS, Architecture, Gpu
 from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.settings import read_settings
 
@@ -57,3 +58,6 @@ class DryRunDevice(Device):
     def configs_to_check(self, schedule: tuple[Any, ...]) -> tuple[Any, ...]:
         # The interpreter has nothing to compile.
         return schedule[-1:]
+
+    def variant_token_counts(self, kernel: Any, shape: Shape, dtype: Any, largest_batch: int) -> tuple[int, ...]:
+        return self.checked_token_counts[-1:]

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from vllm_kimi_plugin.formats import NumberFormat
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
+from vllm_kimi_plugin.kernels.hidden import offer_hidden
 from vllm_kimi_plugin.kernels.pack import PackedWeight
-from vllm_kimi_plugin.kernels.reference import Reference
+from vllm_kimi_plugin.kernels.reference import Reference, local_ids
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape, Shape
 
 
@@ -34,7 +35,10 @@ class _ReferenceMoE(_ReferenceKernel):
     def __call__(self, out: Tensor, x: Tensor, w13: PackedWeight, w2: PackedWeight, *routes: Any) -> None:
         topk_weights, topk_ids, expert_map = routes
         first, second = QuantizedWeight(self.format, *w13), QuantizedWeight(self.format, *w2)
-        out.copy_(self.reference.moe(x, first, second, topk_weights, topk_ids, expert_map, self.activation))
+        ids = local_ids(topk_ids, expert_map)
+        hidden = self.reference.gate_up(x, first, ids, self.activation)
+        offer_hidden(len(x), lambda slots: self.reference.round_input(hidden.flatten(0, 1)[slots]))
+        out.copy_(self.reference.down(hidden, second, topk_weights, ids, x.dtype))
 
 
 def reference_kernel(number_format: NumberFormat, shape: Shape, fp8: bool, fnuz: bool) -> _ReferenceKernel:

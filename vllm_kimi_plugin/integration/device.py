@@ -6,6 +6,7 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from vllm_kimi_plugin.hardware import ARCHITECTURES, Architecture, Gpu, detect_gpu
+from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.selection.request import Layer
 
 
@@ -15,6 +16,7 @@ class Device:
     current: "Device"
     torch_device = "cuda"
     checked_token_counts = (1, 512)
+    """For each MoE layer that is run against its checkpoint."""
 
     def arch(self) -> Architecture | None:
         """Unlike `gpu`, it does not initialize the device."""
@@ -52,6 +54,12 @@ class Device:
     def configs_to_check(self, schedule: tuple[Any, ...]) -> tuple[Any, ...]:
         # Checking them all also compiles them all, so that no request waits for the compiler.
         return schedule
+
+    def variant_token_counts(self, kernel: Any, shape: Shape, dtype: Any, largest_batch: int) -> tuple[int, ...]:
+        """For one loaded layer of each shape, on the plugin's kernels."""
+        from vllm_kimi_plugin.kernels.variants import variant_token_counts
+
+        return variant_token_counts(kernel, shape, dtype, largest_batch)
 
 
 Device.current = Device()

@@ -3,10 +3,23 @@
 import json
 from dataclasses import dataclass, field, fields
 
+from torch import Tensor
+
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.pack import PackedWeight, pack
 from vllm_kimi_plugin.kernels.reference import Reference
+
+
+def is_huge(tensor: Tensor) -> bool:
+    """On AMD, Triton compiles another kernel for a tensor whose storage has 2 GiB or more."""
+    return tensor.untyped_storage().nbytes() >= 2**31
+
+
+def is_ordinary(tensor: Tensor, layout: Layout) -> bool:
+    """Whether Triton treats it as it does a small, new tensor."""
+    is_aligned = int(tensor.storage_offset()) * tensor.element_size() % 16 == 0
+    return is_aligned and not (layout.arch.is_amd and is_huge(tensor))
 
 
 @dataclass(frozen=True)

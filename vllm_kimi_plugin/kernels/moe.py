@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 from vllm_kimi_plugin.kernels.config import MoEConfig, config_for, parse_config, token_chunks
 from vllm_kimi_plugin.kernels.down import down
 from vllm_kimi_plugin.kernels.gate_up import gate_up
-from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel
+from vllm_kimi_plugin.kernels.hidden import offer_hidden, read_operand
+from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, is_ordinary
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.routing import route
@@ -40,6 +41,7 @@ def moe(
         raise ValueError(f"{len(x)} tokens came with routes of {topk_ids.shape} and weights of {topk_weights.shape}")
     routing = route(topk_ids, expert_map, len(w13.words), config.gate_up.block_m)
     hidden = gate_up(x, w13, routing, activation, layout, config.gate_up)
+    offer_hidden(len(x), partial(read_operand, hidden, routing, layout))
     down(out, hidden, w2, routing, topk_weights, layout, config)
 
 
@@ -82,10 +84,17 @@ def _moe_op(
 ) -> None:
     layout, activation, schedule = _parse(key)
     first, second = PackedWeight(*w13), PackedWeight(*w2)
+    # Start-up compiled the kernels for these dtypes and for ordinary buffers. Any other would compile them again.
+    topk_ids = topk_ids if topk_ids.dtype == torch.int32 else topk_ids.long()
     for chunk in token_chunks(len(x), topk_ids.shape[1] * x.element_size() * max(second.size)):
         config = config_for(schedule, len(x[chunk]))
-        routes = topk_weights[chunk], topk_ids[chunk], expert_map
-        moe(out[chunk], x[chunk], first, second, *routes, activation, layout, config)
+        routes = topk_weights[chunk].float(), topk_ids[chunk], expert_map
+        source, target = x[chunk], out[chunk]
+        source = source if is_ordinary(source, layout) else source.clone()
+        result = target if is_ordinary(target, layout) else torch.empty_like(target)
+        moe(result, source, first, second, *routes, activation, layout, config)
+        if result is not target:
+            target.copy_(result)
 
 
 @_moe_op.register_fake

@@ -1,11 +1,12 @@
 """What the kernels must compute, in plain torch, from weights that were never repacked."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.formats.fp8 import fit_to_fp8, fp8_dtype, fp8_max
+from vllm_kimi_plugin.formats.fp8 import fit_to_fp8, fp8_dtype, fp8_max, power_of_two
 from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.activation import activate_reference
@@ -60,16 +61,46 @@ class Reference:
         expert_map: Tensor | None,
         activation: Activation,
     ) -> Tensor:
-        ids = topk_ids.long()
-        if expert_map is not None:
-            ids = torch.where(ids >= 0, expert_map[ids], -1)
-        out = torch.zeros_like(x, dtype=torch.float32)
-        for expert in ids[ids >= 0].unique().tolist():
-            tokens, choices = (ids == expert).nonzero(as_tuple=True)
+        ids = local_ids(topk_ids, expert_map)
+        return self.down(self.gate_up(x, w13, ids, activation), w2, topk_weights, ids, x.dtype)
+
+    def gate_up(self, x: Tensor, w13: QuantizedWeight, ids: Tensor, activation: Activation) -> Tensor:
+        """The hidden values, as float32 [tokens, top_k, intermediate]. `ids` are local."""
+        hidden = x.new_zeros(*ids.shape, w13.rows // 2, dtype=torch.float32)
+        for expert, tokens, choices in slots_by_expert(ids):
             gate, up = self._multiply(x[tokens], w13[expert]).chunk(2, -1)
-            hidden = activate_reference(gate, up, activation).to(x.dtype)
-            out.index_add_(0, tokens, self._multiply(hidden, w2[expert]) * topk_weights[tokens, choices, None])
-        return out.to(x.dtype)
+            hidden[tokens, choices] = _round_hidden(activate_reference(gate, up, activation), x.dtype)
+        return hidden
+
+    def down(
+        self, hidden: Tensor, w2: QuantizedWeight, topk_weights: Tensor, ids: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        out = hidden.new_zeros(len(hidden), w2.rows)
+        for expert, tokens, choices in slots_by_expert(ids):
+            product = self.round_input(hidden[tokens, choices]) @ self.round_weight(w2[expert], dtype).T
+            out.index_add_(0, tokens, product * topk_weights[tokens, choices, None])
+        return out.to(dtype)
+
+
+def _round_hidden(hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    """To the model's precision. A row that float16 could not hold is first brought below 2**15."""
+    if dtype != torch.float16:
+        return hidden.to(dtype).float()
+    powers = power_of_two((torch.frexp(hidden.abs().amax(-1, keepdim=True)).exponent - 15).clamp(min=0))
+    return (hidden / powers).to(dtype) * powers
+
+
+def local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """Negative where no expert here takes the slot."""
+    ids = topk_ids.long()
+    return ids if expert_map is None else torch.where(ids >= 0, expert_map[ids], -1)
+
+
+def slots_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each expert in use, with the tokens that chose it and which of their choices it was."""
+    for expert in ids[ids >= 0].unique().tolist():
+        tokens, choices = (ids == expert).nonzero(as_tuple=True)
+        yield expert, tokens, choices
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:

@@ -1,62 +1,96 @@
-"""Run kernels against the torch reference on the real device."""
+"""Run kernels against the torch reference on the real device, with random weights."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_kimi_plugin.formats.random import random_weight
-from vllm_kimi_plugin.kernels.config import MoEConfig, Tile
+from vllm_kimi_plugin.kernels.bounds import MismatchError
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.linear import linear
-from vllm_kimi_plugin.kernels.moe import moe
-from vllm_kimi_plugin.kernels.pack import pack
-from vllm_kimi_plugin.kernels.reference import Reference, relative_error
+from vllm_kimi_plugin.kernels.linear import LinearKernel
+from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.pack import PackedWeight, pack
+from vllm_kimi_plugin.kernels.reference import Reference
+from vllm_kimi_plugin.kernels.routing_check import check_routing
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.kernels.trial import Experts, random_tokens, try_linear
 
-# Gate and up then spread well past V4's limit of 10 and into SiTU's bend at 25.
-_INPUT_SCALE = 12.0
-
-
-class MismatchError(RuntimeError):
-    pass
+__all__ = ["MismatchError", "check_layer", "check_linear", "check_moe", "tolerance"]
 
 
 def tolerance(layout: Layout, dtype: torch.dtype, is_moe: bool) -> float:
-    """The relative error that another order of summing can explain. Faults give 10% and more."""
+    """The relative error of a whole layer that another order of summing can explain. The checks here are tighter."""
     if layout.is_fp8:
-        # Allows for Hopper's sums being 0.2% off (not measured), which tips some hidden values to the next FP8 number.
+        # Hopper's sums are 0.2% off, which tips some hidden values to the next FP8 number.
         return 0.04 if is_moe else 0.015
     return 1e-4 if dtype == torch.float32 else 0.01
 
 
-def _compare(result: torch.Tensor, expected: torch.Tensor, allowed: float, config: object) -> float:
-    error = relative_error(result, expected)
-    if error > allowed:
-        raise MismatchError(f"the result is {error:.2%} off the reference ({allowed:.2%} is allowed) with {config}")
-    return error
+@contextmanager
+def _naming(config: object) -> Iterator[None]:
+    try:
+        yield
+    except MismatchError as error:
+        raise MismatchError(f"{error} with {config}") from None
+
+
+def _among(sample: PackedWeight, places: list[int], experts: int) -> PackedWeight:
+    """In tensors of the layer's real size, which decides what Triton compiles. The other experts are never read."""
+    whole = PackedWeight(*(part.new_empty(experts, *part.shape[1:]) for part in sample))
+    for target, part in zip(whole, sample, strict=True):
+        for place, expert in zip(places, part, strict=True):
+            target[place] = expert
+    return whole
+
+
+def _random_map(shape: MoEShape, generator: torch.Generator) -> Tensor | None:
+    if shape.expert_parallel == 1:
+        return None
+    places = torch.randperm(shape.experts, dtype=torch.int32, device=generator.device, generator=generator)
+    return places.masked_fill_(places >= shape.local_experts, -1)
+
+
+def _run(
+    kernel: MoEKernel, packed: list[PackedWeight], expert_map: Tensor | None, x: Tensor, *routes: Tensor
+) -> Tensor:
+    (w13, w2), (weights, ids) = packed, routes
+    out = torch.full_like(x, torch.nan)
+    kernel(out, x, w13, w2, weights, ids, expert_map)
+    return out
 
 
 def check_moe(
     layout: Layout, shape: MoEShape, configs: Iterable[MoEConfig], dtype: torch.dtype, device: torch.device | str
 ) -> float:
-    """Return the largest error, or raise. Uses the layer's real matrix sizes, and two experts."""
-    generator = torch.Generator(device).manual_seed(0)
-    w13 = random_weight(layout.format, (2, 2 * shape.intermediate, shape.hidden), dtype, generator)
-    w2 = random_weight(layout.format, (2, shape.hidden, shape.intermediate), dtype, generator)
-    packed = pack(w13, layout, gated=True), pack(w2, layout)
-    reference = Reference(layout.is_fp8, layout.arch.fnuz)
+    """Return the largest error, or raise. The layer has its real size, and its first and last experts have weights."""
+    generator, configs = torch.Generator(device).manual_seed(0), list(dict.fromkeys(configs))
+    expert_map = _random_map(shape, generator)
+    for block_m in {config.gate_up.block_m for config in configs}:
+        check_routing(shape, expert_map, block_m, generator)
+
+    places = sorted({0, shape.local_experts - 1})
+    w13 = random_weight(layout.format, (len(places), 2 * shape.intermediate, shape.hidden), dtype, generator)
+    w2 = random_weight(layout.format, (len(places), shape.hidden, shape.intermediate), dtype, generator)
+    packed = [_among(one, places, shape.local_experts) for one in (pack(w13, layout, gated=True), pack(w2, layout))]
+    *chosen, elsewhere = [*places, -1] if expert_map is None else map(expert_map.tolist().index, [*places, -1])
+    experts = Experts(chosen, w13, w2, shape.activation, Reference(layout.is_fp8, layout.arch.fnuz))
+    # A third of the slots go to no expert here.
+    choices = torch.tensor([chosen[-1], chosen[0], -1, chosen[-1], chosen[0], elsewhere], device=device).int()
     errors = []
-    for config in dict.fromkeys(configs):
-        # Each expert fills one block and starts another; a third of the slots go to no expert.
-        tokens = -(-4 * config.gate_up.block_m // shape.top_k)
-        x = (torch.randn(tokens, shape.hidden, device=device, generator=generator) * _INPUT_SCALE).to(dtype)
+    for config in configs:
+        # Each expert fills one block and starts another.
+        tokens = max(2, -(-4 * config.gate_up.block_m // shape.top_k))
         weights = torch.rand(tokens, shape.top_k, dtype=torch.float32, device=device, generator=generator)
-        ids = (torch.randperm(weights.numel(), device=device, generator=generator) % 3 - 1).int().view_as(weights)
-        out = torch.full_like(x, torch.nan)
-        moe(out, x, *packed, weights, ids, None, shape.activation, layout, config)
-        expected = reference.moe(x, w13, w2, weights, ids, None, shape.activation)
-        errors.append(_compare(out, expected, tolerance(layout, dtype, is_moe=True), config))
+        ids = choices[torch.randperm(weights.numel(), device=device, generator=generator) % 6].view_as(weights)
+        kernel = MoEKernel(layout, shape.activation, (config,) * len(TOKEN_BUCKETS))
+        x = experts.inputs(tokens, dtype, generator)
+        with _naming(config):
+            errors.append(experts.try_kernel(partial(_run, kernel, packed, expert_map), x, weights, ids))
     return max(errors)
 
 
@@ -67,16 +101,12 @@ def check_linear(
     generator = torch.Generator(device).manual_seed(0)
     weight = random_weight(layout.format, shape, dtype, generator)
     packed = pack(weight[None], layout)
-    tiles = list(dict.fromkeys(tiles))
-    tokens = max(tile.block_m for tile in tiles) + 3
-    x = torch.randn(tokens, shape.inputs, device=device, generator=generator).to(dtype)
-    expected = Reference(layout.is_fp8, layout.arch.fnuz).linear(x, weight)
     errors = []
-    for tile in tiles:
-        rows = slice(tile.block_m + 3)
-        out = torch.full_like(expected[rows], torch.nan)
-        linear(out, x[rows], packed, layout, tile)
-        errors.append(_compare(out, expected[rows], tolerance(layout, dtype, is_moe=False), tile))
+    for tile in dict.fromkeys(tiles):
+        kernel = LinearKernel(layout, shape.outputs, (tile,) * len(TOKEN_BUCKETS))
+        x = random_tokens(tile.block_m + 3, shape.inputs, generator).to(dtype)
+        with _naming(tile):
+            errors.append(try_linear(partial(kernel, weight=packed), kernel.reference, x, weight))
     return max(errors)
 
 

@@ -1,30 +1,54 @@
 """Run a loaded MoE layer against the reference, on the checkpoint's own values."""
 
 import itertools
+import math
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.dialects.read import read_weight
-from vllm_kimi_plugin.formats.weight import QuantizedWeight
+from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.loading.parameters import packed_weight
 from vllm_kimi_plugin.integration.lone_layer import run_experts
-from vllm_kimi_plugin.kernels.reference import Reference, relative_error
-from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
+from vllm_kimi_plugin.integration.methods.fp8_moe import KimiFp8MoEMethod
+from vllm_kimi_plugin.kernels.bounds import MismatchError, Noise, compare
+from vllm_kimi_plugin.kernels.reference import Reference
+from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.kernels.trial import Experts
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.settings import SELF_CHECK
 
-# Against the same rounding; and against none, with kernels that may round activations to 4 bits.
-_OUR_TOLERANCE, _VLLM_TOLERANCE = 0.05, 0.3
-_CLAMPED_SPREAD = 12.0
+# vLLM's kernels are held to exact arithmetic, and may round activations to 4 bits.
+_VLLM_TOLERANCE, _VLLM_SCATTER = 0.3, 0.12
+# Those of fp8-compute round to FP8. That moves a token's whole result, so only many tokens show the gain.
+_FP8_SCATTER, _FP8_DRIFT, _TOKENS_FOR_GAIN = 0.05, 0.02, 256
+
+
+def largest_batch() -> int:
+    """On one rank. Needs a current vLLM config."""
+    return int(get_current_vllm_config().scheduler_config.max_num_batched_tokens)
+
+
+@contextmanager
+def stop_on_mismatch(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MismatchError as error:
+        raise PluginError(
+            f"{name} FAILED ITS SELF-CHECK: with the checkpoint's weights, {error}. Please report this. "
+            f"VLLM_KIMI_BACKEND chooses another backend, and {SELF_CHECK}=off skips the check."
+        ) from error
 
 
 def local_experts(module: Any) -> list[int]:
@@ -41,6 +65,9 @@ class SpotCheck:
     kernel: Any
     """None if it is vLLM's."""
     is_due: bool = True
+    is_first: bool = False
+    """Of its shape and format. It runs every variant of the plugin's kernels."""
+    largest_batch: int = field(default_factory=largest_batch)
     tensors: dict[tuple[int, str], dict[str, Tensor]] = field(default_factory=lambda: defaultdict(dict))
 
     @property
@@ -50,9 +77,9 @@ class SpotCheck:
 
     @cached_property
     def sample(self) -> list[int]:
-        """One token's worth of experts, from the first to the last."""
+        """One more than a token chooses, from the first expert to the last."""
         experts = local_experts(self.module)
-        places = torch.linspace(len(experts) - 1, 0, self.shape.top_k, dtype=torch.float32, device="cpu").round()
+        places = torch.linspace(len(experts) - 1, 0, self.shape.top_k + 1, dtype=torch.float32, device="cpu").round()
         return [experts[place] for place in places.long().unique().tolist()]
 
     def offer(self, expert: int, shard: str, name: str, tensor: Tensor) -> None:
@@ -67,36 +94,63 @@ class SpotCheck:
         for expert, shard in itertools.product(self.sample, shards):
             tensors, dim = self.tensors.pop((expert, shard)), int(shard == "w2")
             whole = read_weight(dialect, tensors, [len(tensors[dialect.codes])])
-            parts = whole.codes, whole.scales, whole.row_scales
+            # Loading casts floating-point scales to the model's dtype.
+            scales = whole.scales.to(scale_dtype(dialect.format, self.module.params_dtype))
+            parts = whole.codes, scales, whole.row_scales
             slices.append(
                 [part.chunk(config.tp_size, dim)[config.tp_rank] if dim < part.dim() else part for part in parts]
             )
         stacked = (torch.cat(parts).unflatten(0, (len(self.sample), -1)) for parts in zip(*slices, strict=True))
         return QuantizedWeight(dialect.format, *(tensor.to(Device.current.torch_device) for tensor in stacked))
 
-    def _error(self, tokens: int, w13: QuantizedWeight, w2: QuantizedWeight) -> float:
-        module, shape, device = self.module, self.shape, w13.codes.device
-        spread = 1.0 if shape.activation == Activation() else _CLAMPED_SPREAD
-        gain = w13[-1].dequantize().norm(dim=-1).mean().clamp(min=1e-3)
-        x = torch.randn(tokens, shape.hidden, device=device, generator=torch.Generator(device).manual_seed(0))
-        x = (x * (spread / gain)).to(module.params_dtype)
-        elsewhere = sorted(set(range(shape.experts)) - set(local_experts(module)))
-        ids = torch.tensor([(self.sample + elsewhere)[: shape.top_k]] * tokens, dtype=torch.int32, device=device)
-        weights = torch.full(ids.shape, 1 / shape.top_k, dtype=torch.float32, device=device)
-        places = torch.arange(shape.top_k, device=device).expand_as(ids)
-        routes = weights, places.masked_fill(places >= len(self.sample), -1), None
+    def _batch(self, tokens: int, experts: Experts, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """Random tokens, router weights and routes, among the sample and experts of other ranks."""
+        shape, device = self.shape, generator.device
+        elsewhere = sorted(set(range(shape.experts)) - set(local_experts(self.module)))
+        choices = self.sample + elsewhere[: max(2, shape.top_k - len(self.sample))]
+        scores = torch.rand(tokens, len(choices), dtype=torch.float32, device=device, generator=generator)
+        scores[0, len(self.sample) - 1] = 1  # The last expert has the largest offsets.
+        ids = torch.tensor(choices, dtype=torch.int32, device=device)[scores.topk(shape.top_k).indices]
+        weights = scores.new_full(ids.shape, 1 / shape.top_k)
+        if self.kernel is not None or not self.module.quant_method.is_monolithic:
+            weights.uniform_(0.2 / shape.top_k, 1.8 / shape.top_k, generator=generator)
+        return experts.inputs(tokens, self.module.params_dtype, generator), weights, ids
 
-        padded_x = torch.nn.functional.pad(x, (0, module.moe_config.hidden_dim - shape.hidden))
+    def _run(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        module = self.module
+        x = torch.nn.functional.pad(x, (0, module.moe_config.hidden_dim - self.shape.hidden))
         if self.kernel is None:
-            result, expected = (
-                run_experts(module, padded_x, weights, ids),
-                Reference().moe(x.float(), w13, w2, *routes, shape.activation),
-            )
+            out = run_experts(module, x, weights, ids)
         else:
-            result, packed = torch.empty_like(padded_x), (packed_weight(module, "w13_"), packed_weight(module, "w2_"))
-            self.kernel(result, padded_x, *packed, weights, ids, module.expert_map)
-            expected = self.kernel.reference.moe(x, w13, w2, *routes, shape.activation)
-        return relative_error(result[:, : shape.hidden], expected) if expected.any() else float(result.any())
+            out, packed = torch.full_like(x, torch.nan), (packed_weight(module, "w13_"), packed_weight(module, "w2_"))
+            self.kernel(out, x, *packed, weights, ids, module.expert_map)
+        return out[:, : self.shape.hidden]
+
+    def _vllm_noise(self, x: Tensor) -> Noise:
+        if isinstance(self.module.quant_method, KimiFp8MoEMethod):
+            return Noise(x.dtype, _FP8_SCATTER, _FP8_DRIFT if len(x) >= _TOKENS_FOR_GAIN else math.inf)
+        return Noise(x.dtype, _VLLM_SCATTER, math.inf)
+
+    def _error(self, experts: Experts, x: Tensor, weights: Tensor, ids: Tensor) -> float:
+        if self.kernel is not None:
+            return experts.try_kernel(self._run, x, weights, ids)
+        # First, because a kernel of vLLM's may overwrite its input.
+        expected = experts.expected(x, weights, ids)
+        result, what = self._run(x, weights, ids), f"the output for {len(x)} tokens"
+        error = compare(what, result, expected, self._vllm_noise(x))
+        if error > _VLLM_TOLERANCE:
+            raise MismatchError(f"{what} is {error:.1%} off the reference")
+        return error
+
+    def _token_counts(self) -> list[int]:
+        device, config = Device.current, self.module.moe_config
+        counts = set(device.checked_token_counts)
+        if self.is_first and self.kernel is not None:
+            # Dispatch can bring every rank's tokens.
+            largest = self.largest_batch * config.dp_size * config.pcp_size
+            shape = self.shape._replace(hidden=config.hidden_dim)
+            counts.update(device.variant_token_counts(self.kernel, shape, self.module.params_dtype, largest))
+        return sorted(counts)
 
     def run(self) -> None:
         if not self.is_due:
@@ -106,35 +160,35 @@ class SpotCheck:
         if self.kernel is None and self.module.moe_config.moe_parallel_config.use_all2all_kernels:
             logger.warning("vllm-kimi: %s is not checked against its checkpoint: one rank cannot run it alone", name)
             return
-        try:
-            error = max(self._error(tokens, w13, w2) for tokens in Device.current.checked_token_counts)
-        except Exception as failure:
-            if self.kernel is not None:
-                raise
-            # A kernel of vLLM's may need more of the engine than is there yet. That says nothing of its results.
-            logger.warning("vllm-kimi: %s could not be checked against its checkpoint: %r", name, failure)
-            return
-        if error > (_OUR_TOLERANCE if self.kernel else _VLLM_TOLERANCE):
-            raise PluginError(
-                f"{name} FAILED ITS SELF-CHECK: with the checkpoint's weights, its result is {error:.1%} off the "
-                f"reference. Please report this. VLLM_KIMI_BACKEND chooses another backend, and {SELF_CHECK}=off "
-                "skips the check."
-            )
+        reference = Reference() if self.kernel is None else self.kernel.reference
+        experts = Experts(self.sample, w13, w2, self.shape.activation, reference)
+        generator = torch.Generator(w13.codes.device).manual_seed(0)
+        with stop_on_mismatch(name):
+            try:
+                error = max(self._error(experts, *self._batch(n, experts, generator)) for n in self._token_counts())
+            except Exception as failure:
+                if self.kernel is not None or isinstance(failure, MismatchError):
+                    raise
+                # A kernel of vLLM's may need more of the engine than is there yet. That says nothing of its results.
+                logger.warning("vllm-kimi: %s could not be checked against its checkpoint: %r", name, failure)
+                return
         logger.info("vllm-kimi: %s matches its checkpoint (%.2f%% off the reference)", name, 100 * error)
 
 
 class SpotChecks:
-    """Of the first MoE layer and the last."""
+    """Of the first MoE layer of each shape and format, and of the last layer."""
 
     def __init__(self) -> None:
-        self.first: SpotCheck | None = None
+        self.kinds: set[Layer] = set()
         self.last: SpotCheck | None = None
 
     def enroll(self, module: Any, layer: Layer, kernel: Any) -> SpotCheck:
         # A kernel of vLLM's may route a hash-routed layer by its table, where we cannot choose the experts.
-        check = SpotCheck(module, layer, kernel, is_due=kernel is not None or not module.moe_config.has_hash_routing)
-        if check.is_due:
-            if self.last and self.last is not self.first:
+        is_due = kernel is not None or not module.moe_config.has_hash_routing
+        check = SpotCheck(module, layer, kernel, is_due, is_first=layer not in self.kinds)
+        if is_due:
+            if self.last and not self.last.is_first:
                 self.last.is_due = False
-            self.first, self.last = self.first or check, check
+            self.kinds.add(layer)
+            self.last = check
         return check

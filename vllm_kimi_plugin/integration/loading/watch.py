@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -10,9 +10,13 @@ from torch import Tensor
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
+from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.integration.loading.linear_check import LinearCheck
 from vllm_kimi_plugin.integration.loading.spot_check import SpotCheck, local_experts
+from vllm_kimi_plugin.integration.loading.zeros import ADVICE, encodes_zeros, is_blank
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.settings import SELF_CHECK
 
 _PROJECTIONS = {"w1": "gate projection (w1)", "w3": "up projection (w3)", "w2": "down projection (w2)"}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -81,6 +85,9 @@ def watch_experts(method: Any, module: Any, layer: Layer, spot_check: SpotCheck)
     assert isinstance(dialect, Dialect)
     assert isinstance(shape, MoEShape)
     width, seen = shape.intermediate * module.moe_config.tp_size, set()
+    blank: list[tuple[int, str, str]] = []
+    dead: dict[str, set[int]] = {shard: set() for shard in _PROJECTIONS}
+    ours = cache(lambda: set(local_experts(module)))
 
     def parameters() -> Iterator[tuple[str, tuple[str, ...], Any]]:
         for prefix, shards in (("w13_", ("w1", "w3")), ("w2_", ("w2",))):
@@ -97,6 +104,11 @@ def watch_experts(method: Any, module: Any, layer: Layer, spot_check: SpotCheck)
             size = (shape.hidden, width) if shard_id == "w2" else (width, shape.hidden)
             tensor = _checked(loaded_weight, place(expert_id, shard_id, name), dialect, name, *size)
             seen.add((expert_id, shard_id, name))
+            if expert_id in ours():
+                if is_blank(tensor):
+                    blank.append((expert_id, shard_id, name))
+                elif name == dialect.codes and encodes_zeros(tensor, dialect):
+                    dead[shard_id].add(expert_id)
             spot_check.offer(expert_id, shard_id, name, tensor)
             return load(param, tensor, weight_name, shard_id, expert_id, **options)
 
@@ -117,6 +129,21 @@ def watch_experts(method: Any, module: Any, layer: Layer, spot_check: SpotCheck)
                 for index, shard in bad.nonzero()[:1].tolist():
                     raise PluginError(f"{place(experts[index], shards[shard], name)} holds a scale that is not finite")
         seen.clear()
+        if blank:
+            damaged = len({expert for expert, _, _ in blank})
+            raise PluginError(
+                f"{place(*min(blank))} is all zeros ({damaged} of this rank's {len(experts)} experts have such a "
+                f"tensor). {ADVICE}"
+            )
+        for shard, found in dead.items():
+            if len(found) == len(experts):
+                raise PluginError(
+                    f"{module.layer_name}: the {_PROJECTIONS[shard]} of every expert on this rank is all zeros. "
+                    f"If that is meant, {SELF_CHECK}=off skips the check."
+                )
+        # Training can kill an expert, and a quantizer then writes its format's code for zero.
+        if idle := sorted(set().union(*dead.values())):
+            logger.warning("vllm-kimi: %s: experts %s have a matrix of zeros, and add nothing", module.layer_name, idle)
 
     _watch(method, on_created, verify, spot_check.run)
 
@@ -124,12 +151,16 @@ def watch_experts(method: Any, module: Any, layer: Layer, spot_check: SpotCheck)
 def watch_linear(method: Any, module: Any, dialect: Dialect) -> None:
     parts: list[int] = getattr(module, "output_sizes", None) or [module.output_size]
     seen: dict[str, set[object]] = {name: set() for name in dialect.needed}
+    blank: list[str] = []
+    check = LinearCheck(method, module)
 
     def loader(name: str, load: Any, param: Any, loaded_weight: Tensor, shard_id: Any = None) -> None:
         # The sizes of q, k and v count a KV head once for each rank that has a copy.
         rows = parts[shard_id] if isinstance(shard_id, int) else parts[0] if len(parts) == 1 else None
         where = f"{module.prefix}: {name}" + ("" if shard_id is None else f" of part {shard_id}")
         tensor = _checked(loaded_weight, where, dialect, name, rows, module.input_size)
+        if is_blank(tensor):
+            blank.append(where)
         seen[name].update(
             range(len(parts)) if shard_id is None else shard_id if isinstance(shard_id, tuple) else [shard_id]
         )
@@ -147,5 +178,8 @@ def watch_linear(method: Any, module: Any, dialect: Dialect) -> None:
                 raise PluginError(f"{module.prefix}: {name} is missing from the checkpoint{which}")
             if name != dialect.codes and _bad_values(getattr(module, name).data, dialect, name).any():
                 raise PluginError(f"{module.prefix}: {name} holds a scale that is not finite")
+        if blank:
+            raise PluginError(f"{blank[0]} is all zeros. {ADVICE}")
+        check.keep_weight()
 
-    _watch(method, on_created, verify, lambda: None)
+    _watch(method, on_created, verify, check.run)

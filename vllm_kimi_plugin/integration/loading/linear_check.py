@@ -1,0 +1,49 @@
+"""Run one loaded linear layer of each shape against the reference, on its own weights."""
+
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from vllm_kimi_plugin.formats.dialects.read import read_weight
+from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.loading.parameters import packed_weight
+from vllm_kimi_plugin.integration.loading.spot_check import largest_batch, stop_on_mismatch
+from vllm_kimi_plugin.kernels.linear import LinearKernel
+from vllm_kimi_plugin.kernels.shapes import LinearShape
+from vllm_kimi_plugin.kernels.trial import random_tokens, try_linear
+
+# A model's layers of one shape and format share their kernel object.
+_enrolled: WeakValueDictionary[int, LinearKernel] = WeakValueDictionary()
+
+
+class LinearCheck:
+    def __init__(self, method: Any, module: Any) -> None:
+        self.method, self.module, self.largest_batch = method, module, largest_batch()
+        kernel = getattr(method, "kernel", None)
+        self.is_due = isinstance(kernel, LinearKernel) and id(kernel) not in _enrolled
+        if self.is_due:
+            _enrolled[id(kernel)] = method.kernel
+
+    def keep_weight(self) -> None:
+        """Before it is repacked."""
+        if self.is_due:
+            dialect = self.method.dialect
+            tensors = {name: getattr(self.module, name).data for name in dialect.needed}
+            self.weight = read_weight(dialect, tensors, self.method.part_rows)
+
+    def run(self) -> None:
+        if not self.is_due:
+            return
+        self.is_due, kernel, weight = False, self.method.kernel, self.weight
+        del self.weight
+        dtype, shape = self.module.params_dtype, LinearShape(weight.rows, weight.columns)
+        generator = torch.Generator(weight.codes.device).manual_seed(0)
+        run = partial(kernel, weight=packed_weight(self.module))
+        counts = Device.current.variant_token_counts(kernel, shape, dtype, self.largest_batch)
+        with stop_on_mismatch(self.module.prefix):
+            for tokens in counts:
+                try_linear(run, kernel.reference, random_tokens(tokens, shape.inputs, generator).to(dtype), weight)
+        logger.debug("vllm-kimi: %s passed its check at %s tokens", self.module.prefix, counts)

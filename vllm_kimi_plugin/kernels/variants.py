@@ -1,0 +1,61 @@
+"""Token counts that between them launch every kernel that a layer can."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, config_for, token_chunks
+from vllm_kimi_plugin.kernels.layer_kernel import is_huge
+from vllm_kimi_plugin.kernels.linear import LinearKernel
+from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.offline import linear_launches, moe_launches
+from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
+
+
+def _piece(shape: Shape, dtype: torch.dtype) -> int:
+    """The most tokens that the custom op runs at once."""
+    width = shape.top_k * max(shape.down.padded) if isinstance(shape, MoEShape) else max(shape.padded)
+    return int(token_chunks(1, width * dtype.itemsize)[0].stop)
+
+
+def _changes(variant: Callable[[int], Hashable], low: int, high: int) -> Iterator[int]:
+    """The counts after `low` at which the variant changes. Buffers only grow, so it never changes back."""
+    if variant(low) == variant(high):
+        return
+    if high == low + 1:
+        yield high
+        return
+    middle = (low + high) // 2
+    yield from _changes(variant, low, middle)
+    yield from _changes(variant, middle, high)
+
+
+def variant_token_counts(
+    kernel: MoEKernel | LinearKernel, shape: Shape, dtype: torch.dtype, largest_batch: int
+) -> tuple[int, ...]:
+    """The fewest tokens for each config, routing path and set of buffers of 2 GiB or more, and the largest batch.
+
+    The kernels keep Triton from specializing on anything else that depends on the batch.
+    """
+
+    @cache
+    def variant(tokens: int) -> Hashable:
+        if isinstance(kernel, MoEKernel):
+            assert isinstance(shape, MoEShape)
+            launches = moe_launches(shape, kernel.layout, config_for(kernel.schedule, tokens), tokens, dtype)
+        else:
+            assert isinstance(shape, LinearShape)
+            launches = linear_launches(shape, kernel.layout, config_for(kernel.schedule, tokens), tokens, dtype)
+        buffers = tuple(tuple(is_huge(one) for one in launch.args if isinstance(one, Tensor)) for launch in launches)
+        return kernel.schedule[(tokens - 1).bit_length()], buffers
+
+    piece, counts = _piece(shape, dtype), dict[Hashable, int]()
+    for bucket in TOKEN_BUCKETS:
+        low, high = bucket // 2 + 1, min(bucket, piece)
+        if low <= high:
+            for tokens in (low, *_changes(variant, low, high)):
+                counts.setdefault(variant(tokens), tokens)
+    # One token more than a piece shows both the largest offsets and the step to the next piece.
+    return tuple(sorted({*counts.values(), min(largest_batch, piece + 1)}))
