@@ -96,6 +96,19 @@ def test_each_kind_of_lds_race(plant, code, message):
         softmax()
 
 
+def test_a_load_is_finished_only_once_vmcnt_could_not_count_it(plant):
+    def use_a_load_after(later_loads):
+        # These read the kernel's arguments, whose address it starts with.
+        first, later = (f"global_load_dword v{target}, v1, s[0:1]\n" for target in (2, 3))
+        code = f"v_mov_b32 v1, 0\n{first}{later * later_loads}v_mov_b32 v1, v2\ns_endpgm"
+        plant(r"(?m)^_softmax:.*", f"_softmax:\n{code}")
+        softmax()
+
+    use_a_load_after(63)
+    with pytest.raises(Fault, match="v2 used before the s_waitcnt"):
+        use_a_load_after(62)
+
+
 def test_a_spill_past_the_scratch_memory(plant):
     plant("s_endpgm", "scratch_store_dword off, v0, off\ns_endpgm")
     with pytest.raises(Fault, match="bytes 0 to 4 of scratch, which has 0"):

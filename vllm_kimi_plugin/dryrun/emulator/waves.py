@@ -16,6 +16,8 @@ from vllm_kimi_plugin.dryrun.emulator.lds import Lds
 LANES = np.arange(64)
 _WIDE, _NARROW = {U64, I64}, {U16, I16, F16}
 _Queue = Literal["vmem", "lds", "smem"]
+_MOST_VMEM_OPERATIONS = 63
+"""All that vmcnt's 6 bits can count. The compiler leaves out the wait for a load that has this many after it."""
 
 
 class Surroundings(NamedTuple):
@@ -98,6 +100,8 @@ class Waves:
                 raise Fault(f"{register_names(registers & loading)} loaded again before the s_waitcnt for their load")
         self._queues[queue].append(_Unfinished(registers, lds_cells))
         self._loading[queue] |= registers
+        if queue == "vmem" and len(self._queues[queue]) > _MOST_VMEM_OPERATIONS:
+            self.wait(queue, _MOST_VMEM_OPERATIONS)
 
     def wait(self, queue: _Queue, left: int) -> None:
         """Finish all but the latest `left` operations."""
