@@ -35,7 +35,8 @@ class Reference:
     def receipt(self, weight: QuantizedWeight, dtype: torch.dtype) -> Receipt:
         """What that rounding changes in [experts, N, K]."""
         chunks = (weight[chunk] for chunk in weight.chunks(1))
-        return sum((Receipt.compare(self.round_weight(one, dtype), one.dequantize()) for one in chunks), Receipt())
+        pairs = ((self.round_weight(one, dtype), one.dequantize()) for one in chunks)
+        return sum((Receipt.compare(*pair, weight.format.group_size) for pair in pairs), Receipt())
 
     def round_input(self, x: Tensor) -> Tensor:
         x = x.float()
