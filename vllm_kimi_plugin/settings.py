@@ -34,7 +34,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     BACKEND: BACKENDS,
     NVFP4_BACKEND: BACKENDS + STOCK_NVFP4_KERNELS,
     DRY_RUN: tuple(NAMED_GPUS),
-    DRY_RUN_KERNELS: ("interpreter", "reference"),
+    DRY_RUN_KERNELS: ("interpreter", "reference", "emulator"),
     SELF_CHECK: ("on", "off", "1", "0"),
     AITER_TABLES: ("predicted", "all", "measured", "off"),
 }
@@ -63,6 +63,14 @@ def _read_overlays(environ: Mapping[str, str]) -> frozenset[str]:
         valid = f"Use all, or some of these with commas between: {', '.join(OVERLAYS)}"
         raise PluginError(f"{DISABLED_OVERLAYS}={environ[DISABLED_OVERLAYS]!r} is not valid. {valid}.")
     return frozenset(OVERLAYS) if "all" in names else names
+
+
+def _read_dry_run_kernels(environ: Mapping[str, str]) -> str:
+    kernels, gpu = read_variable(DRY_RUN_KERNELS, environ), read_variable(DRY_RUN, environ)
+    if kernels == "emulator" and gpu and not NAMED_GPUS[gpu].arch.is_amd:
+        amd = ", ".join(name for name, other in NAMED_GPUS.items() if other.arch.is_amd)
+        raise PluginError(f"The emulator runs only AMD machine code, not an {gpu}'s. Set {DRY_RUN} to one of: {amd}.")
+    return kernels or Settings.dry_run_kernels
 
 
 def _read_path(name: str, environ: Mapping[str, str]) -> Path | None:
@@ -114,7 +122,7 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         backend=read_variable(BACKEND, environ) or Settings.backend,
         nvfp4_backend=read_variable(NVFP4_BACKEND, environ),
         dry_run=read_variable(DRY_RUN, environ),
-        dry_run_kernels=read_variable(DRY_RUN_KERNELS, environ) or Settings.dry_run_kernels,
+        dry_run_kernels=_read_dry_run_kernels(environ),
         self_check=read_variable(SELF_CHECK, environ) not in ("off", "0"),
         aiter_tables=read_variable(AITER_TABLES, environ) or Settings.aiter_tables,
         disabled_overlays=_read_overlays(environ),

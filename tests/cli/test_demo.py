@@ -14,8 +14,13 @@ def test_demo_passes():
     result = subprocess.run(COMMAND, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
-    assert (report["backend"], report["dry_run"]) == ("w4a8", "mi300x")
+    assert (report["backend"], report["dry_run"], report["kernels"]) == ("w4a8", "mi300x", "emulator")
     assert 0 < report["gap"] < report["allowed_gap"]
+
+
+def test_hopper_has_no_emulator(cli, monkeypatch):
+    monkeypatch.setenv("VLLM_KIMI_DRY_RUN", "h200")
+    assert "only AMD machine code" in cli("demo", "--kernels=emulator", fails=True)
 
 
 def test_ctrl_c_stops_the_server():

@@ -87,7 +87,7 @@ def late_compiles(gpu_name):
     for case in [
         ("w4a8", "v4-tp1", False),
         ("w4a16", "k3-ep8", False),
-        ("w4a8", "k2-ep8", True),
+        ("w4a8", "v4-ep8", True),
         ("w4a8", "k2-mlp-gate-up-tp8", False),
     ]:
         layer = Layer(NAMED_GPUS[gpu_name], *case)

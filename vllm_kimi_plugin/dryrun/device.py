@@ -49,14 +49,14 @@ class DryRunDevice(Device):
         from vllm_kimi_plugin.dryrun.reference_kernels import reference_kernel
 
         _prepare_kernels()
-        if backend == "fp8-compute" or (backend != "stock" and read_settings().dry_run_kernels == "interpreter"):
+        if backend == "fp8-compute" or (backend != "stock" and read_settings().dry_run_kernels != "reference"):
             return None
         if not isinstance(layer.scheme, Dialect) or layer.uncovered_feature:
             return None  # The reference could not compute it either; vLLM's CPU kernels may.
         return reference_kernel(layer.scheme.format, layer.shape, backend == "w4a8", self.arch().fnuz)
 
     def configs_to_check(self, schedule: tuple[Any, ...]) -> tuple[Any, ...]:
-        # The interpreter has nothing to compile.
+        # The interpreter has nothing to compile, and the emulator is slow.
         return schedule[-1:]
 
     def variant_token_counts(self, kernel: Any, shape: Shape, dtype: Any, largest_batch: int) -> tuple[int, ...]:

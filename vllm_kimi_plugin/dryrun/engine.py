@@ -12,6 +12,7 @@ from vllm.platforms import current_platform
 from vllm_kimi_plugin.dryrun import linear_attention
 from vllm_kimi_plugin.dryrun.cpu_ops import STAND_INS
 from vllm_kimi_plugin.dryrun.device import DryRunDevice
+from vllm_kimi_plugin.dryrun.emulator_process import redirect_launches
 from vllm_kimi_plugin.dryrun.environment import enter_dry_run
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.integration.after_import import after_import
@@ -98,6 +99,7 @@ def install_dry_run() -> None:
     after_import("vllm.model_executor.models.registry", _inspect_models_in_process)
     after_import("vllm.v1.sample.ops.topk_topp_sampler", lambda module: setattr(module, "HAS_TRITON", False))
     Device.current = DryRunDevice()
+    after_import("triton.runtime.interpreter", redirect_launches)
     after_import("vllm.v1.attention.backends.mla.cpu_mla", _allow_larger_blocks)
     for target, names in _KDA_FUNCTIONS.items():
         after_import(target, partial(_use_torch_kda, names))
