@@ -1,7 +1,5 @@
 """A tiny checkpoint in each dialect, against transformers on the values that its own tool reads from it."""
 
-import json
-
 import pytest
 
 from tests.engine.checkpoints import changed, packed_by_its_tool, wrap_as_k25
@@ -25,24 +23,6 @@ def assert_exact(folder, model, number_format, options=None, **settings):
 def test_on_the_kernels(tmp_path, dialect, number_format, gpu):
     checkpoint = packed_by_its_tool(tmp_path, dialect)
     assert_exact(checkpoint.folder, checkpoint.model, number_format, gpu=gpu, kernels="interpreter")
-
-
-def test_modelopt_mixed_precision_in_the_second_file(tmp_path):
-    checkpoint = packed_by_its_tool(
-        tmp_path, "modelopt-nvfp4", lambda name: "modelopt-nvfp4" if ".experts." in name else "modelopt-mxfp8"
-    )
-    layers = {name: {"quant_algo": "MXFP8"} for name in checkpoint.packed if ".experts." not in name}
-    layers["model.layers.1.mlp.experts"] = {"quant_algo": "NVFP4", "group_size": 16}
-    quantization = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers, "exclude_modules": ["lm_head"]}
-    (tmp_path / "hf_quant_config.json").write_text(
-        json.dumps({"producer": {"name": "modelopt"}, "quantization": quantization})
-    )
-    folder = changed(
-        tmp_path, tmp_path.with_name(f"{tmp_path.name}-2"), lambda config, _: config.pop("quantization_config")
-    )
-    # gfx950 multiplies MXFP8 natively, so those layers are exact too.
-    choices = assert_exact(folder, checkpoint.model, "nvfp4", gpu="mi355x")
-    assert ("linear layers", "mxfp8", "stock") in backends(choices)
 
 
 def test_k25(tiny, tmp_path):
@@ -81,12 +61,3 @@ def test_half_of_a_fused_module_is_an_error_that_names_both(tiny, tmp_path):
         engine(changed(tiny("int4").folder, tmp_path, ignore_half)),
     ):
         pass
-
-
-def test_8_bit_checkpoints_keep_vllms_method(tmp_path):
-    checkpoint = packed_by_its_tool(tmp_path, "quark-w8a8")
-    with engine(checkpoint.folder, backend="w4a8") as running:
-        assert running.ask().gaps(checkpoint.model).median() < 0.1
-        assert {(choice["format"], choice["backend"], choice["kernel"]) for choice in running.choices()} == {
-            ("fp8-channel", "stock", "aiter")
-        }

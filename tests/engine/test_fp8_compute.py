@@ -12,17 +12,10 @@ from vllm_kimi_plugin.hardware import MEMORY_BYTES
     ("scheme", "settings", "kernels", "exact"),
     [
         ("nvfp4-w4a4", {"gpu": "h200"}, {"deep-gemm", "cutlass"}, False),
-        (
-            "nvfp4",
-            {"gpu": "mi355x", "VLLM_NVFP4_GEMM_BACKEND": "fp8-compute", "VLLM_ROCM_USE_AITER": "0"},
-            {"triton"},
-            False,
-        ),
-        ("int4", {"gpu": "mi300x", "backend": "fp8_compute"}, {"aiter"}, False),
         ("mxfp4", {"gpu": "mi300x", "backend": "fp8-compute"}, {"aiter"}, True),
         ("mxfp8", {"gpu": "mi300x", "VLLM_ROCM_USE_AITER": "0"}, {"triton"}, False),
     ],
-    ids=["auto-on-hopper", "nvfp4", "int4", "mxfp4", "mxfp8"],
+    ids=["auto-on-hopper", "mxfp4", "mxfp8"],
 )
 def test_serves_and_gives_a_receipt(tiny, tmp_path, scheme, settings, kernels, exact):
     checkpoint, path = tiny(scheme), tmp_path / "new folder" / "receipt.json"
@@ -36,12 +29,11 @@ def test_serves_and_gives_a_receipt(tiny, tmp_path, scheme, settings, kernels, e
         assert {(choice["backend"], choice["kernel"]) for choice in running.choices()} == {
             ("fp8-compute", name) for name in kernels
         }
-        held = dict(running.model.model.layers[1].mlp.experts.routed_experts.named_parameters())
+        experts = running.model.model.layers[1].mlp.experts.routed_experts
         assert "receipt for MoE experts" in running.log()
-    assert {name: tensor.dtype for name, tensor in held.items() if name.startswith("w2")} == {
-        "w2_weight": torch.float8_e4m3fn,
-        "w2_weight_scale_inv": torch.float32,
-    }
+    held = [one for name, one in experts.named_parameters() if name.startswith("w2") and one.numel() > 1]
+    assert sorted(map(id, held)) == sorted(map(id, (experts.w2_weight, experts.w2_weight_scale_inv)))
+    assert (experts.w2_weight.dtype, experts.w2_weight_scale_inv.dtype) == (torch.float8_e4m3fn, torch.float32)
 
     receipts = {one["kind"]: one for one in json.loads(path.read_text())["conversions"]}
     assert (receipts["MoE experts"]["values"], receipts["linear layers"]["layers"]) == (8 * 3 * 256 * 128, 4)

@@ -13,25 +13,42 @@ from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.reference import Reference, relative_error
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
 
+NO_ROTATION = torch.tensor([[1.0] * 32 + [0.0] * 32])
 
-def indexer_error(_builder):
-    """vLLM's writer, then its reader, against the key that was meant."""
+
+def write_v4_key(key, cache):
     from vllm.models.deepseek_v4.common.ops.fused_compress_quant_cache import compress_norm_rope_store_triton
+
+    states, zero = key.new_zeros(1, 4, 512), torch.zeros(1, dtype=torch.int32)
+    states[..., 128:256] = key
+    compress_norm_rope_store_triton(
+        states, 1, zero, torch.tensor([3]), zero.long(), zero[None], 4, 256, NO_ROTATION, cache,
+        SimpleNamespace(slot_mapping=zero.long()), {}, 128, 64, 4, True, False, torch.ones(128), 0.0, 128, 128, 4,
+    )  # fmt: skip
+
+
+def write_v41_key(key, cache):
+    from vllm.models.deepseek_v41.common.ops import indexer_k_norm_rope_store
+
+    zero = torch.zeros(1, dtype=torch.int64)
+    indexer_k_norm_rope_store(key[None].bfloat16(), zero, NO_ROTATION, torch.ones(128), 0.0, cache, zero, 1, False)
+
+
+def indexer_errors(_builder):
+    """Each of vLLM's writers, then its reader, against the key that was meant."""
     from vllm.v1.attention.ops.rocm_aiter_mla_sparse import FP8_DTYPE, cp_gather_indexer_k_quant_cache_triton
 
     key = torch.randn(128, generator=torch.Generator().manual_seed(0))
     key[0] = -1e-9
-    states, cache = torch.zeros(1, 4, 512), torch.zeros(1, 1, 132, dtype=torch.uint8)
-    states[..., 128:256] = key
-    zero, no_rotation = torch.zeros(1, dtype=torch.int32), torch.tensor([[1.0] * 32 + [0.0] * 32])
-    compress_norm_rope_store_triton(
-        states, 1, zero, torch.tensor([3]), zero.long(), zero[None], 4, 256, no_rotation, cache,
-        SimpleNamespace(slot_mapping=zero.long()), {}, 128, 64, 4, True, False, torch.ones(128), 0.0, 128, 128, 4,
-    )  # fmt: skip
-    values, scale = torch.zeros(1, 128, dtype=FP8_DTYPE), torch.zeros(1, 4, dtype=torch.uint8)
-    cp_gather_indexer_k_quant_cache_triton(cache, values, scale, zero[None], torch.tensor([0, 1]).int(), zero)
-    read = values[0].float() * scale.view(torch.float32)[0]
-    return relative_error(read[1:], key[1:] / key.square().mean().sqrt()), bool(read[0].isnan())
+    errors, zero = [], torch.zeros(1, dtype=torch.int32)
+    for write, block_size in ((write_v4_key, 1), (write_v41_key, 16)):
+        cache = torch.zeros(1, block_size, 132, dtype=torch.uint8)
+        write(key, cache)
+        values, scale = torch.zeros(1, 128, dtype=FP8_DTYPE), torch.zeros(1, 4, dtype=torch.uint8)
+        cp_gather_indexer_k_quant_cache_triton(cache, values, scale, zero[None], torch.tensor([0, 1]).int(), zero)
+        read = values[0].float() * scale.view(torch.float32)[0]
+        errors.append((relative_error(read[1:], key[1:] / key.square().mean().sqrt()), bool(read[0].isnan())))
+    return errors
 
 
 def modelopt_fp8_error(builder):
@@ -92,7 +109,7 @@ def before_and_after():
     fix_interpreter()
     DIALECTS["modelopt-fp8"] = modelopt("FP8")
     os.environ["VLLM_KIMI_DISABLED_OVERLAYS"] = "all"
-    builder, measures = Builder(), (indexer_error, modelopt_fp8_error, nvfp4_results)
+    builder, measures = Builder(), (indexer_errors, modelopt_fp8_error, nvfp4_results)
     from vllm_kimi_plugin.integration.overlays import overlay_states
 
     before, states = [measure(builder) for measure in measures], overlay_states()

@@ -17,8 +17,8 @@ def test_vllm_is_wrong_without_each_overlay_and_right_with_it():
     states, before, after = on_platform("mi300x", False, before_and_after)
     assert states == [{"off"}, {"applied"}, {"applied"}]
 
-    assert before[0] == (pytest.approx(0.5, abs=0.02), True)
-    assert after[0] == (pytest.approx(0, abs=0.04), False)
+    assert before[0] == [(pytest.approx(0.5, abs=0.02), True)] * 2
+    assert after[0] == [(pytest.approx(0, abs=0.04), False)] * 2
 
     assert before[1] == (pytest.approx(0.3, abs=0.05), "torch.float8_e4m3fn", 1)
     assert after[1] == (0, "torch.float8_e4m3fnuz", 2)
@@ -54,10 +54,11 @@ def test_a_target_that_has_changed(monkeypatch, kernel, is_fnuz, state):
     from vllm.platforms import current_platform
 
     monkeypatch.setattr(type(current_platform), "is_fp8_fnuz", lambda _self: is_fnuz)
-    warnings, module = [], ModuleType("target")
+    warnings, module = [], ModuleType(v4_indexer_fnuz._V4)
     monkeypatch.setattr(overlay.logger, "warning", lambda message, *values: warnings.append(message % values))
     vars(module).update(
-        {v4_indexer_fnuz._KERNEL: kernel} if kernel else {}, FusedKVCompressNormRopeInsertIndexerTritonKernel=object
+        {v4_indexer_fnuz._KERNELS[module.__name__]: kernel} if kernel else {},
+        FusedKVCompressNormRopeInsertIndexerTritonKernel=object,
     )
     assert v4_indexer_fnuz.OVERLAY.apply(module) == state
     assert ["RESULTS MAY BE WRONG" in warning for warning in warnings] == [True] * (state == "UNRECOGNIZED")

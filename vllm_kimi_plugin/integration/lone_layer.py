@@ -1,11 +1,12 @@
 """One of vLLM's layers with no model around it, as rank 0 of its group."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.forward_context import is_forward_context_available, set_forward_context
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEParallelConfig, RoutingMethodType
@@ -57,13 +58,27 @@ def lone_layer(shape: Shape, quant_config: Any, prefix: str, dtype: torch.dtype)
     return _experts(shape, quant_config, prefix, dtype)
 
 
+def _run_with_its_router(module: Any, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    logits = x.new_full(
+        (len(x), module.global_num_experts), -_DECISIVE_LOGIT, dtype=module.moe_config.router_logits_dtype
+    )
+    factor, module.routed_scaling_factor = module.routed_scaling_factor, 1.0
+    try:
+        return module.forward_monolithic(x, logits.scatter_(1, ids.long(), _DECISIVE_LOGIT))
+    finally:
+        module.routed_scaling_factor = factor
+
+
 def run_experts(module: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """The weights must be equal and sum to 1, which a kernel that routes by itself can be brought to match."""
+    """With what an engine gives them: a forward context, which Humming reads, and a quant config, as FlyDSL needs.
+
+    For a kernel that routes by itself, the weights must be equal and sum to 1. Needs a current vLLM config.
+    """
     method = module.quant_method
-    if method.is_monolithic:
-        logits = x.new_full(
-            (len(x), module.global_num_experts), -_DECISIVE_LOGIT, dtype=module.moe_config.router_logits_dtype
-        )
-        with patch.object(module, "routed_scaling_factor", 1.0):
-            return module.forward_monolithic(x, logits.scatter_(1, ids.long(), _DECISIVE_LOGIT))
-    return module.forward_modular(x, weights, ids.to(method.topk_indices_dtype or ids.dtype))
+    if method.moe_quant_config is None:
+        method.moe_quant_config = method.get_fused_moe_quant_config(module)
+    # With no token count, the context asks nothing of other ranks.
+    with nullcontext() if is_forward_context_available() else set_forward_context(None, get_current_vllm_config()):
+        if method.is_monolithic:
+            return _run_with_its_router(module, x, ids)
+        return module.forward_modular(x, weights, ids.to(method.topk_indices_dtype or ids.dtype))

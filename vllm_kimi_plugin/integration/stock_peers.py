@@ -112,9 +112,6 @@ def _load(problem: Problem, candidate: Candidate) -> Run:
     _fill(module, problem, layer.scheme)
     with set_default_torch_dtype(DTYPE):
         module.quant_method.process_weights_after_loading(module)
-    if layer.is_moe and module.quant_method.moe_quant_config is None:
-        # In an engine, the layer's runner does this before the first call.
-        module.quant_method.moe_quant_config = module.quant_method.get_fused_moe_quant_config(module)
     return (lambda batch: run_experts(module, *batch)) if layer.is_moe else (lambda batch: module(batch.x)[0])
 
 

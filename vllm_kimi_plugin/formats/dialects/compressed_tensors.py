@@ -72,6 +72,18 @@ def classify(scheme: Mapping[str, Any]) -> Scheme:
     return replace(dialect, weight_only=not scheme.get("input_activations"))
 
 
+def kimi_k3_scheme(config: Mapping[str, Any]) -> Scheme:
+    """Of K3's routed experts. vLLM's `mxfp4` method reads none of this config."""
+    if config.get("transform_config"):
+        return unsupported(KIMI_K3, "a transform_config")
+    for group in (config.get("config_groups") or {}).values():
+        if (group.get("weights") or {}).get("num_bits") == 4:
+            found = classify({**group, "format": group.get("format") or config.get("format")})
+            if isinstance(found, Uncovered):
+                return found
+    return KIMI_K3
+
+
 def _matches(names: Sequence[str], patterns: Iterable[str]) -> bool:
     return any(re.match(p[3:], name) if p.startswith("re:") else p == name for p in patterns for name in names)
 

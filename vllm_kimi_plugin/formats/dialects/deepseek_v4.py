@@ -8,6 +8,7 @@ from vllm_kimi_plugin.formats import MXFP4
 from vllm_kimi_plugin.formats.dialects import modelopt
 from vllm_kimi_plugin.formats.dialects.dialect import FP8_BLOCK, Dialect, Scheme
 
+MODEL_TYPES = ("deepseek_v4", "deepseek_v4_text", "deepseek_v41", "deepseek_v41_text")
 # The checkpoint says `scale`, and vLLM renames it.
 NATIVE = Dialect(MXFP4, "deepseek-v4", codes_type="int8", weight_only=False)
 

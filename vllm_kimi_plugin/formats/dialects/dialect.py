@@ -1,6 +1,7 @@
 """The tensors that one quantized matrix has in a checkpoint."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from vllm_kimi_plugin.formats import NumberFormat
 
@@ -24,6 +25,7 @@ class Dialect:
     """Stored beside the weights, such as the input scale that FP4 activations would need."""
     weight_only: bool = True
     """The checkpoint asks for no rounding of activations."""
+    has_format: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
@@ -51,6 +53,8 @@ class Uncovered:
     bits: float
     """For each weight, without scales."""
     source: str | None = None
+    has_format: bool = False
+    """The weights are in one of the number formats, and something else rules them out."""
 
     @property
     def four_bit(self) -> bool:
@@ -65,4 +69,5 @@ FP8_TENSOR = Uncovered("fp8-tensor", FP8_BLOCK.reason, 8)
 
 
 def unsupported(dialect: Dialect, field: str) -> Uncovered:
-    return Uncovered(dialect.name, f"the kernels do not take {field}", 8 / dialect.format.codes_per_byte)
+    bits = 8 / dialect.format.codes_per_byte
+    return Uncovered(dialect.name, f"the kernels do not take {field}", bits, has_format=True)

@@ -20,7 +20,7 @@ def scheme_of(config: Mapping[str, Any], names: Sequence[str], is_expert: bool) 
         return None
     # vLLM renames the methods of K3, V4 and ModelOpt as it reads their configs.
     if config.get("model_type") == "kimi_k3" and quantization.get("format") == "mxfp4-pack-quantized":
-        return compressed_tensors.KIMI_K3 if is_expert else None
+        return compressed_tensors.kimi_k3_scheme(quantization) if is_expert else None
     if method == compressed_tensors.SOURCE:
         return compressed_tensors.scheme_of(quantization, names)
     if method.startswith(modelopt.SOURCE) or "quantization" in quantization:
@@ -31,7 +31,7 @@ def scheme_of(config: Mapping[str, Any], names: Sequence[str], is_expert: bool) 
         raise PluginError(f"cannot size a checkpoint with quant_method={quantization.get('quant_method')!r}")
     if set(names) & set(quantization.get("ignored_layers") or quantization.get("modules_to_not_convert") or ()):
         return None
-    if is_expert and config.get("model_type") == "deepseek_v4":
+    if is_expert and config.get("model_type") in deepseek_v4.MODEL_TYPES:
         return deepseek_v4.experts_scheme(config, names[0])
     return FP8_BLOCK if quantization.get("weight_block_size") else FP8_TENSOR
 

@@ -18,18 +18,35 @@ class Takeover:
     packed_modules_mapping: dict[str, list[str]]
 
     def linear_scheme(self, layer: Any, prefix: str) -> Scheme | None:
-        """None leaves the layer to stock without a word."""
+        """Of a linear layer or a language model's head. None leaves it to stock without a word."""
+        if not is_head(layer):
+            return self.projection_scheme(layer, prefix)
+        # A tied head is given the embedding's weight.
+        if getattr(_model_config().hf_text_config, "tie_word_embeddings", False):
+            return None
+        # vLLM sets this only once the head has its method.
+        vars(layer).setdefault("params_dtype", torch.get_default_dtype())
+        return self.head_scheme(layer, prefix)
+
+    def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        return None
+
+    def head_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        """For the configs whose stock method quantizes a head."""
         return None
 
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         return None
 
     def fused_scheme(self, prefix: str, scheme_of: Callable[[str], Scheme | None]) -> Scheme | None:
-        """vLLM's own error for a module that is half quantized names neither half."""
-        parent, _, name = prefix.rpartition(".")
-        parts = [f"{parent}.{part}" for part in self.packed_modules_mapping.get(name, ())]
-        one_scheme({part: scheme_of(part) for part in parts} or {prefix: None})
-        return scheme_of(prefix)
+        """vLLM says whether the parts agree, since one may be absent. Its error names none of them."""
+        try:
+            return scheme_of(prefix)
+        except ValueError:
+            parent, _, name = prefix.rpartition(".")
+            parts = [f"{parent}.{part}" for part in self.packed_modules_mapping.get(name, ())]
+            one_scheme({part: scheme_of(part) for part in parts} or {prefix: None})
+            raise
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         # Only in float32 can a dry run tell a fault from rounding.
@@ -47,7 +64,17 @@ class Takeover:
         return build()
 
 
-def model_type() -> str:
+def _model_config() -> Any:
     from vllm.config import get_current_vllm_config
 
-    return str(get_current_vllm_config().model_config.hf_config.model_type)
+    return get_current_vllm_config().model_config
+
+
+def model_type() -> str:
+    return str(_model_config().hf_config.model_type)
+
+
+def is_head(layer: Any) -> bool:
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    return isinstance(layer, ParallelLMHead)

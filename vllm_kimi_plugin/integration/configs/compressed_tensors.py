@@ -26,8 +26,11 @@ class KimiCompressedTensorsConfig(Takeover, CompressedTensorsConfig):
             unsupported(found, "a transform_config") if self.transform_config and isinstance(found, Dialect) else found
         )
 
-    def linear_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+    def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         return self.fused_scheme(prefix, partial(self._scheme_of, layer))
+
+    def head_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        return self._scheme_of(layer, prefix)
 
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         compat.target_experts(self)

@@ -1,4 +1,4 @@
-"""DeepSeek-V4. Its FP8 layers stay with vLLM."""
+"""DeepSeek-V4 and V4.1. Their FP8 layers stay with vLLM."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +7,7 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.platforms import current_platform
 
-from vllm_kimi_plugin.formats.dialects.deepseek_v4 import experts_scheme
+from vllm_kimi_plugin.formats.dialects.deepseek_v4 import MODEL_TYPES, experts_scheme
 from vllm_kimi_plugin.formats.dialects.dialect import FP8_BLOCK, Scheme
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
 
@@ -20,12 +20,11 @@ else:
 @register_quantization_config("deepseek_v4_fp8")
 class KimiDeepseekV4Config(Takeover, DeepseekV4FP8Config):
     def _is_ours(self, prefix: str) -> bool:
-        # V4.1 shares this config, and its model reads the experts' tensors itself.
-        return model_type() == "deepseek_v4" and not is_layer_skipped(
+        return model_type() in MODEL_TYPES and not is_layer_skipped(
             prefix, self.ignored_layers, self.packed_modules_mapping
         )
 
-    def linear_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+    def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         return FP8_BLOCK if self._is_ours(prefix) and self.weight_block_size == [128, 128] else None
 
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:

@@ -9,10 +9,10 @@ from vllm.model_executor.layers.quantization.modelopt import (
     ModelOptNvFp4Config,
 )
 
-from vllm_kimi_plugin.formats.dialects.dialect import Scheme
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme, unsupported
 from vllm_kimi_plugin.formats.dialects.modelopt import classify
 from vllm_kimi_plugin.integration import compat
-from vllm_kimi_plugin.integration.configs.base import Takeover
+from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
 
 _VISION = ("vision_tower", "vision_model", "vit_large_projector")
 
@@ -29,11 +29,18 @@ class _ModelOptTakeover(Takeover):
         recipe = self.recipe(prefix)
         return classify(recipe) if recipe["quant_algo"] else None
 
-    def linear_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+    def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         return self.fused_scheme(prefix, self._scheme_of)
 
-    def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+    def head_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         return self._scheme_of(prefix)
+
+    def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        scheme = self._scheme_of(prefix)
+        # Its loader hands over whole stacks, in an order that only vLLM's ModelOpt methods are given code for.
+        if isinstance(scheme, Dialect) and model_type().startswith("llama4"):
+            return unsupported(scheme, "Llama 4's stacked experts")
+        return scheme
 
 
 @register_quantization_config("modelopt_fp4")

@@ -5,13 +5,31 @@ from typing import Any
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4Config
 
-from vllm_kimi_plugin.formats.dialects.compressed_tensors import KIMI_K3
-from vllm_kimi_plugin.formats.dialects.dialect import Scheme
+from vllm_kimi_plugin.formats.dialects.compressed_tensors import KIMI_K3, kimi_k3_scheme
+from vllm_kimi_plugin.formats.dialects.dialect import Scheme, Uncovered
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
+from vllm_kimi_plugin.integration.decisions import logger
 
 
 @register_quantization_config("mxfp4")
 class KimiMxfp4Config(Takeover, Mxfp4Config):
+    k3_scheme: Scheme = KIMI_K3
+    has_warned = False
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        instance = super().from_config(config)
+        instance.k3_scheme = kimi_k3_scheme(config)
+        return instance
+
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         # Other models under this name have loaders of their own.
-        return KIMI_K3 if model_type().startswith(("kimi_k3", "kimi_linear")) else None
+        if not model_type().startswith(("kimi_k3", "kimi_linear")):
+            return None
+        if isinstance(self.k3_scheme, Uncovered) and not self.has_warned:
+            self.has_warned = True
+            logger.warning(
+                "vllm-kimi: RESULTS MAY BE WRONG: %s, and vLLM ignores it in Kimi K3's quantization config",
+                self.k3_scheme.reason,
+            )
+        return self.k3_scheme

@@ -21,7 +21,7 @@ class KimiQuarkConfig(Takeover, QuarkConfig):
             return None
         return classify(self.quant_config, compat.quark_layer_config(self, prefix, layer))
 
-    def linear_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+    def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         return self.fused_scheme(prefix, partial(self._scheme_of, layer))
 
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:

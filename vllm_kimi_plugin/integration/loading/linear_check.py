@@ -5,6 +5,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_kimi_plugin.formats.dialects.read import read_weight
 from vllm_kimi_plugin.integration.decisions import logger
@@ -22,6 +24,9 @@ _enrolled: WeakValueDictionary[int, LinearKernel] = WeakValueDictionary()
 class LinearCheck:
     def __init__(self, method: Any, module: Any) -> None:
         self.method, self.module, self.largest_batch = method, module, largest_batch()
+        if isinstance(module, ParallelLMHead):
+            # A whole batch's logits would take gigabytes, and a step needs only each request's.
+            self.largest_batch = get_current_vllm_config().scheduler_config.max_num_seqs
         kernel = getattr(method, "kernel", None)
         self.is_due = isinstance(kernel, LinearKernel) and id(kernel) not in _enrolled
         if self.is_due:

@@ -1,4 +1,7 @@
-"""A layer's parameters: first the checkpoint's tensors, then the kernels' own."""
+"""A layer's parameters: first the checkpoint's tensors, then the kernels' own.
+
+The large ones keep the checkpoint's names, because vLLM offloads again by name after a layer is converted.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,9 +13,6 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.dialects.read import read_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 from vllm_kimi_plugin.kernels.pack import PackedWeight
-
-# vLLM's MLA looks for a `weight_packed` to learn the layer's device.
-_PACKED_NAMES = ("weight_packed", "packed_scales", "row_scales")
 
 
 def checkpoint_tensors(
@@ -37,10 +37,15 @@ def _discard(*_arguments: Any, **_named: Any) -> bool:
 
 
 def add_unused(layer: Any, prefix: str, dialect: Dialect) -> None:
-    """vLLM's loaders want a parameter for every tensor of the checkpoint."""
+    """vLLM's loaders want a parameter for every tensor of the checkpoint.
+
+    These stay, since in a reload their tensors may come after the layer is converted.
+    """
     for name in dialect.unused:
-        put(layer, {prefix + name: torch.empty(0)})
-        getattr(layer, prefix + name).weight_loader = _discard
+        # An empty tensor cannot be pinned for offloading.
+        put(layer, {prefix + name: torch.zeros(1)})
+        parameter = getattr(layer, prefix + name)
+        parameter.weight_loader, parameter.weight_loader_numel = _discard, 0
 
 
 def add_experts(
@@ -61,7 +66,7 @@ def take(layer: Any, prefix: str, dialect: Dialect, part_rows: Sequence[int] | N
     The result is [experts, N, K], with one expert for a dense layer.
     """
     tensors = {name: getattr(layer, prefix + name).data for name in dialect.needed}
-    for name in (*dialect.needed, *dialect.unused):
+    for name in dialect.needed:
         delattr(layer, prefix + name)
     rows, parts = tensors[dialect.codes].shape[-2], 2 if prefix == "w13_" else 1
     weight = read_weight(dialect, tensors, part_rows or [rows // parts] * parts)
@@ -73,10 +78,26 @@ def put(layer: Any, tensors: Mapping[str, Tensor]) -> None:
         layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
 
 
-def put_packed(layer: Any, prefix: str, weight: PackedWeight) -> None:
-    put(layer, {prefix + name: tensor for name, tensor in zip(_PACKED_NAMES, weight, strict=True)})
+def clear_input_scale(layer: Any, prefix: str) -> None:
+    """vLLM's FP8 kernels would quantize by it. Only once the checkpoint's has been loaded."""
+    if hasattr(layer, f"{prefix}input_scale"):
+        delattr(layer, f"{prefix}input_scale")
+    setattr(layer, f"{prefix}input_scale", None)
+
+
+def keep_codes_name(layer: Any, prefix: str, dialect: Dialect) -> None:
+    """Give vLLM's `weight` the checkpoint's name too. That comes first, so `named_parameters` lists it."""
+    weight = getattr(layer, f"{prefix}weight")
+    delattr(layer, f"{prefix}weight")
+    for name in (dialect.codes, "weight"):
+        layer.register_parameter(prefix + name, weight)
+
+
+def put_packed(layer: Any, prefix: str, dialect: Dialect, weight: PackedWeight) -> None:
+    layer.packed_names = (*dialect.needed[:2], "row_scales")
+    put(layer, {prefix + name: tensor for name, tensor in zip(layer.packed_names, weight, strict=True)})
 
 
 def packed_weight(layer: Any, prefix: str = "") -> PackedWeight:
     """Read at each call, because offloading swaps a layer's parameters."""
-    return PackedWeight(*(getattr(layer, prefix + name) for name in _PACKED_NAMES))
+    return PackedWeight(*(getattr(layer, prefix + name) for name in layer.packed_names))

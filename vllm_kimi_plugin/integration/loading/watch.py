@@ -1,12 +1,17 @@
-"""Watch a layer load. vLLM's loaders pass a missing tensor, cast a wrong dtype and trim a wrong shape."""
+"""Watch a layer load. vLLM's loaders pass a missing tensor, cast a wrong dtype and trim a wrong shape.
+
+A reload is watched too. It reads each loader's name and signature, so ours wrap vLLM's.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
@@ -99,7 +104,13 @@ def watch_experts(method: Any, module: Any, layer: Layer, spot_check: SpotCheck)
     def watched(name: str, load: Any) -> Any:
         @wraps(load)
         def loader(
-            param: Any, loaded_weight: Tensor, weight_name: str, shard_id: str, expert_id: int, **options: Any
+            param: Any,
+            loaded_weight: Tensor,
+            weight_name: str,
+            shard_id: str,
+            expert_id: int,
+            *args: Any,
+            **kwargs: Any,
         ) -> Any:
             size = (shape.hidden, width) if shard_id == "w2" else (width, shape.hidden)
             tensor = _checked(loaded_weight, place(expert_id, shard_id, name), dialect, name, *size)
@@ -110,7 +121,7 @@ def watch_experts(method: Any, module: Any, layer: Layer, spot_check: SpotCheck)
                 elif name == dialect.codes and encodes_zeros(tensor, dialect):
                     dead[shard_id].add(expert_id)
             spot_check.offer(expert_id, shard_id, name, tensor)
-            return load(param, tensor, weight_name, shard_id, expert_id, **options)
+            return load(param, tensor, weight_name, shard_id, expert_id, *args, **kwargs)
 
         return loader
 
@@ -144,40 +155,64 @@ def watch_experts(method: Any, module: Any, layer: Layer, spot_check: SpotCheck)
         # Training can kill an expert, and a quantizer then writes its format's code for zero.
         if idle := sorted(set().union(*dead.values())):
             logger.warning("vllm-kimi: %s: experts %s have a matrix of zeros, and add nothing", module.layer_name, idle)
+        for found in dead.values():
+            found.clear()
 
     _watch(method, on_created, verify, spot_check.run)
 
 
-def watch_linear(method: Any, module: Any, dialect: Dialect) -> None:
+def _part_rows(module: Any) -> list[int]:
+    """As the layer states them, without vLLM's padding."""
+    if isinstance(module, ParallelLMHead):
+        return [module.org_vocab_size]
     parts: list[int] = getattr(module, "output_sizes", None) or [module.output_size]
+    return parts[:-1] if getattr(module, "padding_size", 0) else parts
+
+
+def watch_linear(method: Any, module: Any, dialect: Dialect) -> None:
+    parts = _part_rows(module)
     seen: dict[str, set[object]] = {name: set() for name in dialect.needed}
     blank: list[str] = []
     check = LinearCheck(method, module)
+    # A draft model's head may stay empty, to be replaced by the target's.
+    may_stay_empty = isinstance(module, ParallelLMHead) and get_current_vllm_config().speculative_config is not None
 
-    def loader(name: str, load: Any, param: Any, loaded_weight: Tensor, shard_id: Any = None) -> None:
-        # The sizes of q, k and v count a KV head once for each rank that has a copy.
-        rows = parts[shard_id] if isinstance(shard_id, int) else parts[0] if len(parts) == 1 else None
-        where = f"{module.prefix}: {name}" + ("" if shard_id is None else f" of part {shard_id}")
-        tensor = _checked(loaded_weight, where, dialect, name, rows, module.input_size)
-        if is_blank(tensor):
-            blank.append(where)
-        seen[name].update(
-            range(len(parts)) if shard_id is None else shard_id if isinstance(shard_id, tuple) else [shard_id]
-        )
-        load(param, tensor, *([] if shard_id is None else [shard_id]))
+    def watched(name: str, load: Any) -> Any:
+        @wraps(load)
+        def loader(param: Any, loaded_weight: Tensor, *shard: Any, **named_shard: Any) -> Any:
+            shard_id = next(iter((*shard, *named_shard.values())), None)
+            # The sizes of q, k and v count a KV head once for each rank that has a copy.
+            rows = parts[shard_id] if isinstance(shard_id, int) else parts[0] if len(parts) == 1 else None
+            # So does that of a part which every rank holds whole.
+            if rows and len(parts) > 1 and loaded_weight.shape[:1] == (rows // module.tp_size,):
+                rows //= module.tp_size
+            where = f"{module.prefix}: {name}" + ("" if shard_id is None else f" of part {shard_id}")
+            tensor = _checked(loaded_weight, where, dialect, name, rows, module.input_size)
+            if is_blank(tensor):
+                blank.append(where)
+            seen[name].update(
+                range(len(parts)) if shard_id is None else shard_id if isinstance(shard_id, tuple) else [shard_id]
+            )
+            return load(param, tensor, *shard, **named_shard)
+
+        return loader
 
     def on_created() -> None:
         for name in dialect.needed:
             parameter = getattr(module, name)
-            parameter.weight_loader = partial(loader, name, parameter.weight_loader)
+            parameter.weight_loader = watched(name, parameter.weight_loader)
 
     def verify() -> None:
+        if may_stay_empty and not any(seen.values()):
+            check.is_due = False
+            return
         for name, loaded in seen.items():
             if len(loaded) < len(parts):
                 which = f" for {len(parts) - len(loaded)} of its {len(parts)} parts" if loaded else ""
                 raise PluginError(f"{module.prefix}: {name} is missing from the checkpoint{which}")
             if name != dialect.codes and _bad_values(getattr(module, name).data, dialect, name).any():
                 raise PluginError(f"{module.prefix}: {name} holds a scale that is not finite")
+            loaded.clear()
         if blank:
             raise PluginError(f"{blank[0]} is all zeros. {ADVICE}")
         check.keep_weight()

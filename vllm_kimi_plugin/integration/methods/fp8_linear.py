@@ -26,8 +26,10 @@ class KimiFp8LinearMethod(DialectLinearMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         weight, receipt = to_block_fp8(parameters.take(layer, "", self.dialect, self.part_rows))
         parameters.put(layer, {"weight": weight.values[0], "weight_scale_inv": weight.scales[0]})
-        layer.weight_block_size, layer.input_scale = [128, 128], None
+        parameters.clear_input_scale(layer, "")
+        layer.weight_block_size = [128, 128]
         self.fp8_linear.process_weights_after_loading(layer)
+        parameters.keep_codes_name(layer, "", self.dialect)
         self.record(receipt)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

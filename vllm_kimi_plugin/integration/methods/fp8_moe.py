@@ -35,7 +35,6 @@ class KimiFp8MoEMethod(Fp8MoEMethod):
     ) -> None:
         parameters.add_experts(layer, self.dialect, num_experts, hidden_size, self.width, params_dtype, weight_loader)
         layer.num_experts, layer.orig_dtype, layer.weight_block_size = num_experts, params_dtype, [BLOCK, BLOCK]
-        layer.w13_input_scale = layer.w2_input_scale = None
 
     def _convert(self, layer: Any, prefix: str, parts: int) -> Receipt:
         source = parameters.take(layer, prefix, self.dialect)
@@ -47,9 +46,12 @@ class KimiFp8MoEMethod(Fp8MoEMethod):
         weight, receipt = to_block_fp8(QuantizedWeight(source.format, *halves))
         values, scales = (tensor.view(len(source.codes), -1, tensor.shape[-1]) for tensor in weight)
         parameters.put(layer, {f"{prefix}weight": values, f"{prefix}weight_scale_inv": scales})
+        parameters.clear_input_scale(layer, prefix)
         return receipt
 
     def process_weights_after_loading(self, layer: Any) -> None:
         receipt = self._convert(layer, "w13_", 2) + self._convert(layer, "w2_", 1)
         super().process_weights_after_loading(layer)
+        for prefix in ("w13_", "w2_"):
+            parameters.keep_codes_name(layer, prefix, self.dialect)
         self.record(receipt)

@@ -55,7 +55,7 @@ class KimiLinearMethod(DialectLinearMethod):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = parameters.take(layer, "", self.dialect, self.part_rows)
-        parameters.put_packed(layer, "", self.kernel.pack(weight))
+        parameters.put_packed(layer, "", self.dialect, self.kernel.pack(weight))
         self.record(self.kernel.reference.receipt(weight, layer.params_dtype))
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

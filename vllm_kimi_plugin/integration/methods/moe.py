@@ -37,7 +37,7 @@ class KimiMoEMethod(FusedMoEMethodBase):
 
     def _repack(self, layer: RoutedExperts, prefix: str) -> Receipt:
         weight = parameters.take(layer, prefix, self.dialect)
-        parameters.put_packed(layer, prefix, self.kernel.pack(weight, gated=prefix == "w13_"))
+        parameters.put_packed(layer, prefix, self.dialect, self.kernel.pack(weight, gated=prefix == "w13_"))
         return self.kernel.reference.receipt(weight, layer.params_dtype)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
