@@ -7,13 +7,14 @@ import sys
 from collections.abc import Sequence
 
 from vllm_kimi_plugin import __version__
-from vllm_kimi_plugin.cli import bench, check, demo, plan, tables, tune
+from vllm_kimi_plugin.cli import bench, check, demo, plan, rehearse, tables, tune
 from vllm_kimi_plugin.cli import eval as evaluate
 from vllm_kimi_plugin.errors import PluginError
 
 _COMMANDS = {
     "demo": demo,
     "plan": plan,
+    "rehearse": rehearse,
     "check": check,
     "bench": bench,
     "tune": tune,

@@ -1,0 +1,80 @@
+"""Rehearse in about a second: vLLM is imported once for each pretended GPU, and each call runs in a fork of that."""
+
+import gc
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.hardware import NAMED_GPUS
+
+_PRELOADED = (
+    "vllm_kimi_plugin.dryrun.rehearsal.run", "vllm_kimi_plugin.integration.takeover",
+    "vllm_kimi_plugin.integration.preflight", "vllm.v1.worker.gpu.model_runner", "vllm.model_executor.models.kimi_k25",
+    "vllm.models.kimi_k3", "vllm.models.deepseek_v4", "vllm.models.deepseek_v41.quant_config",
+    "vllm.model_executor.layers.quantization.modelopt", "vllm.model_executor.layers.quantization.quark.quark",
+    "vllm.distributed.device_communicators.flashinfer_all_reduce", "vllm.compilation.backends",
+)  # fmt: skip
+_PRELOADED_FOR_HOPPER = (
+    "vllm.model_executor.kernels.mhc.tilelang_kernels", "vllm.models.deepseek_v4.nvidia.ops.fused_indexer_q_cutedsl",
+)  # fmt: skip
+
+
+def _prepare(gpu_name):
+    gc.disable()
+    for name in (*settings.VARIABLES, "TRITON_INTERPRET"):
+        os.environ.pop(name, None)
+    os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
+    from vllm_kimi_plugin.dryrun.rehearsal.platform import pretend
+
+    pretend(gpu_name)
+    for module in _PRELOADED + (() if NAMED_GPUS[gpu_name].arch.is_amd else _PRELOADED_FOR_HOPPER):
+        import_module(module)
+    from vllm_kimi_plugin.dryrun.rehearsal.command import make_parser
+
+    # Each fork loads the plugin for itself, or does not.
+    with mock.patch("vllm.plugins.plugins_loaded", True):
+        make_parser()
+    gc.freeze()
+
+
+def _call(variables, function, arguments):
+    from vllm._aiter_ops import rocm_aiter_ops
+
+    os.environ.update(variables)
+    rocm_aiter_ops.refresh_env_variables()
+    return function(*arguments)
+
+
+def _fork(*call):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_call, *call).result()
+
+
+@cache
+def _stage(gpu_name):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare, (gpu_name,))
+
+
+def on_stage(gpu_name, function, *arguments, **variables):
+    """Call a function on that GPU, with the caller's settings and these variables. The plugin is not loaded yet."""
+    inherited = {name: os.environ[name] for name in settings.VARIABLES if name in os.environ}
+    return _stage(gpu_name).submit(_fork, inherited | variables, function, arguments).result()
+
+
+def _rehearse(gpu_name, arguments):
+    from vllm_kimi_plugin.dryrun.rehearsal.run import rehearse_here
+
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["VLLM_CACHE_ROOT"] = scratch
+        return rehearse_here(gpu_name, arguments, Path(scratch))
+
+
+def rehearse(gpu_name, *arguments, **variables):
+    """The report of `vllm-kimi rehearse`. VLLM_PLUGINS="" leaves the plugin out."""
+    return on_stage(gpu_name, _rehearse, gpu_name, list(map(str, arguments)), **variables)

@@ -1,0 +1,56 @@
+"""Try a `vllm serve` command on a GPU that is not there: does it build, and with which kernels?"""
+
+import argparse
+from dataclasses import asdict
+
+from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.cli.output import print_json, print_table
+from vllm_kimi_plugin.dryrun.rehearsal.process import rehearse
+from vllm_kimi_plugin.dryrun.rehearsal.report import Report
+from vllm_kimi_plugin.hardware import NAMED_GPUS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --gpu GPU [--json] [--verbose] -- MODEL [flags of vllm serve]"
+    parser.add_argument("--gpu", required=True, type=settings.normalize, choices=NAMED_GPUS)
+    parser.add_argument("--verbose", action="store_true", help="show vLLM's log, and the traceback of an error")
+    parser.add_argument(
+        "serve", nargs="+", metavar="MODEL", help="a folder, a config.json or a hub id; then the flags of vllm serve"
+    )
+
+
+def _print(report: Report, verbose: bool) -> None:
+    if report.layers:
+        columns = ("model", "kind", "count", "class", "backend", "kernel", "example")
+        print_table(columns, [[layer[column] for column in columns] for layer in report.layers])
+    sections = {
+        "The plugin logged:": report.log,
+        "The plugin set:": [f"{name}={value}" for name, value in report.environment.items()],
+        "A rehearsal cannot show:": report.cannot_show,
+    }
+    for heading, lines in sections.items():
+        if lines:
+            print(f"\n{heading}", *lines, sep="\n  ")
+    print()
+    if report.weight_bytes_per_gpu:
+        print(f"Weights: {report.weight_bytes_per_gpu / 1e9:.1f} GB on the fullest GPU")
+    if report.kv_cache_tokens:
+        print(
+            f"KV cache: {report.kv_cache_tokens:,} tokens in blocks of {report.block_size}, "
+            f"or {report.max_concurrency:.2f} requests of {report.max_model_len:,} tokens"
+        )
+    if report.starts:
+        print(f"It builds on {report.gpu}.")
+    else:
+        print(f"It DOES NOT START on {report.gpu}: {(verbose and report.traceback) or report.error}")
+        print(f"Fix: {report.fix}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    words = arguments.serve[2:] if arguments.serve[:2] == ["vllm", "serve"] else arguments.serve
+    report = rehearse(arguments.gpu, words, arguments.verbose)
+    if arguments.json:
+        print_json(asdict(report))
+    else:
+        _print(report, arguments.verbose)
+    return 0 if report.starts else 1

@@ -1,0 +1,36 @@
+"""A checkpoint as the rehearsal shows it to vLLM: a local folder that holds no code and names none."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vllm_kimi_plugin.models.files import find_config, read_json
+
+_MODELOPT_CONFIG = "hf_quant_config.json"
+_DATA = (".json", ".safetensors")
+
+
+def _without_code(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_code(item) for key, item in value.items() if key != "auto_map"}
+
+
+def names_code(model: str) -> bool:
+    return "auto_map" in read_json(find_config(model))
+
+
+def stage(model: str, scratch: Path) -> Path:
+    """`model` is a folder, a JSON file or a hub id."""
+    source = find_config(model)
+    config = read_json(source)
+    # vLLM tells some kinds of draft model by their names.
+    folder = Path(tempfile.mkdtemp(dir=scratch), Path(model).name.removesuffix(".json") or "model")
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(_without_code(config)))
+    beside = source.parent.iterdir() if source.name == "config.json" else [source.with_name(_MODELOPT_CONFIG)]
+    for path in beside:
+        if path.suffix in _DATA and path.name != "config.json" and path.is_file():
+            (folder / path.name).symlink_to(path.resolve())
+    return folder

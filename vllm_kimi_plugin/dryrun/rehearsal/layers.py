@@ -1,0 +1,66 @@
+"""Read back what was built."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from vllm.model_inspection import collect_layer_backends
+
+from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.models.parts import Experts, Matrix, Parallelism
+from vllm_kimi_plugin.selection.memory import weight_bytes
+
+
+def _backend(method: Any) -> str:
+    if not type(method).__module__.startswith("vllm_kimi_plugin.integration.methods."):
+        return "stock"
+    return str(method.kernel.layout.backend) if hasattr(method, "kernel") else "fp8-compute"
+
+
+def _described(model: torch.nn.Module) -> Iterator[tuple[tuple[str, ...], str]]:
+    modules = dict(model.named_modules())
+    for entry in collect_layer_backends(model):
+        for name in entry.modules:
+            module = modules[name]
+            method = module if entry.kind == "attention" else getattr(module, "scheme", None) or module.quant_method
+            backend = _backend(method)
+            kernel = entry.backend if backend in ("stock", "fp8-compute") else "plugin"
+            yield (entry.kind, type(method).__name__, backend, kernel), name
+
+
+def describe_layers(models: Iterable[tuple[str, torch.nn.Module]]) -> list[dict[str, Any]]:
+    """One row for each model, kind of layer, class and kernel."""
+    names = defaultdict(list)
+    for role, model in models:
+        for key, name in _described(model):
+            names[role, *key].append(name)
+    columns = ("model", "kind", "class", "backend", "kernel")
+    return [
+        {**dict(zip(columns, key, strict=True)), "count": len(found), "example": found[0]}
+        for key, found in names.items()
+    ]
+
+
+def _converted_bytes(module: Any, backend: str) -> int:
+    method = module.quant_method
+    part: Experts | Matrix
+    if hasattr(module, "moe_config"):
+        moe = module.moe_config
+        part = Experts(method.dialect, MoEShape(moe.num_local_experts, 1, moe.hidden_dim, method.width))
+    else:
+        part = Matrix("", method.dialect, tuple(method.part_rows), module.input_size_per_partition, None)
+    return weight_bytes(part, Parallelism(), lambda *_: backend, module.params_dtype.itemsize)
+
+
+def resident_bytes(models: Iterable[torch.nn.Module]) -> int:
+    """Once they are loaded, when the plugin's layers have been converted. A draft shares some of its target's."""
+    sizes = {}
+    for module in (module for model in models for module in model.modules()):
+        tensors = list(module.buffers(recurse=False))
+        if (backend := _backend(getattr(module, "quant_method", None))) == "stock":
+            tensors += module.parameters(recurse=False)
+        else:
+            sizes[id(module)] = _converted_bytes(module, backend)
+        sizes.update({id(tensor): tensor.nbytes for tensor in tensors if tensor.is_meta})
+    return sum(sizes.values())

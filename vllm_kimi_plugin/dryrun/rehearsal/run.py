@@ -1,0 +1,85 @@
+"""One rehearsal, in a process that is on a pretended platform and is good for nothing afterwards."""
+
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from vllm.model_executor.models import registry
+
+from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.dryrun.rehearsal import command
+from vllm_kimi_plugin.dryrun.rehearsal.cluster import pretend_cluster
+from vllm_kimi_plugin.dryrun.rehearsal.engine import StageExecutor, plan_kv_cache
+from vllm_kimi_plugin.dryrun.rehearsal.fixes import fix_for
+from vllm_kimi_plugin.dryrun.rehearsal.layers import describe_layers
+from vllm_kimi_plugin.dryrun.rehearsal.report import Report
+from vllm_kimi_plugin.dryrun.rehearsal.tensors import on_meta
+
+
+def _record_log(lines: list[str]) -> None:
+    """With a filter, since vLLM resets handlers and levels when it configures its logging."""
+
+    def record(entry: logging.LogRecord) -> bool:
+        lines.append(entry.getMessage())
+        return True
+
+    logger = logging.getLogger("vllm.kimi_plugin")
+    logger.isEnabledFor = lambda level: level >= logging.INFO  # type: ignore[method-assign]
+    logger.addFilter(record)
+
+
+def _record_variables(names: set[str]) -> None:
+    """Those that the plugin writes. vLLM sets many of its own."""
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "os.putenv":
+            return
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+            frame = frame.f_back
+        if frame and frame.f_globals.get("__name__", "").startswith("vllm_kimi_plugin."):
+            names.add(os.fsdecode(arguments[0]))
+
+    sys.addaudithook(audit)
+
+
+def _start(report: Report, arguments: Sequence[str], scratch: Path) -> None:
+    parsed = command.parse(arguments)
+    report.cannot_show += command.blind_spots(parsed)
+    config = command.engine_config(parsed, scratch)
+    pretend_cluster()
+    with on_meta():
+        executor = StageExecutor(config)
+        report.layers = describe_layers(pair for worker in executor.workers for pair in worker.models().items())
+        report.weight_bytes_per_gpu = max(worker.weight_bytes() for worker in executor.workers)
+        report.kv_cache_bytes_per_gpu = min(executor.determine_available_memory())
+        plan_kv_cache(executor)
+    # The engine's own becomes the smallest block of any kind of cache, which is not what --block-size means.
+    report.block_size = executor.block_size
+    report.kv_cache_tokens = config.cache_config.kv_cache_size_tokens
+    report.max_concurrency = config.cache_config.kv_cache_max_concurrency
+    report.max_model_len = config.model_config.max_model_len
+
+
+def rehearse_here(gpu_name: str, arguments: Sequence[str], scratch: Path) -> Report:
+    report, names = Report(gpu_name), set[str]()
+    os.environ[settings.SELF_CHECK] = "off"
+    before = dict(os.environ)
+    # vLLM would look at the model's class in a new process, where no GPU is pretended.
+    registry._run_in_subprocess = lambda inspect: inspect()
+    _record_log(report.log)
+    _record_variables(names)
+    try:
+        _start(report, arguments, scratch)
+        report.starts = True
+    except Exception as error:  # Whatever vLLM raises is the finding.
+        report.error, report.fix = f"{type(error).__name__}: {error}", fix_for(error)
+        report.traceback = traceback.format_exc()
+    report.environment = {name: value for name, value in os.environ.items() - before.items() if name in names}
+    report.environment = dict(sorted(report.environment.items()))
+    return report
