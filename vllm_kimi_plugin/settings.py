@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 
 from vllm_kimi_plugin.errors import PluginError
@@ -18,8 +19,21 @@ DISABLED_OVERLAYS = "VLLM_KIMI_DISABLED_OVERLAYS"
 RECEIPT = "VLLM_KIMI_RECEIPT"
 DATA_DIR = "VLLM_KIMI_DATA_DIR"
 
-OWN_BACKENDS = ("w4a8", "w4a16", "fp8-compute")
-BACKENDS = ("auto", *OWN_BACKENDS, "stock")
+
+class Backend(StrEnum):
+    """What runs a layer. Each is equal to its name in settings, logs and profiles."""
+
+    W4A8 = "w4a8"
+    W4A16 = "w4a16"
+    FP8_COMPUTE = "fp8-compute"
+    STOCK = "stock"
+
+    __repr__ = str.__repr__
+
+
+AUTO = "auto"
+OWN_BACKENDS = (Backend.W4A8, Backend.W4A16, Backend.FP8_COMPUTE)
+BACKENDS = (AUTO, *Backend)
 STOCK_NVFP4_KERNELS = (
     "marlin",
     "cutlass",

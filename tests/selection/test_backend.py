@@ -69,9 +69,11 @@ def test_nvfp4_on_hopper_expands_into_half_of_the_memory(expanded, backend):
 @pytest.mark.parametrize(
     ("name", "aiter", "times", "winner"),
     [
-        ("h100", False, {"w4a8": 1, "humming": 2}, "w4a8"),
+        ("h100", False, {"w4a8": 1, "humming-fp8": 2}, "w4a8"),
+        ("h100", False, {"w4a8": 1, "humming": 2}, "humming-fp8"),  # The rules' choice was not timed.
+        ("mi355x", True, {"w4a8": 1, "triton": 2}, "flydsl"),
         ("h100", False, {"w4a8": 3, "humming": 1, "humming-fp8": 2}, "humming"),
-        ("h100", False, {"w4a8": 2, "humming": 3, "fp8-compute": 1}, "w4a8"),  # The fastest does not fit.
+        ("h100", False, {"w4a8": 2, "humming-fp8": 3, "fp8-compute": 1}, "w4a8"),  # The fastest does not fit.
         ("h100", False, {"w4a8": 1}, "humming-fp8"),  # There was no race.
         ("mi300x", True, {"w4a8": 2, "flydsl": 1}, "flydsl"),
         ("mi300x", False, {"w4a8": 2, "flydsl": 1}, "w4a8"),

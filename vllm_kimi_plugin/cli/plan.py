@@ -71,7 +71,9 @@ def make_report(arguments: argparse.Namespace) -> dict[str, Any]:
     model, fit, smallest = planner.sizer.model, choose_fit(planner, machine, arguments), planner.smallest()
     attention, layers = planner.attention(fit.parallelism), planner.layers(fit.parallelism)
     kinds = list({repr(kind): kind for kind in map(_kind_of_layer, layers)}.values())
-    experts = kinds[0] if layers and layers[0].layer.is_moe else {"backend": "stock" if model.is_moe else None}
+    experts = (
+        kinds[0] if layers and layers[0].layer.is_moe else {"backend": settings.Backend.STOCK if model.is_moe else None}
+    )
 
     options = [
         f"--{name}={value}"
@@ -80,7 +82,7 @@ def make_report(arguments: argparse.Namespace) -> dict[str, Any]:
     ]
     options += [speculation_option(model)] if arguments.speculative else []
     chosen = planner.deployment.settings
-    variables = {settings.BACKEND: chosen.backend} if chosen.backend != "auto" else {}
+    variables = {settings.BACKEND: chosen.backend} if chosen.backend != settings.AUTO else {}
     variables |= {settings.NVFP4_BACKEND: chosen.nvfp4_backend} if chosen.nvfp4_backend else {}
     return {
         "model": model.name,
@@ -97,7 +99,7 @@ def make_report(arguments: argparse.Namespace) -> dict[str, Any]:
             "block_size": attention.block_size,
             "why": attention.reason,
             "rejected": attention.rejected,
-            "sets": {name: int(value) for name, value in attention.switches.items()},
+            "sets": planner.variables(fit.parallelism),
         },
         "layers": kinds,
         "layouts": [_layout(planner.fit(layout)) for layout in legal_layouts(model, fit.parallelism.gpus)],

@@ -12,11 +12,12 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.lookup import quantization_of
 from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS, Gpu, detect_gpu
 from vllm_kimi_plugin.models.describe import describe_model
-from vllm_kimi_plugin.selection.attention import AITER, AITER_MLA, AttentionRequest
+from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
+from vllm_kimi_plugin.selection.attention import AITER_MLA, AttentionRequest
 from vllm_kimi_plugin.selection.layouts import GPUS_PER_NODE
 from vllm_kimi_plugin.selection.memory import Sizer
 from vllm_kimi_plugin.selection.plan import MOST_GPUS, Fit, Planner
-from vllm_kimi_plugin.selection.request import Deployment
+from vllm_kimi_plugin.selection.request import SWITCHES, Deployment
 from vllm_kimi_plugin.tuning.profile import load_profile
 
 
@@ -88,17 +89,12 @@ def make_planner(
     ):
         kv_dtype = "fp8"
 
-    names = (AITER, AITER_MLA, f"{AITER}_MOE", f"{AITER}_LINEAR")
-    switches = {name: _is_on(name) for name in names if name in os.environ}
-    aiter, repeatable = machine.has_aiter and switches.get(AITER, False), _is_on("VLLM_BATCH_INVARIANT")
-    deployment = Deployment(
+    switches = {name: _is_on(name) for name in (*SWITCHES, AITER_MLA, SITU_ACTIVATIONS) if name in os.environ}
+    deployment = Deployment.of(
         machine.gpu,
         chosen,
-        aiter_installed=machine.has_aiter,
-        aiter_moe=aiter and switches.get(f"{AITER}_MOE", True),
-        aiter_linear=aiter and switches.get(f"{AITER}_LINEAR", True),
-        strict_precision=_is_on("VLLM_STRICT_QUANT_SCHEME"),
-        repeatable=repeatable,
+        machine.has_aiter,
+        switches,
         bfloat16=dtype == "bfloat16",
         memory_bytes=machine.memory_bytes,
         profile=load_profile(settings.data_folder(), machine.gpu),
@@ -107,7 +103,8 @@ def make_planner(
         machine.gpu.arch, model.attention, model.heads, model.is_moe, kv_dtype,
         speculative_method=model.speculative_method if is_speculative else None,
         speculative_tokens=model.speculative_tokens,
-        aiter_installed=machine.has_aiter, may_switch=chosen.backend != "stock" and not repeatable, switches=switches,
+        aiter_installed=machine.has_aiter, switches=switches,
+        may_switch=chosen.backend != settings.Backend.STOCK and not deployment.repeatable,
     )  # fmt: skip
     itemsize = 4 if dtype == "float32" else 2
     return Planner(

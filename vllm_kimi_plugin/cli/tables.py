@@ -67,7 +67,7 @@ def _coverage(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     aiter, model = _aiter(arguments.aiter), describe_model(read_config(find_config(arguments.model)))
     for kind in KINDS:
         merged = merge(
-            kind, aiter, gpu.arch.name, read_settings().aiter_tables if model.name in COVERED_MODELS else "measured"
+            kind, aiter, gpu.arch.name, read_settings().aiter_tables if model.family in COVERED_MODELS else "measured"
         )
         for n, k in fp8_shapes(model, kind, arguments.tensor_parallel_size):
             states: dict[str, list[int]] = {state: [] for state in STATES}

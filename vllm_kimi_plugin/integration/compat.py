@@ -1,16 +1,23 @@
-"""Every private symbol of vLLM's that the plugin relies on, and what to do when one has moved."""
+"""The check of vLLM's version, what to do when it has changed, and its private symbols. See docs/patches.md."""
 
+import importlib
+import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import vllm
 
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.integration.changes import ChangedError, shows_a_change
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.settings import read_settings
 
 TESTED_VERSION = "0.35.0"
+HANDOVER = "kimi_plugin_handover"
+"""An attribute of the model's config, for Ray's workers."""
 
 _stepped_aside = False
 
@@ -19,13 +26,34 @@ def usable() -> bool:
     return not _stepped_aside
 
 
+def _is_tested(version: str) -> bool:
+    # ROCm's builds add a local part, as in 0.35.0+rocm720.
+    return version.partition("+")[0] == TESTED_VERSION
+
+
+@cache
+def _warn_of(version: str) -> None:
+    logger.warning(
+        "vllm-kimi: vLLM %s is untested: the plugin was tested with %s. It steps aside where it finds a difference, "
+        "but may not find them all. `vllm-kimi check` and `vllm-kimi rehearse` try this version.",
+        version, TESTED_VERSION,
+    )  # fmt: skip
+
+
+def check_version() -> None:
+    if not _is_tested(vllm.__version__):
+        _warn_of(vllm.__version__)
+
+
 @contextmanager
 def or_step_aside() -> Iterator[None]:
-    """If vLLM is not as the block expects, leave the block and every later layer to stock."""
+    """If vLLM is not as the block expects, leave the block and every later layer to stock. Our own bugs are raised."""
     global _stepped_aside
     try:
         yield
-    except (ImportError, AttributeError, TypeError) as error:
+    except Exception as error:
+        if not shows_a_change(error, _is_tested(vllm.__version__)):
+            raise
         cause = f"vLLM {vllm.__version__} is not built like {TESTED_VERSION} ({type(error).__name__}: {error})"
         if read_settings().names_a_backend:
             raise PluginError(f"the backend that was asked for cannot run: {cause}") from error
@@ -35,11 +63,30 @@ def or_step_aside() -> Iterator[None]:
         _stepped_aside = True
 
 
+def _probe_call(function: Any, positional: int, *names: str) -> None:
+    try:
+        inspect.signature(function).bind(*[None] * positional, **dict.fromkeys(names))
+    except TypeError as error:
+        raise ChangedError(f"{function.__qualname__} has other parameters: {error}") from error
+
+
 def probe_layers() -> None:
     """Raise now for what would otherwise be missed only after the weights have loaded."""
     from vllm.model_executor.layers.fused_moe import RoutedExperts
+    from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular, FusedMoEKernel
+    from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 
-    _ = RoutedExperts._expert_routing_tables
+    from vllm_kimi_plugin.integration.methods.experts import KimiExperts
+
+    _probe_call(RoutedExperts._expert_routing_tables, 1)
+    _probe_call(make_moe_kernel, 4, "experts_kwargs")
+    _probe_call(FusedMoEExpertsModular.__init__, 3)
+    _probe_call(
+        FusedMoEKernel.apply, 6, "activation", "global_num_experts", "expert_map", "apply_router_weight_on_input",
+        "shared_experts", "shared_experts_input",
+    )  # fmt: skip
+    if missing := KimiExperts.__abstractmethods__:
+        raise ChangedError(f"experts must now implement {', '.join(sorted(missing))}")
 
 
 def expert_routing_tables(layer: Any) -> Any:
@@ -65,3 +112,7 @@ def refresh_aiter_flags() -> None:
     from vllm._aiter_ops import rocm_aiter_ops
 
     rocm_aiter_ops.refresh_env_variables()
+    # This module imports AITER's passes only if it is on by then.
+    passes = sys.modules.get("vllm.compilation.passes.pass_manager")
+    if passes and rocm_aiter_ops.is_enabled() and not hasattr(passes, "RocmAiterAllReduceFusionPass"):
+        importlib.reload(passes)

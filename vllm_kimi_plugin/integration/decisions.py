@@ -4,6 +4,8 @@ import hashlib
 import logging
 from collections.abc import Mapping
 
+from vllm_kimi_plugin.settings import Backend
+
 # Under vLLM's logger, for its handlers and format.
 logger = logging.getLogger("vllm.kimi_plugin")
 
@@ -23,7 +25,7 @@ def warn_of_lost_groups(kind: str, number_format: str, backend: str, lost_by_lay
     """Silent if the conversion lost none."""
     if total := sum(lost_by_layer.values()):
         worst = max(lost_by_layer, key=lost_by_layer.__getitem__)
-        way_out = "stock" if number_format == "mxfp8" or backend == "w4a16" else "w4a16"
+        way_out = Backend.STOCK if number_format == "mxfp8" or backend == Backend.W4A16 else Backend.W4A16
         logger.warning(
             "vllm-kimi: converting %s from %s to %s lost %d groups of weights, %d of them in %s. They are too small "
             "beside their neighbours, and are now over 25%% off. VLLM_KIMI_BACKEND=%s keeps them.",

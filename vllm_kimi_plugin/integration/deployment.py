@@ -6,11 +6,13 @@ import torch
 from vllm import envs
 
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.hardware import Gpu
+from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
-from vllm_kimi_plugin.models.describe import describe_model
+from vllm_kimi_plugin.models.describe import describe_model, is_known
 from vllm_kimi_plugin.models.parts import Parallelism
 from vllm_kimi_plugin.selection.memory import Sizer, expanded
-from vllm_kimi_plugin.selection.request import Deployment
+from vllm_kimi_plugin.selection.request import SWITCHES, Deployment
 from vllm_kimi_plugin.settings import data_folder, read_settings
 from vllm_kimi_plugin.tuning.profile import load_profile
 
@@ -27,9 +29,16 @@ def parallelism_of(config: Any) -> Parallelism:
 
 def sizer_of(config: Any) -> Sizer | None:
     """None for a model that we cannot size, which vLLM may well run."""
+    hf_config = config.model_config.hf_config
     try:
-        model = describe_model(config.model_config.hf_config.to_dict())
-    except PluginError:
+        model = describe_model(hf_config.to_dict())
+    except PluginError as error:
+        if is_known(hf_config.model_type) or read_settings().names_a_backend:
+            logger.warning(
+                "vllm-kimi: cannot size %s (%s). Its layers are still taken over, but attention and AITER keep vLLM's "
+                "defaults, `auto` does not choose fp8-compute, and nothing checks that converted weights fit.",
+                config.model_config.model, error,
+            )  # fmt: skip
         return None
     return Sizer(model, config.model_config.dtype.itemsize, with_drafts=config.speculative_config is not None)
 
@@ -39,23 +48,24 @@ def note_size(config: Any, sizer: Sizer) -> None:
     setattr(config.model_config, _EXPANDED_BYTES, sizer.fullest(parallelism_of(config), expanded))
 
 
-def describe_deployment(config: Any) -> Deployment:
+def vllm_switches() -> dict[str, bool]:
+    return {name: getattr(envs, name) for name in SWITCHES}
+
+
+def describe_deployment(config: Any, gpu: Gpu | None) -> Deployment:
     device, settings = Device.current, read_settings()
-    gpu = device.gpu()
     if gpu is None:
         return Deployment(None, settings)
-    aiter = device.has_aiter() and envs.VLLM_ROCM_USE_AITER
-    return Deployment(
+    is_fused = config.compilation_config.pass_config.fuse_allreduce_rms
+    return Deployment.of(
         gpu,
         settings,
-        aiter_installed=device.has_aiter(),
-        aiter_moe=aiter and envs.VLLM_ROCM_USE_AITER_MOE,
-        aiter_linear=aiter and envs.VLLM_ROCM_USE_AITER_LINEAR,
+        device.has_aiter(),
+        vllm_switches(),
         deep_gemm=device.has_deep_gemm(),
-        strict_precision=getattr(envs, "VLLM_STRICT_QUANT_SCHEME", False),
-        repeatable=envs.VLLM_BATCH_INVARIANT,
         bfloat16=config.model_config.dtype == torch.bfloat16,
         memory_bytes=device.memory_bytes(),
         expanded_bytes=getattr(config.model_config, _EXPANDED_BYTES, None),
         profile=load_profile(data_folder(), gpu),
+        fused_allreduce=bool(is_fused) and config.parallel_config.tensor_parallel_size > 1,
     )

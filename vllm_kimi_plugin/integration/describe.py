@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -24,7 +25,7 @@ def _engine_features() -> dict[str, object]:
     config = get_current_vllm_config()
     return {
         "LoRA": config.lora_config is not None,
-        "weight reload": config.weight_transfer_config is not None,
+        "weight reload": config.weight_transfer_config is not None or envs.VLLM_RELOAD_MODE == "direct",
         "--monokernel": getattr(config.kernel_config, "monokernel", False),
         "weights saved in another kernel's layout": "sharded" in config.load_config.load_format,
     }

@@ -45,14 +45,30 @@ def _add_preflight(module: ModuleType) -> None:
             is_new = config.model_config is not None and not getattr(config.model_config, "config_updated", False)
             verify(config)
             if is_new and compat.usable():
+                compat.check_version()
                 with compat.or_step_aside():
                     import_module("vllm_kimi_plugin.integration.preflight").preflight(config)
 
         module.VllmConfig.try_verify_and_update_config = verify_then_preflight
 
 
+def _add_handover(module: ModuleType) -> None:
+    with compat.or_step_aside():
+        initialize = module.WorkerBase.__init__
+
+        @wraps(initialize)
+        def initialize_then_receive(worker: Any, *arguments: Any, **named: Any) -> None:
+            initialize(worker, *arguments, **named)
+            with compat.or_step_aside():
+                if hasattr(worker.vllm_config.model_config, compat.HANDOVER):
+                    import_module("vllm_kimi_plugin.integration.ray_workers").receive(worker.vllm_config)
+
+        module.WorkerBase.__init__ = initialize_then_receive
+
+
 @cache
 def install() -> None:
+    compat.check_version()
     with compat.or_step_aside():
         # Known variables pass vLLM's validation, reach Ray workers, and key the compile cache. Paths should not key it.
         for name in settings.VARIABLES:
@@ -65,4 +81,5 @@ def install() -> None:
     after_import("vllm.models.deepseek_v41.quant_config", partial(_take_over_deepseek_v4, True))
     after_import("vllm.models.deepseek_v4.quant_config", partial(_take_over_deepseek_v4, False))
     after_import("vllm.config.vllm", _add_preflight)
+    after_import("vllm.v1.worker.worker_base", _add_handover)
     install_overlays()

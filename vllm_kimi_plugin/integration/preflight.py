@@ -8,24 +8,39 @@ from vllm import envs
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
-from vllm_kimi_plugin.hardware import Architecture
+from vllm_kimi_plugin.hardware import NAMED_GPUS, Architecture
 from vllm_kimi_plugin.integration import compat
 from vllm_kimi_plugin.integration.decisions import logger
-from vllm_kimi_plugin.integration.deployment import note_size, parallelism_of, sizer_of
+from vllm_kimi_plugin.integration.deployment import describe_deployment, note_size, parallelism_of, sizer_of
 from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.ray_workers import hand_over
 from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.models.files import stored_bytes
+from vllm_kimi_plugin.models.parts import Experts
+from vllm_kimi_plugin.selection.aiter import precision_variables, runs_flydsl
 from vllm_kimi_plugin.selection.attention import AITER, AITER_MLA, AttentionRequest, select_attention
 from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, Sizer
-from vllm_kimi_plugin.settings import AITER_TABLES, Settings, read_settings
+from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.settings import AITER_TABLES, AUTO, Backend, Settings, read_settings
 from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
 from vllm_kimi_plugin.tuning.aiter_tables.merge import merge
 from vllm_kimi_plugin.tuning.aiter_tables.shapes import COVERED_MODELS
-from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS
+from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, Kind
 
 
-def _choose_attention(config: Any, arch: Architecture, sizer: Sizer, settings: Settings) -> None:
+def _set(variables: dict[str, str]) -> dict[str, str]:
+    for name, value in variables.items():
+        # Workers inherit it, and it keys the compile cache.
+        os.environ[name] = value
+        logger.info("vllm-kimi: set %s=%s for this model; set it yourself to override that", name, value)
+    if variables:
+        compat.refresh_aiter_flags()
+    return variables
+
+
+def _choose_attention(config: Any, arch: Architecture, sizer: Sizer, settings: Settings) -> dict[str, str]:
+    """Returns the variables that it set."""
     model, cache, speculation = sizer.model, config.cache_config, config.speculative_config
     backend = config.attention_config.backend
     request = AttentionRequest(
@@ -38,36 +53,64 @@ def _choose_attention(config: Any, arch: Architecture, sizer: Sizer, settings: S
         speculative_tokens=speculation.num_speculative_tokens if speculation else 0,
         context_parallel=config.parallel_config.decode_context_parallel_size > 1,
         aiter_installed=Device.current.has_aiter(),
-        may_switch=settings.backend != "stock" and not envs.VLLM_BATCH_INVARIANT,
+        may_switch=settings.backend != Backend.STOCK and not envs.VLLM_BATCH_INVARIANT,
         switches={name: getattr(envs, name) for name in (AITER, AITER_MLA) if name in os.environ},
         backend=backend and backend.name,
         block_size=cache.block_size if cache.user_specified_block_size else None,
     )
-    choice = select_attention(request)
-    for name, value in choice.switches.items():
-        # Workers inherit it, and it keys the compile cache.
-        os.environ[name] = str(int(value))
-        logger.info("vllm-kimi: set %s=%d for this model; set it yourself to override that", name, value)
-        compat.refresh_aiter_flags()
+    try:
+        choice = select_attention(request)
+    except PluginError as error:
+        if settings.backend != Backend.STOCK:
+            raise
+        logger.warning("vllm-kimi: vLLM is likely to fail: %s", error)
+        return {}
     if choice.backend:
         logger.info(
             "vllm-kimi: attention: backend=%s block_size=%s (%s)", choice.backend, choice.block_size, choice.reason
         )
+    return _set({name: str(int(value)) for name, value in choice.switches.items()})
+
+
+def _experts(config: Any, sizer: Sizer) -> list[Layer]:
+    """As far as the config tells."""
+    kernel = config.kernel_config.moe_backend
+    choice = () if kernel == AUTO else (None, f"--moe-backend={kernel}", kernel.replace("_", "-"))
+    parts = (part for part in sizer.model.weights if isinstance(part, Experts))
+    return [Layer(part.scheme, part.shape(parallelism_of(config)), *choice) for part in parts if part.scheme]
+
+
+def _keep_aiter_accurate(config: Any, arch: Architecture, sizer: Sizer) -> dict[str, str]:
+    """Returns the variables that it set."""
+    # Counting this device's compute units would initialize it. A worker's choice still follows what is settled here.
+    gpu = next(gpu for gpu in NAMED_GPUS.values() if gpu.arch == arch)
+    deployment, layers = describe_deployment(config, gpu), _experts(config, sizer)
+    passes = config.compilation_config.pass_config
+    if config.parallel_config.tensor_parallel_size > 1 and runs_flydsl(layers, deployment):
+        if passes.fuse_allreduce_rms is None:
+            passes.fuse_allreduce_rms = False
+            logger.info("vllm-kimi: turned fuse_allreduce_rms off: FlyDSL's results are reported to be wrong with it")
+        elif passes.fuse_allreduce_rms:
+            logger.warning("vllm-kimi: FlyDSL's results are reported to be wrong with fuse_allreduce_rms, which is on")
+    # K3's specialized decode reads the weights as AITER's 4-bit kernel lays them out.
+    if config.kernel_config.monokernel:
+        return {}
+    return _set(precision_variables(layers, deployment, os.environ))
 
 
 def _check_that_fp8_fits(config: Any, sizer: Sizer, settings: Settings) -> None:
     def size_with(backend: str) -> int:
         def backend_of(scheme: Scheme, _shape: Shape) -> str:
-            is_converted = isinstance(scheme, Dialect) and settings.request_for(scheme.name)[1] == "fp8-compute"
-            return backend if is_converted else "stock"
+            is_converted = isinstance(scheme, Dialect) and settings.request_for(scheme.name)[1] == Backend.FP8_COMPUTE
+            return backend if is_converted else Backend.STOCK
 
         return sizer.fullest(parallelism_of(config), backend_of)
 
-    needed, memory = size_with("fp8-compute"), Device.current.memory_bytes()
+    needed, memory = size_with(Backend.FP8_COMPUTE), Device.current.memory_bytes()
     allowed = memory * (config.cache_config.gpu_memory_utilization or MEMORY_SHARE)
     offloads = config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size
-    if needed > max(allowed, size_with("stock")) and not offloads:
-        packed = size_with("w4a8")
+    if needed > max(allowed, size_with(Backend.STOCK)) and not offloads:
+        packed = size_with(Backend.W4A8)
         advice = (
             "which fits"
             if packed < allowed
@@ -80,21 +123,23 @@ def _check_that_fp8_fits(config: Any, sizer: Sizer, settings: Settings) -> None:
         )
 
 
-def _merge_aiter_tables(arch: Architecture, settings: Settings, is_covered: bool) -> None:
-    aiter = Aiter.find()
+def _merge_aiter_tables(arch: Architecture, settings: Settings, is_covered: bool) -> dict[Kind, Path]:
+    aiter, paths = Aiter.find(), dict[Kind, Path]()
     if aiter is None or settings.aiter_tables == "off":
-        return
-    mode = settings.aiter_tables if is_covered and settings.backend != "stock" else "measured"
+        return paths
+    mode = settings.aiter_tables if is_covered and settings.backend != Backend.STOCK else "measured"
     for kind in KINDS:
         if mode == "measured" and not imported_path(kind).exists():
             continue
         merged = merge(kind, aiter, arch.name, mode)
         if merged.predicted or merged.users:
+            paths[kind] = merged.install()
             logger.info(
                 "vllm-kimi: AITER's %s table is %s, with %d rows of yours and %d predicted ones "
                 "(%s=off leaves it alone)",
-                kind.name, merged.install(), len(merged.users), len(merged.predicted), AITER_TABLES,
+                kind.name, paths[kind], len(merged.users), len(merged.predicted), AITER_TABLES,
             )  # fmt: skip
+    return paths
 
 
 def preflight(config: Any) -> None:
@@ -102,13 +147,15 @@ def preflight(config: Any) -> None:
     if arch is None:
         return
     settings, sizer, folder = read_settings(), sizer_of(config), Path(config.model_config.model)
-    if arch.is_amd:
-        _merge_aiter_tables(arch, settings, is_covered=sizer is not None and sizer.model.name in COVERED_MODELS)
-    if sizer is None:
-        return
-    is_covered = any(isinstance(part.scheme, Dialect) for part in sizer.model.weights)
-    if is_covered and config.load_config.load_format in ("auto", "safetensors") and folder.is_dir():
-        stored_bytes(folder)
-    _choose_attention(config, arch, sizer, settings)
-    _check_that_fp8_fits(config, sizer, settings)
-    note_size(config, sizer)
+    has_tables = sizer is not None and sizer.model.family in COVERED_MODELS
+    tables, variables = _merge_aiter_tables(arch, settings, has_tables) if arch.is_amd else {}, {}
+    if sizer is not None:
+        is_covered = any(isinstance(part.scheme, Dialect) for part in sizer.model.weights)
+        if is_covered and config.load_config.load_format in ("auto", "safetensors") and folder.is_dir():
+            stored_bytes(folder)
+        _check_that_fp8_fits(config, sizer, settings)
+        note_size(config, sizer)
+        variables = _choose_attention(config, arch, sizer, settings)
+        if arch.is_amd:
+            variables |= _keep_aiter_accurate(config, arch, sizer)
+    hand_over(config, variables, tables)

@@ -1,30 +1,77 @@
 """Give a layer our method or stock's."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.integration import compat, decisions
+from vllm_kimi_plugin.integration.asking import around_creation, read_back, try_building
 from vllm_kimi_plugin.integration.deployment import describe_deployment
 from vllm_kimi_plugin.integration.describe import describe_layer
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.loading.ledger import Ledger
 from vllm_kimi_plugin.integration.loading.spot_check import SpotChecks
 from vllm_kimi_plugin.integration.loading.watch import watch_experts, watch_linear
-from vllm_kimi_plugin.integration.methods.build import fp8_method, plugin_method, stock_method
+from vllm_kimi_plugin.integration.methods.build import Recorder, fp8_method, plugin_method, stock_method
 from vllm_kimi_plugin.integration.ranks import Ranks
+from vllm_kimi_plugin.integration.temporary import undoer
 from vllm_kimi_plugin.integration.verified import verified_kernel
-from vllm_kimi_plugin.selection.backend import Candidate, select_backend
+from vllm_kimi_plugin.selection.backend import Candidate, Selection, depends_on_stock, select_backend
 from vllm_kimi_plugin.selection.request import Deployment, Layer
-from vllm_kimi_plugin.selection.stock import stock_kernel
+from vllm_kimi_plugin.selection.stock import REFUSES, stock_kernel
+from vllm_kimi_plugin.settings import Backend
 
 _UNWATCHED_LOAD_FORMATS = ("dummy", "tensorizer")
+
+
+class _Choice(NamedTuple):
+    candidate: Candidate
+    kernel: Any
+    """None if it is vLLM's."""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.kernel is not None or self.candidate.backend != Backend.STOCK
+
+    @property
+    def is_untouched(self) -> bool:
+        return not self.is_ours and not self.candidate.steered
+
+    def method(self, layer: Layer, module: Any, recorder: Recorder, build_stock: Callable[[], Any]) -> Any:
+        if self.kernel is not None:
+            return plugin_method(layer, module, self.kernel, recorder)
+        if self.candidate.backend == Backend.STOCK:
+            return stock_method(layer, module, self.candidate, build_stock)
+        return fp8_method(layer, module, self.candidate.kernel, recorder)[0]
+
+
+def _refusal(choice: _Choice, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> str | None:
+    """Why vLLM would not build what was chosen."""
+    trial = try_building(module, layer, partial(choice.method, layer, module, lambda _: lambda _: None, build_stock))
+    # Asked for a kernel that it lacks, vLLM may take another. What follows a hyphen is only a variant.
+    is_another = not choice.is_ours and trial.kernel.partition("-")[0] != choice.candidate.kernel.partition("-")[0]
+    if trial.refusal or is_another:
+        return trial.refusal or f"it built {trial.kernel} in its place"
+    trial.release_log()
+    return None
+
+
+@contextmanager
+def _announcing_refusal(choice: _Choice, layer: Layer) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        decisions.announce(layer.kind, layer.format, choice.candidate.backend, REFUSES, choice.candidate.reason)
+        raise
 
 
 @dataclass
@@ -36,51 +83,109 @@ class Takeovers:
     is_watching: bool
     ledger: Ledger
     spot_checks: SpotChecks = field(default_factory=SpotChecks)
-    _resolved: dict[Layer, tuple[Candidate, Any]] = field(default_factory=dict)
+    _resolved: dict[tuple[object, ...], _Choice] = field(default_factory=dict)
+    _verified: dict[tuple[Layer, str], Any] = field(default_factory=dict)
 
-    def _resolve(self, layer: Layer, module: Any) -> tuple[Candidate, Any]:
-        """The choice, and the kernel if it is ours."""
-        ranks = Ranks(layer.is_moe and module.moe_config.dp_size * module.moe_config.pcp_size > 1)
-        # Nodes may differ in their profiles and libraries.
-        deployment = ranks.first(self.deployment)
-        selection = select_backend(layer, deployment)
+    def _with_kernel(
+        self, layer: Layer, module: Any, selection: Selection, deployment: Deployment, ranks: Ranks
+    ) -> _Choice:
         chosen, device = selection.chosen, Device.current
         kernel = device.stand_in(layer, chosen.backend)
-        if kernel is None and chosen.backend in ("w4a8", "w4a16"):
-            kernel = verified_kernel(layer, selection, deployment, module.params_dtype, ranks)
-            if kernel is None:
-                chosen = Candidate(
-                    "stock", stock_kernel(layer, deployment), True, "the plugin's kernels failed their self-check"
-                )
-                kernel = device.stand_in(layer, "stock")
-        return chosen, kernel
+        if kernel is not None or chosen.backend not in (Backend.W4A8, Backend.W4A16):
+            return _Choice(chosen, kernel)
+        key = layer, chosen.backend
+        if key not in self._verified:
+            self._verified[key] = verified_kernel(layer, selection, deployment, module.params_dtype, ranks)
+        if self._verified[key] is not None:
+            return _Choice(chosen, self._verified[key])
+        chosen = Candidate(
+            Backend.STOCK, stock_kernel(layer, deployment), True, "the plugin's kernels failed their self-check"
+        )
+        return _Choice(chosen, device.stand_in(layer, Backend.STOCK))
 
-    def build(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> Any:
-        """Stock is built only if it is chosen: it picks a kernel in its constructor, and may refuse there."""
-        if layer not in self._resolved:
-            self._resolved[layer] = self._resolve(layer, module)
-        chosen, kernel = self._resolved[layer]
-        record = partial(self.ledger.expect, layer, chosen.backend)
-        announce = partial(decisions.announce, layer.kind, layer.format, chosen.backend)
-        if kernel is not None:
-            announce(chosen.kernel, f"{chosen.reason}; {kernel.description}")
-            method = plugin_method(layer, module, kernel, record)
-        elif chosen.backend == "stock":
-            announce(chosen.kernel, chosen.reason)
-            method = stock_method(layer, module, chosen, build_stock)
+    def _resolve(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> _Choice:
+        """The first candidate that every rank can build."""
+        ranks = Ranks(layer.is_moe and module.moe_config.dp_size * module.moe_config.pcp_size > 1)
+        # Nodes may differ in their profiles and libraries.
+        deployment, stock, refused = ranks.first(self.deployment), None, dict[str, str]()
+        if depends_on_stock(layer, deployment) and not deployment.settings.dry_run:
+            stock = try_building(module, layer, build_stock)
+            layer = replace(layer, stock=ranks.first(stock.kernel))
+        while True:
+            selection = select_backend(layer, deployment, refused)
+            choice = self._with_kernel(layer, module, selection, deployment, ranks)
+            chosen = choice.candidate
+            if chosen.backend == Backend.STOCK and (choice.kernel is not None or not chosen.steered):
+                break
+            refusal = next(filter(None, ranks.gather(_refusal(choice, layer, module, build_stock)).values()), None)
+            if refusal is None:
+                break
+            if selection.required:
+                raise PluginError(f"{chosen.reason} cannot be met for the {layer.format} {layer.kind}: {refusal}")
+            refused[chosen.name] = refusal
+        if stock and choice.is_untouched:
+            stock.release_log()
+        reasons = [chosen.reason, *(f"vLLM refused {name}: {refusal}" for name, refusal in refused.items())]
+        return choice._replace(candidate=replace(chosen, reason="; ".join(reasons)))
+
+    def _choice(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> _Choice:
+        # vLLM's oracles also look at the router, and V4's first layers have another.
+        routing = (module.moe_config.has_hash_routing, module.moe_config.routing_method) if layer.is_moe else ()
+        key = layer, *routing
+        if key not in self._resolved:
+            self._resolved[key] = self._resolve(layer, module, build_stock)
+        return self._resolved[key]
+
+    def _announce(self, choice: _Choice, layer: Layer, module: Any) -> None:
+        chosen = choice.candidate
+        kernel, reason = chosen.kernel, chosen.reason
+        if choice.kernel is not None:
+            reason += f"; {choice.kernel.description}"
+        elif not self.deployment.settings.dry_run:
+            with compat.or_step_aside():
+                built = read_back(module)
+                # For INT4, Humming learns of its activations only when it converts the weights.
+                is_pending = chosen.steered and (kernel, built.kernel) == ("humming-fp8", "humming")
+                kernel, reason = kernel if is_pending else built.kernel, f"{reason}; {built.class_name}"
+        decisions.announce(layer.kind, layer.format, chosen.backend, kernel, reason)
+
+    @contextmanager
+    def _announcing(self, choice: _Choice, layer: Layer, module: Any) -> Iterator[None]:
+        with _announcing_refusal(choice, layer):
+            yield
+        self._announce(choice, layer, module)
+
+    def _equip(self, method: Any, choice: _Choice, layer: Layer, module: Any) -> Any:
+        chosen = choice.candidate
+        if layer.is_moe and layer.uncovered_feature:
+            # vLLM may refuse the feature before it creates any weight. Experts have their kernel by now.
+            module.quant_method = method
+            self._announce(choice, layer, module)
         else:
-            method, kernel_name = fp8_method(layer, module, chosen.kernel, record)
-            announce(kernel_name, chosen.reason)
-
-        is_ours = kernel is not None or chosen.backend != "stock"
+            around_creation(method, partial(self._announcing, choice, layer, module))
         # AITER's MXFP4 kernel becomes stock's default once we switch AITER on.
         is_steered = chosen.steered or (chosen.kernel == "aiter" and layer.source in ("kimi-k3", "deepseek-v4"))
         if self.is_watching and isinstance(layer.scheme, Dialect):
-            if layer.is_moe and (is_ours or (is_steered and self.deployment.settings.backend != "stock")):
-                watch_experts(method, module, layer, self.spot_checks.enroll(module, layer, kernel))
-            elif is_ours:
+            if layer.is_moe and (choice.is_ours or (is_steered and self.deployment.settings.backend != Backend.STOCK)):
+                watch_experts(method, module, layer, self.spot_checks.enroll(module, layer, choice.kernel))
+            elif choice.is_ours:
                 watch_linear(method, module, layer.scheme)
         return method
+
+    def build(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> Any:
+        undo, choice = undoer(module), None
+        with compat.or_step_aside():
+            choice = self._choice(layer, module, build_stock)
+            if not choice.is_untouched:
+                recorder = partial(self.ledger.expect, layer, choice.candidate.backend)
+                return self._equip(choice.method(layer, module, recorder, build_stock), choice, layer, module)
+        if choice is None or not compat.usable():
+            undo()
+            return build_stock()
+        # Stock's own errors are no reason to step aside.
+        with _announcing_refusal(choice, layer):
+            method = build_stock()
+        return method and self._equip(method, choice, layer, module)
 
 
 _current: Takeovers | None = None
@@ -91,7 +196,7 @@ def _takeovers() -> Takeovers:
     config = get_current_vllm_config()
     if _current is None or _current.model_config is not config.model_config:
         compat.probe_layers()
-        deployment = describe_deployment(config)
+        deployment = describe_deployment(config, Device.current.gpu())
         is_watching = deployment.settings.self_check and config.load_config.load_format not in _UNWATCHED_LOAD_FORMATS
         _current = Takeovers(config.model_config, deployment, is_watching, Ledger(deployment.settings.receipt))
     return _current
@@ -102,7 +207,7 @@ def method_builder(quant_config: Any, module: Any, prefix: str, build_stock: Cal
     if isinstance(module, RoutedExperts):
         scheme = quant_config.experts_scheme(module, prefix)
     else:
-        scheme = quant_config.linear_scheme(module, prefix) if isinstance(module, LinearBase) else None
+        scheme = quant_config.linear_scheme(module, prefix) if isinstance(module, LinearBase | ParallelLMHead) else None
     if scheme is None:
         return build_stock
     return partial(_takeovers().build, describe_layer(quant_config, module, prefix, scheme), module, build_stock)

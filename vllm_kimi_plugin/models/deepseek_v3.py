@@ -2,7 +2,7 @@
 
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.models.builder import Builder
-from vllm_kimi_plugin.models.parts import Block, Cache, Model, Plain
+from vllm_kimi_plugin.models.parts import Block, Cache, Family, Model, Plain
 
 _KIMI_PARSERS = ("--trust-remote-code", "--tool-call-parser=kimi_k2", "--reasoning-parser=kimi_k2")
 _V3_PARSERS = ("--tool-call-parser=deepseek_v3", "--reasoning-parser=deepseek_v3")
@@ -61,8 +61,10 @@ def _layer(b: Builder, index: int) -> Block:
 def describe(b: Builder) -> Model:
     is_kimi, is_sparse = "kimi" in str(b.config.get("model_type")), "index_topk" in b.text
     drafts = tuple((*_layer(b, index), Plain(2 * b.hidden**2)) for index in b.draft_layers())
+    family = Family.KIMI_K2 if is_kimi else Family.DEEPSEEK_V32 if is_sparse else Family.DEEPSEEK_V3
     return Model(
-        name="Kimi K2" if is_kimi else "DeepSeek V3.2" if is_sparse else "DeepSeek V3",
+        name=family.value,
+        family=family,
         attention="sparse-mla" if is_sparse else "mla",
         heads=b.heads,
         divisors=(("attention heads", b.heads),),

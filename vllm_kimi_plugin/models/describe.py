@@ -17,6 +17,11 @@ _FAMILIES = {
 }
 
 
+def is_known(model_type: object) -> bool:
+    """Whether it should be possible to size it. New versions of Kimi and DeepSeek count."""
+    return str(model_type) in _FAMILIES or bool(re.fullmatch(r"(kimi_k|deepseek_v)\d+", str(model_type)))
+
+
 def describe_model(config: Mapping[str, Any]) -> Model:
     model_type = config.get("model_type")
     family = _FAMILIES.get(str(model_type))

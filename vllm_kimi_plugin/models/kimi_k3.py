@@ -3,7 +3,7 @@
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
 from vllm_kimi_plugin.models.builder import Builder
 from vllm_kimi_plugin.models.deepseek_v3 import latent_attention
-from vllm_kimi_plugin.models.parts import Block, Cache, Model, Plain
+from vllm_kimi_plugin.models.parts import Block, Cache, Family, Model, Plain
 
 _PARSERS = ("--trust-remote-code", "--tool-call-parser=kimi_k3", "--reasoning-parser=kimi_k3")
 
@@ -55,7 +55,8 @@ def describe(b: Builder) -> Model:
     norms = Plain((6 if b.text.get("attn_res_block_size") else 2) * b.hidden)
     linear_heads = b.size("num_heads", within=b.text["linear_attn_config"])
     return Model(
-        name="Kimi K3",
+        name=Family.KIMI_K3.value,
+        family=Family.KIMI_K3,
         attention="mla",
         heads=b.heads,
         divisors=(("attention heads", b.heads), ("linear attention heads", linear_heads)),

@@ -1,11 +1,25 @@
 """A model's parts as vLLM builds them, and how ranks share them."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
+
+
+class Family(StrEnum):
+    """Models that share an architecture. All but the last are equal to their models' names."""
+
+    KIMI_K2 = "Kimi K2"
+    KIMI_K3 = "Kimi K3"
+    DEEPSEEK_V3 = "DeepSeek V3"
+    DEEPSEEK_V32 = "DeepSeek V3.2"
+    DEEPSEEK_V4 = "DeepSeek V4"
+    GQA = "gqa"
+
+    __repr__ = str.__repr__
 
 
 class Parallelism(NamedTuple):
@@ -102,6 +116,7 @@ class Model:
     speculative_tokens: int = 1
     parsers: tuple[str, ...] = ()
     """Options of `vllm serve`."""
+    family: Family = Family.GQA
 
     @cached_property
     def weights(self) -> list[Matrix | Experts]:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import GFX942, Architecture
+from vllm_kimi_plugin.selection.request import AITER as AITER
 
-AITER, AITER_MLA = "VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_AITER_MLA"
+AITER_MLA = f"{AITER}_MLA"
 _DEFAULT_BLOCK = 16
 _16_BIT = ("auto", "bfloat16", "float16")
 _FP8 = ("fp8", "fp8_e4m3")

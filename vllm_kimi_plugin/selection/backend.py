@@ -1,21 +1,21 @@
 """Choose a layer's backend. docs/selection.md lists the rules."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import GFX942
 from vllm_kimi_plugin.selection.obstacles import obstacle, uncovered
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.selection.stock import fp8_kernel, is_tuned, stock_kernel, switchable_kernel
-from vllm_kimi_plugin.settings import NVFP4_BACKEND, OWN_BACKENDS, STOCK_NVFP4_KERNELS
+from vllm_kimi_plugin.settings import AUTO, NVFP4_BACKEND, OWN_BACKENDS, STOCK_NVFP4_KERNELS, Backend
 
 _TUNE = "`vllm-kimi tune` may find a faster one"
 
 
 @dataclass(frozen=True)
 class Candidate:
-    backend: str
+    backend: Backend
     kernel: str
     accepted: bool
     reason: str
@@ -25,7 +25,7 @@ class Candidate:
     @property
     def name(self) -> str:
         """As profiles record it."""
-        return self.kernel if self.backend == "stock" else self.backend
+        return self.kernel if self.backend == Backend.STOCK else self.backend
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,21 @@ class Selection:
 class _Options:
     layer: Layer
     deployment: Deployment
+    refused: Mapping[str, str]
 
-    def ours(self, backend: str, reason: str, objection: str | None = None) -> Candidate:
-        objection = obstacle(backend, self.layer, self.deployment) or objection
-        is_fp8 = backend == "fp8-compute" and self.deployment.gpu is not None
+    def ours(self, backend: Backend, reason: str, objection: str | None = None) -> Candidate:
+        objection = obstacle(backend, self.layer, self.deployment) or objection or self.refused.get(backend)
+        is_fp8 = backend == Backend.FP8_COMPUTE and self.deployment.gpu is not None
         kernel = fp8_kernel(self.layer, self.deployment) if is_fp8 else "plugin"
         return Candidate(backend, kernel, not objection, objection or reason)
 
     def stock(self, reason: str) -> Candidate:
-        return Candidate("stock", stock_kernel(self.layer, self.deployment), True, reason)
+        return Candidate(Backend.STOCK, stock_kernel(self.layer, self.deployment), True, reason)
 
     def switched(self, reason: str, objection: str | None = None) -> Iterator[Candidate]:
         if found := switchable_kernel(self.layer, self.deployment):
-            objection = found[1] or objection
-            yield Candidate("stock", found[0], not objection, objection or reason, steered=True)
+            objection = found[1] or objection or self.refused.get(found[0])
+            yield Candidate(Backend.STOCK, found[0], not objection, objection or reason, steered=True)
 
 
 def _too_large(deployment: Deployment) -> str | None:
@@ -68,18 +69,21 @@ def _too_large(deployment: Deployment) -> str | None:
     return None
 
 
+def _contenders(options: _Options, reason: str) -> list[Candidate]:
+    converted = options.ours(Backend.FP8_COMPUTE, reason, _too_large(options.deployment))
+    return [options.stock(reason), *options.switched(reason), converted, options.ours(Backend.W4A8, reason)]
+
+
 def contenders(layer: Layer, deployment: Deployment, reason: str = "") -> list[Candidate]:
     """Everything that a measurement may choose, with stock's default first."""
-    options = _Options(layer, deployment)
-    converted = options.ours("fp8-compute", reason, _too_large(deployment))
-    return [options.stock(reason), *options.switched(reason), converted, options.ours("w4a8", reason)]
+    return _contenders(_Options(layer, deployment, {}), reason)
 
 
-def _automatic(options: _Options) -> Iterator[Candidate]:
+def _by_rule(options: _Options) -> Iterator[Candidate]:
     layer, deployment = options.layer, options.deployment
     if layer.user_choice or uncovered(layer, deployment):
-        reason = options.ours("w4a8", "").reason
-        yield from (options.ours("w4a8", ""), options.stock(reason))
+        reason = options.ours(Backend.W4A8, "").reason
+        yield from (options.ours(Backend.W4A8, ""), options.stock(reason))
         return
     assert deployment.gpu is not None
     arch = deployment.gpu.arch
@@ -87,46 +91,55 @@ def _automatic(options: _Options) -> Iterator[Candidate]:
 
     if not layer.scheme.four_bit:
         if not has_tuned_default:
-            yield options.ours("fp8-compute", "vLLM would multiply these 8-bit weights in 16 bits")
+            yield options.ours(Backend.FP8_COMPUTE, "vLLM would multiply these 8-bit weights in 16 bits")
         yield options.stock("the weights are 8-bit already")
         return
-
-    if not deployment.repeatable:
-        measured = {one.name: one for one in contenders(layer, deployment, "measured fastest on this GPU")}
-        yield from (
-            measured[name] for name in deployment.profile.ranking(layer.format, layer.shape) if name in measured
-        )
 
     if not has_tuned_default:
         # Only this plugin reaches FlyDSL on gfx942, so nobody vouches for it there.
         is_ours_alone = arch == GFX942 and layer.format == "int4"
         objection = "on gfx942 it needs --moe-backend=flydsl or a measurement" if is_ours_alone else None
         yield from options.switched(f"vLLM has this vendor kernel and leaves it off; {_TUNE}", objection)
-        for backend in ("w4a8", "w4a16"):
+        for backend in (Backend.W4A8, Backend.W4A16):
             yield options.ours(backend, f"vLLM has no tuned kernel for it on {arch.name}")
         yield options.stock("no backend of the plugin's may run it")
         return
 
-    yield options.ours("w4a8", "", "it is not measured to be faster on this GPU")
+    yield options.ours(Backend.W4A8, "", "it is not measured to be faster on this GPU")
     if layer.format == "nvfp4":
         cost = (
             f"FP8 weights fit: {(deployment.expanded_bytes or 0) / 1e9:.1f} GB on this GPU in all, the converted ones "
             f"1.8 times their 4-bit size and about 2.7% off; {NVFP4_BACKEND}=stock turns it off"
         )
-        yield options.ours("fp8-compute", cost, _too_large(deployment))
+        yield options.ours(Backend.FP8_COMPUTE, cost, _too_large(deployment))
     yield from options.switched(f"FP8 activations, which vLLM leaves off; {_TUNE}")
     yield options.stock(f"vLLM's own kernel; {_TUNE}")
+
+
+def _automatic(options: _Options) -> Iterator[Candidate]:
+    layer, deployment = options.layer, options.deployment
+    ruled = list(_by_rule(options))
+    is_open = layer.scheme.four_bit and not (layer.user_choice or uncovered(layer, deployment) or deployment.repeatable)
+    if is_open and (ranking := deployment.profile.ranking(layer.format, layer.shape)):
+        default = next(one for one in ruled if one.accepted)
+        if default.name in ranking:
+            measured = {one.name: one for one in _contenders(options, "measured fastest on this GPU")}
+            yield from (measured[name] for name in ranking if name in measured)
+        else:
+            reason = f"{default.reason}; the measurement did not time {default.name}, so it decides nothing"
+            ruled[ruled.index(default)] = replace(default, reason=reason)
+    yield from ruled
 
 
 def _named(options: _Options, variable: str, backend: str) -> Selection:
     layer, setting = options.layer, f"{variable}={backend}"
     if backend in OWN_BACKENDS:
-        candidate = options.ours(backend, setting)
+        candidate = options.ours(Backend(backend), setting)
         if not candidate.accepted:
             raise PluginError(f"{setting} cannot be met for the {layer.format} {layer.kind}: {candidate.reason}.")
         return Selection((candidate,), required=True)
     if backend in STOCK_NVFP4_KERNELS and not layer.is_moe and not layer.user_choice:
-        return Selection((Candidate("stock", backend, True, setting, steered=True),))
+        return Selection((Candidate(Backend.STOCK, backend, True, setting, steered=True),), required=True)
     return Selection((options.stock(setting),))
 
 
@@ -141,15 +154,28 @@ def _requested_flydsl(options: _Options) -> Candidate | None:
     return candidate
 
 
-def select_backend(layer: Layer, deployment: Deployment) -> Selection:
-    """Raises if the user named a backend that cannot run the layer."""
-    options = _Options(layer, deployment)
+def _is_for_others(layer: Layer, request: str) -> bool:
+    """The 4-bit backends say nothing about 8-bit layers, nor does fp8-compute about those that need no converting."""
+    if layer.scheme.four_bit or request not in OWN_BACKENDS:
+        return False
+    return request != Backend.FP8_COMPUTE or not layer.scheme.has_format
+
+
+def depends_on_stock(layer: Layer, deployment: Deployment) -> bool:
+    """Whether it is worth asking vLLM what it would pick."""
+    request = deployment.settings.request_for(layer.format)[1]
+    is_automatic = request == AUTO or _is_for_others(layer, request)
+    return is_automatic and not layer.user_choice and not uncovered(layer, deployment)
+
+
+def select_backend(layer: Layer, deployment: Deployment, refused: Mapping[str, str] | None = None) -> Selection:
+    """Raises if the user named a backend that cannot run the layer.
+
+    `refused` has the candidates that vLLM would not build, by name, with the reasons.
+    """
+    options = _Options(layer, deployment, refused or {})
     variable, request = deployment.settings.request_for(layer.format)
-    # The 4-bit backends say nothing about 8-bit layers.
-    is_for_others = (
-        not layer.scheme.four_bit and request in OWN_BACKENDS and (request != "fp8-compute" or layer.format != "mxfp8")
-    )
-    if request != "auto" and not is_for_others:
+    if request != AUTO and not _is_for_others(layer, request):
         return _named(options, variable, request)
     if candidate := _requested_flydsl(options):
         return Selection((candidate,), required=True)
@@ -160,4 +186,7 @@ def select_backend(layer: Layer, deployment: Deployment) -> Selection:
         candidates[candidate.name] = candidate
         if candidate.accepted:
             break
+    if request != AUTO and layer.scheme.has_format:
+        reason = f"{candidate.reason}; {variable}={request} is for 4-bit layers"
+        candidates[candidate.name] = replace(candidate, reason=reason)
     return Selection(tuple(candidates.values()))

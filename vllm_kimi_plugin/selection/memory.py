@@ -8,6 +8,7 @@ from typing import NamedTuple
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
 from vllm_kimi_plugin.kernels.shapes import STEP, MoEShape, Shape, padded
 from vllm_kimi_plugin.models.parts import Block, Cache, Experts, Matrix, Model, Parallelism, Plain
+from vllm_kimi_plugin.settings import Backend
 
 MEMORY_SHARE = 0.92
 """vLLM's default `--gpu-memory-utilization`."""
@@ -21,29 +22,31 @@ def _matrix_bytes(scheme: Scheme | None, backend: str, parts: int, rows: int, co
     """`rows` is that of each of the gated parts, or of the whole."""
     if scheme is None:
         return parts * rows * columns * itemsize
-    if backend != "stock":
+    if backend != Backend.STOCK:
         rows, columns = padded(rows), padded(columns)
     rows *= parts
-    if backend == "fp8-compute" or scheme.name == "fp8-block":
+    if backend == Backend.FP8_COMPUTE or scheme.name == "fp8-block":
         return rows * columns + 4 * -(-rows // STEP) * -(-columns // STEP)
     if not isinstance(scheme, Dialect):
         return rows * columns * scheme.bits / 8 + 4 * rows
 
     number_format = scheme.format
-    scale_bytes = 1 if number_format.scale_type else itemsize if backend != "w4a8" and scheme.scales else 2
-    scales = columns // number_format.group_size * scale_bytes if scheme.scales or backend != "stock" else 0
-    return rows * (columns // number_format.codes_per_byte + scales + 4 * bool(backend != "stock" or scheme.row_scale))
+    scale_bytes = 1 if number_format.scale_type else itemsize if backend != Backend.W4A8 and scheme.scales else 2
+    scales = columns // number_format.group_size * scale_bytes if scheme.scales or backend != Backend.STOCK else 0
+    return rows * (
+        columns // number_format.codes_per_byte + scales + 4 * bool(backend != Backend.STOCK or scheme.row_scale)
+    )
 
 
 def weight_bytes(part: Matrix | Experts, parallelism: Parallelism, backend_of: BackendOf, itemsize: int) -> int:
     """On one rank."""
     shape, scheme = part.shape(parallelism), part.scheme
-    backend = backend_of(scheme, shape) if scheme else "stock"
+    backend = backend_of(scheme, shape) if scheme else Backend.STOCK
     if not isinstance(shape, MoEShape):
         return int(_matrix_bytes(scheme, backend, 1, *shape, itemsize))
     assert isinstance(part, Experts)
     is_sliced = shape.intermediate < part.whole.intermediate
-    width = max(shape.intermediate, part.stock_min_width if backend == "stock" and is_sliced else 0)
+    width = max(shape.intermediate, part.stock_min_width if backend == Backend.STOCK and is_sliced else 0)
     gate_up = _matrix_bytes(scheme, backend, 2, width, shape.hidden, itemsize)
     return int(shape.local_experts * (gate_up + _matrix_bytes(scheme, backend, 1, shape.hidden, width, itemsize)))
 
@@ -108,8 +111,8 @@ class Sizer:
 
 
 def as_stored(_scheme: Scheme, _shape: Shape) -> str:
-    return "stock"
+    return Backend.STOCK
 
 
 def expanded(scheme: Scheme, _shape: Shape) -> str:
-    return "fp8-compute" if isinstance(scheme, Dialect) else "stock"
+    return Backend.FP8_COMPUTE if isinstance(scheme, Dialect) else Backend.STOCK

@@ -3,6 +3,7 @@
 from vllm_kimi_plugin.formats.dialects.dialect import Uncovered
 from vllm_kimi_plugin.kernels.shapes import MAX_COLUMNS, MAX_EXPERTS, STEP, MoEShape
 from vllm_kimi_plugin.selection.request import Deployment, Layer
+from vllm_kimi_plugin.settings import Backend
 
 
 def uncovered(layer: Layer, deployment: Deployment) -> str | None:
@@ -24,17 +25,17 @@ def uncovered(layer: Layer, deployment: Deployment) -> str | None:
 
 def obstacle(backend: str, layer: Layer, deployment: Deployment) -> str | None:
     # A kernel that the user named can be one of fp8-compute's.
-    if layer.user_choice and not (backend == "fp8-compute" and layer.user_kernel):
+    if layer.user_choice and not (backend == Backend.FP8_COMPUTE and layer.user_kernel):
         return f"{layer.user_choice} chooses vLLM's kernel"
     if reason := uncovered(layer, deployment):
         return reason
     assert not isinstance(layer.scheme, Uncovered)
-    if deployment.strict_precision and not (backend == "w4a16" and layer.scheme.weight_only):
+    if deployment.strict_precision and not (backend == Backend.W4A16 and layer.scheme.weight_only):
         return "VLLM_STRICT_QUANT_SCHEME=1 forbids changing the checkpoint's precision"
-    if backend != "fp8-compute" and not layer.scheme.four_bit:
+    if backend != Backend.FP8_COMPUTE and not layer.scheme.four_bit:
         return "the weights are not 4-bit"
-    if backend != "fp8-compute" and isinstance(layer.shape, MoEShape) and layer.shape.local_experts > MAX_EXPERTS:
+    if backend != Backend.FP8_COMPUTE and isinstance(layer.shape, MoEShape) and layer.shape.local_experts > MAX_EXPERTS:
         return f"{layer.shape.local_experts} experts on this rank are over the kernels' limit of {MAX_EXPERTS}"
-    if backend == "fp8-compute" and isinstance(layer.shape, MoEShape) and layer.shape.hidden % STEP:
+    if backend == Backend.FP8_COMPUTE and isinstance(layer.shape, MoEShape) and layer.shape.hidden % STEP:
         return f"a hidden size of {layer.shape.hidden} does not divide into blocks of {STEP}"
     return None

@@ -8,6 +8,7 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.models.parts import Experts, Parallelism
+from vllm_kimi_plugin.selection.aiter import precision_variables
 from vllm_kimi_plugin.selection.attention import AITER, AttentionChoice, AttentionRequest, select_attention
 from vllm_kimi_plugin.selection.backend import Selection, select_backend
 from vllm_kimi_plugin.selection.layouts import layout_obstacle, legal_layouts
@@ -75,6 +76,12 @@ class Planner:
         parts = sorted(self.sizer.model.weights, key=lambda part: not isinstance(part, Experts))
         layers = dict.fromkeys(Layer(part.scheme, part.shape(parallelism)) for part in parts if part.scheme)
         return [LayerPlan(one, select_backend(one, deployment), stock_kernel(one, self.deployment)) for one in layers]
+
+    def variables(self, parallelism: Parallelism) -> dict[str, int | str]:
+        """Those that the plugin would set."""
+        layers, users = (plan.layer for plan in self.layers(parallelism)), self.attention_request.switches
+        switches = {name: int(value) for name, value in self.attention(parallelism).switches.items()}
+        return {**switches, **precision_variables(layers, self.deployed(parallelism), users)}
 
     def whole_bytes(self, parallelism: Parallelism) -> int:
         """With the backends of this layout, but with no copies and no padding of slices."""

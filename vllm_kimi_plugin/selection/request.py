@@ -1,12 +1,18 @@
 """What the selector is told."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
 from vllm_kimi_plugin.settings import Settings
 from vllm_kimi_plugin.tuning.profile import Profile
+
+AITER = "VLLM_ROCM_USE_AITER"
+SWITCHES = (AITER, f"{AITER}_MOE", f"{AITER}_LINEAR", "VLLM_STRICT_QUANT_SCHEME", "VLLM_BATCH_INVARIANT")
+"""The variables of vLLM's that a deployment depends on."""
 
 
 @dataclass(frozen=True)
@@ -19,10 +25,16 @@ class Layer:
     """An option of vLLM's with which the user chose how it runs, such as "--moe-backend=marlin"."""
     user_kernel: str | None = None
     """The value of that option, if it names a kernel."""
+    stock: str | None = None
+    """The kernel that vLLM picked when it was asked. Without a GPU it cannot be, and the kernel is predicted."""
 
     @property
     def is_moe(self) -> bool:
         return isinstance(self.shape, MoEShape)
+
+    @property
+    def has_situ(self) -> bool:
+        return isinstance(self.shape, MoEShape) and self.shape.activation.beta is not None
 
     @property
     def kind(self) -> str:
@@ -56,6 +68,25 @@ class Deployment:
     expanded_bytes: int | None = None
     """The weights on the fullest GPU if `fp8-compute` converted them. None for a model that we cannot size."""
     profile: Profile = field(default_factory=Profile, compare=False)
+    fused_allreduce: bool = False
+    """vLLM's `fuse_allreduce_rms` pass is on."""
+
+    @classmethod
+    def of(
+        cls, gpu: Gpu | None, settings: Settings, has_aiter: bool, switches: Mapping[str, bool], **facts: Any
+    ) -> "Deployment":
+        """Those of SWITCHES that are left out have vLLM's defaults."""
+        aiter = has_aiter and switches.get(AITER, False)
+        return cls(
+            gpu,
+            settings,
+            aiter_installed=has_aiter,
+            aiter_moe=aiter and switches.get(f"{AITER}_MOE", True),
+            aiter_linear=aiter and switches.get(f"{AITER}_LINEAR", True),
+            strict_precision=switches.get("VLLM_STRICT_QUANT_SCHEME", False),
+            repeatable=switches.get("VLLM_BATCH_INVARIANT", False),
+            **facts,
+        )
 
     def aiter_for(self, layer: Layer) -> bool:
         return self.aiter_moe if layer.is_moe else self.aiter_linear

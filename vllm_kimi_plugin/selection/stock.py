@@ -1,4 +1,7 @@
-"""The kernel that vLLM 0.35.0 picks by itself, and those that its switches reach. Tests hold this to vLLM's code."""
+"""The kernel that vLLM picks by itself, and those that its switches reach.
+
+On a GPU the engine asks vLLM. The predictions here are for `plan` and the dry run, and tests hold them to vLLM's code.
+"""
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
 from vllm_kimi_plugin.hardware import GFX942, GFX950, Architecture
@@ -10,11 +13,11 @@ EMULATION, REFUSES, UNKNOWN = "emulation", "refuses", "unknown"
 
 def _hopper_experts(layer: Layer, shape: MoEShape) -> str:
     if layer.format == "fp8-block":
-        return "flashinfer" if shape.expert_parallel > 1 and not shape.activation.beta else "triton"
+        return "flashinfer" if shape.expert_parallel > 1 and not layer.has_situ else "triton"
     if layer.format == "fp8-channel":
         return "triton" if layer.source == "quark" else "cutlass"
     if layer.source == "quark":
-        return REFUSES if layer.format == "int4" else "humming" if shape.activation.beta else "flashinfer"
+        return REFUSES if layer.format == "int4" else "humming" if layer.has_situ else "flashinfer"
     if layer.format == "mxfp4":
         return {"compressed-tensors": "marlin", "deepseek-v4": "humming-fp8"}.get(str(layer.source), "humming")
     return "humming"
@@ -30,13 +33,13 @@ def _amd_experts(layer: Layer, shape: MoEShape, arch: Architecture, aiter: bool)
     if layer.format == "int4":
         if layer.source == "quark":
             return "aiter" if aiter else REFUSES
-        return EMULATION if shape.activation.beta else "triton"
+        return EMULATION if layer.has_situ else "triton"
     if layer.format == "mxfp4":
         if layer.source == "compressed-tensors":
             return "marlin"  # Chosen, though ROCm builds lack it.
         if aiter and arch == GFX950:
             return "aiter"
-        return "triton" if shape.activation.limit and layer.source != "quark" else EMULATION
+        return "triton" if layer.source == "deepseek-v4" else EMULATION
     if layer.format == "mxfp8":
         plain = shape.expert_parallel == 1 and shape.activation == Activation()
         return "triton" if arch == GFX950 else "aiter" if aiter and plain else EMULATION
@@ -52,6 +55,8 @@ def _amd_linear(layer: Layer, arch: Architecture, aiter: bool) -> str:
 
 
 def stock_kernel(layer: Layer, deployment: Deployment) -> str:
+    if layer.stock:
+        return layer.stock
     is_known = isinstance(layer.scheme, Dialect) or layer.format in ("fp8-block", "fp8-channel")
     if deployment.gpu is None or not is_known or layer.uncovered_feature or layer.user_choice:
         return layer.user_kernel or UNKNOWN
@@ -69,8 +74,11 @@ def is_tuned(kernel: str, layer: Layer, arch: Architecture) -> bool:
     """Whether a kernel of vLLM's is more than a fallback for this layer."""
     if arch.is_amd and layer.format == "mxfp4" and isinstance(layer.shape, MoEShape):
         # AITER's SiTU kernel takes no expert map.
-        return kernel == "aiter" and not (layer.shape.activation.beta and layer.shape.expert_parallel > 1)
-    fallbacks = (EMULATION, REFUSES, "triton") if layer.scheme.four_bit else (EMULATION, "humming")
+        return kernel == "aiter" and not (layer.has_situ and layer.shape.expert_parallel > 1)
+    if arch.is_amd and kernel == "marlin":
+        return False  # vLLM may choose it, but ROCm builds lack it.
+    # The last two multiply 8-bit weights in 16 bits.
+    fallbacks = (EMULATION, REFUSES, *(("triton", "conch") if layer.scheme.four_bit else ("humming", "marlin")))
     return kernel not in fallbacks
 
 
@@ -84,6 +92,7 @@ def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | 
     if not gpu.arch.is_amd:
         kernel = "humming-fp8" if is_plain_int4 or layer.source == "kimi-k3" else None
         obstacles["VLLM_STRICT_QUANT_SCHEME=1 forbids FP8 activations"] = deployment.strict_precision
+        obstacles["vLLM does not choose Humming here"] = not stock_kernel(layer, deployment).startswith("humming")
     else:
         kernel = (
             "flydsl" if is_plain_int4 else "aiter" if gpu.arch == GFX942 and layer.source == "deepseek-v4" else None
@@ -93,6 +102,7 @@ def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | 
         if is_plain_int4:
             obstacles["it takes plain SwiGLU only"] = shape.activation != Activation()
             obstacles["it is not known to take expert parallelism"] = shape.expert_parallel > 1
+            obstacles["its results are reported to be wrong with fuse_allreduce_rms on"] = deployment.fused_allreduce
     obstacles[f"it needs widths that divide by {STEP}"] = bool(shape.hidden % STEP or shape.intermediate % STEP)
     return (kernel, next((reason for reason, holds in obstacles.items() if holds), None)) if kernel else None
 

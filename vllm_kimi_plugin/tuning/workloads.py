@@ -1,22 +1,23 @@
 """The layers that the kernels are built for."""
 
-from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
+from vllm_kimi_plugin.models.catalog import CATALOG
+from vllm_kimi_plugin.models.describe import describe_model
+from vllm_kimi_plugin.models.parts import Experts, Family, Matrix, Parallelism
 
-_MODELS = {
-    "k2": MoEShape(384, 8, 7168, 2048),
-    "k3": MoEShape(896, 16, 3584, 3072, Activation(beta=4.0, linear_beta=25.0)),
-    "v4": MoEShape(256, 6, 4096, 2048, Activation(limit=10.0)),
-}
+_MODELS = {name: describe_model(CATALOG[name]) for name in ("k2", "k3", "v4")}
+_EXPERTS = {name: next(part for part in model.weights if isinstance(part, Experts)) for name, model in _MODELS.items()}
+_K2_DENSE_LAYER = {part.name: part for part in _MODELS["k2"].layers[0] if isinstance(part, Matrix)}
 
 MOE_WORKLOADS = {
-    **{f"{name}-tp8": shape._replace(intermediate=shape.intermediate // 8) for name, shape in _MODELS.items()},
-    **{f"{name}-ep8": shape._replace(expert_parallel=8) for name, shape in _MODELS.items()},
-    "v4-tp1": _MODELS["v4"],
+    **{f"{name}-tp8": experts.shape(Parallelism(8)) for name, experts in _EXPERTS.items()},
+    **{f"{name}-ep8": experts.shape(Parallelism(8, expert=True)) for name, experts in _EXPERTS.items()},
+    "v4-tp1": _EXPERTS["v4"].whole,
 }
 
 LINEAR_WORKLOADS = {
-    "k2-mlp-gate-up-tp8": LinearShape(2 * 18432 // 8, 7168),
-    "k2-mlp-down-tp8": LinearShape(7168, 18432 // 8),
+    "k2-mlp-gate-up-tp8": _K2_DENSE_LAYER["gate_up_proj"].shape(Parallelism(8)),
+    "k2-mlp-down-tp8": _K2_DENSE_LAYER["down_proj"].shape(Parallelism(8)),
 }
 
 WORKLOADS: dict[str, Shape] = {**MOE_WORKLOADS, **LINEAR_WORKLOADS}
@@ -27,3 +28,9 @@ def formats_of(workload: str) -> tuple[str, ...]:
     if workload in LINEAR_WORKLOADS:
         return ("nvfp4",)
     return ("nvfp4", "int4") if workload.startswith("k2") else ("mxfp4",)
+
+
+def family_of(shape: MoEShape) -> Family:
+    """The family that experts stand for when they have no model around them: the one with their activation."""
+    limit, beta, _ = shape.activation
+    return Family.KIMI_K3 if beta else Family.DEEPSEEK_V4 if limit else Family.KIMI_K2

@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
+from vllm_kimi_plugin.integration.changes import is_raised_by_plugin
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.loading.ledger import Record
@@ -45,6 +46,8 @@ def fp8_method(layer: Layer, module: Any, kernel: str, recorder: Recorder) -> tu
     try:
         return _fp8_method(layer, module, kernel, recorder), kernel
     except ValueError as error:
+        if is_raised_by_plugin(error):
+            raise
         if layer.user_kernel:
             raise PluginError(f"{layer.user_choice} cannot run fp8-compute's {layer.kind}: {error}") from error
         logger.debug("vllm-kimi: %s does not apply: %s", kernel, error)

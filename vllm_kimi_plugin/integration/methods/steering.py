@@ -1,17 +1,17 @@
 """Build stock's method with a kernel that it would not pick itself."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kInt4Static32
+from vllm.utils.system_utils import set_env_var
 
 from vllm_kimi_plugin.hardware import GFX950
 from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.temporary import overridden
 from vllm_kimi_plugin.selection.request import Layer
 
 HUMMING_INPUTS = "VLLM_HUMMING_INPUT_QUANT_CONFIG"
@@ -21,7 +21,7 @@ HUMMING_INPUTS = "VLLM_HUMMING_INPUT_QUANT_CONFIG"
 def linear_backend(name: str, *quantizations: str) -> Iterator[None]:
     config = get_current_vllm_config().kernel_config
     overrides = {**(config.linear_backend_per_quant or {}), **dict.fromkeys(quantizations, name)}
-    with patch.object(config, "linear_backend_per_quant", overrides):
+    with overridden(config, "linear_backend_per_quant", overrides):
         yield
 
 
@@ -31,14 +31,14 @@ def _humming_with_fp8(layer: Layer, build_stock: Callable[[], Any]) -> Any:
         method.activation_key = kFp8Dynamic128Sym
     else:
         # Left set, the variable would reach the dense layers too.
-        with_fp8 = patch.dict(os.environ, {HUMMING_INPUTS: json.dumps({"dtype": "float8e4m3"})})
+        with_fp8 = set_env_var(HUMMING_INPUTS, json.dumps({"dtype": "float8e4m3"}))
         method.process_weights_after_loading = with_fp8(method.process_weights_after_loading)
     return method
 
 
 def _flydsl(module: Any, build_stock: Callable[[], Any]) -> Any:
     if Device.current.arch() == GFX950:
-        with patch.object(get_current_vllm_config().kernel_config, "moe_backend", "flydsl"):
+        with overridden(get_current_vllm_config().kernel_config, "moe_backend", "flydsl"):
             return build_stock()
     from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16WeightFormat, select_wna16_moe_backend
 

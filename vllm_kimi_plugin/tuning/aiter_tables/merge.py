@@ -38,6 +38,14 @@ def _falls_back(key: Key, fallback_from: int | None) -> bool:
     return fallback_from is not None and key.m >= fallback_from
 
 
+def install_table(kind: Kind, text: str) -> Path:
+    """Write it under a name of its content, so that two servers never disagree about a file, and tell AITER."""
+    path = cache_folder() / f"{kind.stem}-{hashlib.sha256(text.encode()).hexdigest()[:16]}.csv"
+    write_atomically(path, text)
+    os.environ[kind.variable] = str(path)
+    return path
+
+
 @dataclass(frozen=True)
 class Merged:
     kind: Kind
@@ -56,12 +64,7 @@ class Merged:
         return "fallback" if _falls_back(key, self.fallback_from) else "missing"
 
     def install(self) -> Path:
-        """Write it under a name of its content, so that two servers never disagree about a file, and tell AITER."""
-        text = to_csv([*self.measured.values(), *self.predicted.values()])
-        path = cache_folder() / f"{self.kind.stem}-{hashlib.sha256(text.encode()).hexdigest()[:16]}.csv"
-        write_atomically(path, text)
-        os.environ[self.kind.variable] = str(path)
-        return path
+        return install_table(self.kind, to_csv([*self.measured.values(), *self.predicted.values()]))
 
 
 def _shadows(key: Key, measured: Table) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape
-from vllm_kimi_plugin.models.parts import Experts, Matrix, Model, Parallelism
+from vllm_kimi_plugin.models.parts import Experts, Family, Matrix, Model, Parallelism
 from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, POWERS_OF_TWO, PRESHUFFLED, Kind
 
 TENSOR_SIZES = (1, 2, 4, 8)
@@ -14,10 +14,10 @@ _NEVER_FP8_GEMMS = ("wo_a", "in_proj", "f_a_proj", "f_b_proj")
 _BF16 = "torch.bfloat16"
 # The activation, then the dtypes of activations and weights, and the scales' grain.
 _EXPERTS = {
-    "Kimi K2": ("Silu", _BF16, "torch.int4", "per_1x32"),
-    "Kimi K3": ("Situv2", _BF16, "torch.float4_e2m1fn_x2", "per_1x32"),
-    "DeepSeek V4": ("Silu", _BF16, "torch.float4_e2m1fn_x2", "per_1x32"),
-    "DeepSeek V3.2": ("Silu", "{fp8}", "{fp8}", "per_1x128"),
+    Family.KIMI_K2: ("Silu", _BF16, "torch.int4", "per_1x32"),
+    Family.KIMI_K3: ("Situv2", _BF16, "torch.float4_e2m1fn_x2", "per_1x32"),
+    Family.DEEPSEEK_V4: ("Silu", _BF16, "torch.float4_e2m1fn_x2", "per_1x32"),
+    Family.DEEPSEEK_V32: ("Silu", "{fp8}", "{fp8}", "per_1x128"),
 }
 COVERED_MODELS = tuple(_EXPERTS)
 
@@ -33,7 +33,8 @@ def fp8_shapes(model: Model, kind: Kind, tensor_sizes: Iterable[int] = TENSOR_SI
         for ranks in tensor_sizes
         for part in _matrices(model)
         if part.name not in _NEVER_FP8_GEMMS
-        and kind == (PRESHUFFLED if model.attention == "deepseek-v4" and part.name in _V4_PRESHUFFLED else BLOCK_SCALE)
+        and kind
+        == (PRESHUFFLED if model.family == Family.DEEPSEEK_V4 and part.name in _V4_PRESHUFFLED else BLOCK_SCALE)
     }
     return sorted(shape for shape in shapes if shape.inputs % STEP == 0)
 
@@ -52,7 +53,7 @@ def moe_inputs(models: Iterable[Model], fnuz: bool) -> list[dict[str, Any]]:
     rows, fp8 = [], "torch.float8_e4m3fnuz" if fnuz else "torch.float8_e4m3fn"
     for model in models:
         experts = next(part for part in model.weights if isinstance(part, Experts))
-        activation, inputs, weights, grain = (text.format(fp8=fp8) for text in _EXPERTS[model.name])
+        activation, inputs, weights, grain = (text.format(fp8=fp8) for text in _EXPERTS[model.family])
         fixed = {
             "act_type": f"ActivationType.{activation}", "dtype": _BF16, "q_dtype_a": inputs, "q_dtype_w": weights,
             "q_type": f"QuantType.{grain}", "use_g1u1": 1, "doweight_stage1": 0,

@@ -1,0 +1,108 @@
+"""Ask vLLM which kernel a layer has, or would get."""
+
+import logging
+import sys
+import textwrap
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from logging.handlers import BufferingHandler
+from typing import Any, NamedTuple
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
+from vllm.model_inspection import collect_layer_backends
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.integration.changes import is_raised_by_plugin
+from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.integration.temporary import overridden, undoer
+from vllm_kimi_plugin.kernels.shapes import LinearShape
+from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.selection.stock import EMULATION, REFUSES
+
+# By a part of the class's name. The first match counts, and a class that has none goes by its own name.
+_KERNELS = {
+    "Emulation": EMULATION, "Humming": "humming", "Marlin": "marlin", "Flydsl": "flydsl", "AiterInt4": "flydsl",
+    "Aiter": "aiter", "QuarkW4A8": "aiter", "DeepG": "deep-gemm", "FlashInfer": "flashinfer", "Cutlass": "cutlass",
+    "Machete": "machete", "Conch": "conch", "Triton": "triton", "DotScaled": "triton", "Torch": "torch",
+}  # fmt: skip
+_NO_REFUSALS = (PluginError, AttributeError, NameError, TypeError)
+"""These come from a bug or from a changed vLLM."""
+
+
+class Built(NamedTuple):
+    kernel: str
+    """As the selector and profiles name it."""
+    class_name: str
+
+
+def read_back(module: Any) -> Built:
+    """Of a layer whose weights have been created. Most linear methods choose their kernel only then."""
+    name = next(entry.backend for entry in collect_layer_backends(module) if "" in entry.modules)
+    kernel, method = next((kernel for part, kernel in _KERNELS.items() if part in name), name), module.quant_method
+    with_fp8 = kernel == "humming" and isinstance(method, Mxfp4MoEMethod) and method.activation_key is not None
+    return Built("humming-fp8" if with_fp8 else kernel, name)
+
+
+def around_creation(method: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Have a new method create its weights within `context`. That leaves no trace on the method."""
+    create = method.create_weights
+
+    def create_within(*arguments: Any, **named: Any) -> None:
+        if vars(method).get("create_weights") is create_within:
+            del method.create_weights
+        with context():
+            create(*arguments, **named)
+
+    method.create_weights = create_within
+
+
+def _create_weights(module: Any, layer: Layer, method: Any) -> None:
+    """What is left of the layer's constructor once it has its method."""
+    module.quant_method, common = method, {"params_dtype": module.params_dtype, "weight_loader": module.weight_loader}
+    if isinstance(layer.shape, LinearShape):
+        group = get_tp_group()
+        vars(module).setdefault("tp_size", group.world_size)
+        vars(module).setdefault("tp_rank", group.rank_in_group)
+        parts = getattr(module, "output_partition_sizes", [layer.shape.outputs])
+        method.create_weights(module, layer.shape.inputs, parts, module.input_size, module.output_size, **common)
+        return
+    moe = module.moe_config
+    sizes = moe.hidden_dim, moe.intermediate_size_per_partition
+    hidden, width = method.maybe_roundup_sizes(*sizes, moe.in_dtype, moe.moe_parallel_config)
+    module.hidden_size = moe.hidden_dim = hidden
+    module.intermediate_size_per_partition = moe.intermediate_size_per_partition = width
+    method.create_weights(
+        layer=module, num_experts=moe.num_local_experts, hidden_size=hidden, intermediate_size_per_partition=width,
+        unpadded_hidden_size=moe.hidden_dim_unpadded, global_num_experts=moe.num_experts, **common,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Trial:
+    kernel: str
+    refusal: str | None = None
+    records: list[logging.LogRecord] = field(default_factory=list)
+
+    def release_log(self) -> None:
+        """For the trial that is then carried out: vLLM would not say these things a second time."""
+        for record in self.records:
+            logging.getLogger("vllm").handle(record)
+
+
+def try_building(module: Any, layer: Layer, build: Callable[[], Any]) -> Trial:
+    """Build a method and its weights on the meta device, and leave the layer as it was."""
+    undo, held = undoer(module), BufferingHandler(sys.maxsize)
+    try:
+        with overridden(logging.getLogger("vllm"), "handlers", [held]), torch.device("meta"):
+            _create_weights(module, layer, build())
+        return Trial(read_back(module).kernel, records=held.buffer)
+    except Exception as error:  # vLLM refuses with assertions, and with errors of many kinds.
+        if isinstance(error, _NO_REFUSALS) or is_raised_by_plugin(error):
+            raise
+        logger.debug("vllm-kimi: vLLM refused to build %s", layer, exc_info=True)
+        return Trial(REFUSES, textwrap.shorten(f"{type(error).__name__}: {error}", 300), held.buffer)
+    finally:
+        undo()

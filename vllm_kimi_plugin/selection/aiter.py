@@ -1,0 +1,37 @@
+"""AITER's defaults that would spoil results, and what the plugin sets in their place."""
+
+from collections.abc import Collection, Iterable
+
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect
+from vllm_kimi_plugin.hardware import GFX950
+from vllm_kimi_plugin.selection.backend import select_backend
+from vllm_kimi_plugin.selection.request import AITER, Deployment, Layer
+from vllm_kimi_plugin.settings import AUTO, Backend
+
+SITU_ACTIVATIONS = f"{AITER}_MOE_SITUV2"
+
+
+def _left_to_auto(layers: Iterable[Layer], deployment: Deployment) -> list[Layer]:
+    experts = (layer for layer in layers if layer.is_moe and deployment.aiter_moe)
+    return [layer for layer in experts if deployment.settings.request_for(layer.format)[1] == AUTO]
+
+
+def precision_variables(layers: Iterable[Layer], deployment: Deployment, users: Collection[str]) -> dict[str, str]:
+    """AITER's SiTU kernel rounds activations to 4 bits unless told not to. `users` are the variables that are set."""
+    if deployment.gpu is None or deployment.gpu.arch != GFX950 or SITU_ACTIVATIONS in users:
+        return {}
+    for layer in _left_to_auto(layers, deployment):
+        if (
+            layer.has_situ
+            and layer.format == "mxfp4"
+            and isinstance(layer.scheme, Dialect)
+            and layer.scheme.weight_only
+        ):
+            return {SITU_ACTIVATIONS: "a16w4" if deployment.strict_precision else "a8w4"}
+    return {}
+
+
+def runs_flydsl(layers: Iterable[Layer], deployment: Deployment) -> bool:
+    """For INT4 experts, which are reported to give wrong results beside vLLM's fusion of all-reduce and RMSNorm."""
+    choices = (select_backend(layer, deployment).chosen for layer in _left_to_auto(layers, deployment))
+    return any(choice.backend == Backend.STOCK and choice.kernel == "flydsl" for choice in choices)
