@@ -1,4 +1,4 @@
-"""Rehearse in about a second: vLLM is imported once for each pretended GPU, and each call runs in a fork of that."""
+"""Rehearse in about a second: vLLM is imported once for each architecture, and each call runs in a fork of that."""
 
 import gc
 import multiprocessing
@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.dryrun.rehearsal.platform import pretend, pretend_card
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 
 _PRELOADED = (
@@ -30,8 +31,6 @@ def _prepare(gpu_name):
     for name in (*settings.VARIABLES, "TRITON_INTERPRET"):
         os.environ.pop(name, None)
     os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
-    from vllm_kimi_plugin.dryrun.rehearsal.platform import pretend
-
     pretend(gpu_name)
     for module in _PRELOADED + (() if NAMED_GPUS[gpu_name].arch.is_amd else _PRELOADED_FOR_HOPPER):
         import_module(module)
@@ -43,9 +42,10 @@ def _prepare(gpu_name):
     gc.freeze()
 
 
-def _call(variables, function, arguments):
+def _call(gpu_name, variables, function, arguments):
     from vllm._aiter_ops import rocm_aiter_ops
 
+    pretend_card(gpu_name)
     os.environ.update(variables)
     rocm_aiter_ops.refresh_env_variables()
     return function(*arguments)
@@ -64,7 +64,8 @@ def _stage(gpu_name):
 def on_stage(gpu_name, function, *arguments, **variables):
     """Call a function on that GPU, with the caller's settings and these variables. The plugin is not loaded yet."""
     inherited = {name: os.environ[name] for name in settings.VARIABLES if name in os.environ}
-    return _stage(gpu_name).submit(_fork, inherited | variables, function, arguments).result()
+    alike = next(name for name, gpu in NAMED_GPUS.items() if gpu == NAMED_GPUS[gpu_name])
+    return _stage(alike).submit(_fork, gpu_name, inherited | variables, function, arguments).result()
 
 
 def _rehearse(gpu_name, arguments):

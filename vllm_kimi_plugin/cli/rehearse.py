@@ -24,9 +24,10 @@ def _print(report: Report, verbose: bool) -> None:
         columns = ("model", "kind", "count", "class", "backend", "kernel", "example")
         print_table(columns, [[layer[column] for column in columns] for layer in report.layers])
     sections = {
-        "The plugin logged:": report.log,
+        "The plugin logged:": [line for line in report.log if line not in report.warnings],
         "The plugin set:": [f"{name}={value}" for name, value in report.environment.items()],
         "A rehearsal cannot show:": report.cannot_show,
+        "The plugin WARNED:": report.warnings,
     }
     for heading, lines in sections.items():
         if lines:

@@ -65,7 +65,11 @@ def engine_config(parsed: Namespace, scratch: Path) -> Any:
         speculation["model"] = str(stage(speculation["model"], scratch))
     if parsed.spec_model not in (None, *_DRAFTLESS_METHODS):
         parsed.spec_model = str(stage(parsed.spec_model, scratch))
-    # vLLM finds free ports for data parallelism by opening them.
-    with mock.patch("vllm.config.parallel.get_open_ports_list", lambda count: list(range(1, count + 1))):
+    with (
+        # vLLM finds free ports for data parallelism by opening them.
+        mock.patch("vllm.config.parallel.get_open_ports_list", lambda count: list(range(1, count + 1))),
+        # It needs the tokenizer.
+        mock.patch("vllm.config.reasoning.ReasoningConfig.initialize_token_ids"),
+    ):
         arguments = AsyncEngineArgs.from_cli_args(parsed)
         return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER, headless=parsed.headless)

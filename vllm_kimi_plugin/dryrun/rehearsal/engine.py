@@ -45,11 +45,13 @@ class StageExecutor(Executor):
             self.workers.append(worker)
         self.block_size: int = max(worker.cache_config.block_size for worker in self.workers)
 
-    def collective_rpc(self, method: str, args: tuple[Any, ...] = ()) -> list[Any]:
+    def collective_rpc(
+        self, method: str, timeout: float | None = None, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> list[Any]:
         answers = []
         for worker in self.workers:
             with set_current_vllm_config(worker.vllm_config):
-                answers += [getattr(worker, method)(*args)] * self.ranks_per_stage
+                answers += [getattr(worker, method)(*args, **kwargs or {})] * self.ranks_per_stage
         return answers
 
     def check_health(self) -> None:

@@ -50,12 +50,13 @@ class _AnyOps(torch._ops._OpNamespace):
         return op
 
 
-def install_ops() -> None:
+def install_ops(gpu: Gpu) -> None:
     """Layers look their compiled ops up as they are built."""
     # These tell torch about every op that they find, so they have to find none.
     importlib.import_module("vllm._custom_ops")
     importlib.import_module("vllm._cpu_ops")
     torch.ops._C.__class__ = _AnyOps
+    torch.ops._C_cuda_utils.get_max_shared_memory_per_block_device_attribute = lambda _: gpu.arch.shared_memory_bytes
 
 
 def install_rocm_packages(gpu: Gpu, aiter: bool) -> None:

@@ -40,29 +40,17 @@ def _pretend_runtime(name: str, gpu_name: str, capability: tuple[int, int]) -> N
             setattr(module, function, _constant(answer))
 
 
-def pretend(gpu_name: str, aiter: bool = True) -> None:
-    """For the rest of this process. Call it before anything has asked vLLM for its platform."""
-    for variable in ("VLLM_TARGET_DEVICE", settings.DRY_RUN):
-        os.environ.pop(variable, None)
-    # With no device visible, vLLM keeps Triton though it finds no driver.
-    os.environ.update(settings.LOOPBACK, **dict.fromkeys(_VISIBILITY, ""))
+def _name_of(gpu_name: str) -> str:
+    return f"{'AMD_Instinct_' if NAMED_GPUS[gpu_name].arch.is_amd else 'NVIDIA '}{gpu_name.upper()}"
 
+
+def pretend_card(gpu_name: str) -> None:
+    """Of the architecture that is being pretended."""
     import vllm.platforms
     from vllm.platforms.interface import DeviceCapability
 
-    from vllm_kimi_plugin.dryrun.rehearsal import libraries
-
-    gpu = NAMED_GPUS[gpu_name]
-    if gpu.arch.is_amd:
-        libraries.install_rocm_packages(gpu, aiter)
-        from vllm.platforms.rocm import RocmPlatform as Platform
-
-        name, capability = f"AMD_Instinct_{gpu_name.upper()}", (9, int(gpu.arch.name[4]))
-    else:
-        libraries.install_cuda_packages()
-        from vllm.platforms.cuda import CudaPlatformBase as Platform
-
-        name, capability = f"NVIDIA {gpu_name.upper()}", (9, 0)
+    gpu, name = NAMED_GPUS[gpu_name], _name_of(gpu_name)
+    capability = (9, int(gpu.arch.name[4]) if gpu.arch.is_amd else 0)
     answers = {
         "get_device_capability": DeviceCapability(*capability),
         "get_device_total_memory": MEMORY_BYTES[gpu_name],
@@ -75,13 +63,34 @@ def pretend(gpu_name: str, aiter: bool = True) -> None:
         "import_kernels": None,
     }
     for method, answer in answers.items():
-        setattr(Platform, method, staticmethod(_constant(answer)))
-    vllm.platforms._current_platform = Platform()
+        setattr(type(vllm.platforms.current_platform), method, staticmethod(_constant(answer)))
     _pretend_runtime(name, gpu_name, capability)
-    libraries.install_ops()
+
+
+def pretend(gpu_name: str, aiter: bool = True) -> None:
+    """For the rest of this process. Call it before anything has asked vLLM for its platform."""
+    for variable in ("VLLM_TARGET_DEVICE", settings.DRY_RUN):
+        os.environ.pop(variable, None)
+    # With no device visible, vLLM keeps Triton though it finds no driver.
+    os.environ.update(settings.LOOPBACK, **dict.fromkeys(_VISIBILITY, ""))
+
+    import vllm.platforms
+
+    from vllm_kimi_plugin.dryrun.rehearsal import libraries
+
+    gpu = NAMED_GPUS[gpu_name]
+    if gpu.arch.is_amd:
+        libraries.install_rocm_packages(gpu, aiter)
+        from vllm.platforms.rocm import RocmPlatform as Platform
+    else:
+        libraries.install_cuda_packages()
+        from vllm.platforms.cuda import CudaPlatformBase as Platform
+    vllm.platforms._current_platform = Platform()
+    pretend_card(gpu_name)
+    libraries.install_ops(gpu)
     hardware.detect_gpu = lambda: gpu
     if not gpu.arch.is_amd:
-        libraries.answer_for_hopper(gpu, name)
+        libraries.answer_for_hopper(gpu, _name_of(gpu_name))
 
     import vllm.triton_utils
 

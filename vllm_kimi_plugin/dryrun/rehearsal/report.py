@@ -22,7 +22,8 @@ class Report:
     environment: dict[str, str] = field(default_factory=dict)
     """The variables that the plugin set."""
     log: list[str] = field(default_factory=list)
-    """The plugin's lines."""
+    warnings: list[str] = field(default_factory=list)
+    """The plugin's lines, and those of them that are warnings."""
     weight_bytes_per_gpu: int | None = None
     kv_cache_bytes_per_gpu: int | None = None
     """This and the last are those of the fullest GPU."""

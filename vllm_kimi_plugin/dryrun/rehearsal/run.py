@@ -21,11 +21,13 @@ from vllm_kimi_plugin.dryrun.rehearsal.report import Report
 from vllm_kimi_plugin.dryrun.rehearsal.tensors import on_meta
 
 
-def _record_log(lines: list[str]) -> None:
+def _record_log(report: Report) -> None:
     """With a filter, since vLLM resets handlers and levels when it configures its logging."""
 
     def record(entry: logging.LogRecord) -> bool:
-        lines.append(entry.getMessage())
+        report.log.append(entry.getMessage())
+        if entry.levelno >= logging.WARNING:
+            report.warnings.append(entry.getMessage())
         return True
 
     logger = logging.getLogger("vllm.kimi_plugin")
@@ -72,7 +74,7 @@ def rehearse_here(gpu_name: str, arguments: Sequence[str], scratch: Path) -> Rep
     before = dict(os.environ)
     # vLLM would look at the model's class in a new process, where no GPU is pretended.
     registry._run_in_subprocess = lambda inspect: inspect()
-    _record_log(report.log)
+    _record_log(report)
     _record_variables(names)
     try:
         _start(report, arguments, scratch)
@@ -80,6 +82,5 @@ def rehearse_here(gpu_name: str, arguments: Sequence[str], scratch: Path) -> Rep
     except Exception as error:  # Whatever vLLM raises is the finding.
         report.error, report.fix = f"{type(error).__name__}: {error}", fix_for(error)
         report.traceback = traceback.format_exc()
-    report.environment = {name: value for name, value in os.environ.items() - before.items() if name in names}
-    report.environment = dict(sorted(report.environment.items()))
+    report.environment = {name: value for name, value in sorted(os.environ.items() - before.items()) if name in names}
     return report

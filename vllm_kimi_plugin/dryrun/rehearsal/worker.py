@@ -35,7 +35,7 @@ class RehearsalWorker(Worker):
         # Connectors open ports, and offloaders copy weights.
         with (
             mock.patch("vllm.v1.worker.gpu_worker.ensure_ec_transfer_initialized"),
-            mock.patch("vllm.v1.worker.gpu.model_runner.create_offloader", lambda _config: NoopOffloader()),
+            mock.patch("vllm.v1.worker.gpu.model_runner.create_offloader", return_value=NoopOffloader()),
         ):
             init_worker_distributed_environment(self.vllm_config, self.rank, local_rank=self.local_rank, backend="fake")
             self._init_workspace_and_model_runner()
@@ -75,6 +75,9 @@ class RehearsalWorker(Worker):
 
     def initialize_from_config(self, _kv_cache_configs: Any) -> None:
         check_attention_cp_compatibility(self.vllm_config)
+
+    def notify_kv_cache_ready(self) -> None:
+        pass
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         return CompilationTimes(0.0, 0.0)
