@@ -73,15 +73,21 @@ def shorten(config):
     """Keep the fewest first layers among which is every kind, and the drafts'."""
     text = config.get("text_config", config)
     count, linear = text["num_hidden_layers"], text.get("linear_attn_config", {})
-    lists = {key: value for key, value in text.items() if isinstance(value, list) and len(value) >= count}
+    lists = [
+        value
+        for part in (text, text.get("sparse_attention_config", {}))
+        for value in part.values()
+        if isinstance(value, list) and len(value) >= count
+    ]
     firsts = (text.get("first_k_dense_replace") or 0, text.get("num_hash_layers") or 0)
     kinds = [
-        (*(str(values[layer]) for values in lists.values()), *(layer < first for first in firsts))
-        for layer in range(count)
+        (*(str(values[layer]) for values in lists), *(layer < first for first in firsts)) for layer in range(count)
     ]
     # Each of two pipeline stages needs both of K3's kinds of attention.
     kept = min(count, max(8 if linear else 4, *(kinds.index(kind) + 1 for kind in kinds)))
-    text |= {key: values[:kept] + values[count:] for key, values in lists.items()} | {"num_hidden_layers": kept}
+    text["num_hidden_layers"] = kept
+    for values in lists:
+        del values[kept:count]
     for key in linear.keys() & {"kda_layers", "full_attn_layers"}:
         linear[key] = [layer for layer in linear[key] if layer <= kept]
     if targets := text.get("dspark_target_layer_ids"):

@@ -45,7 +45,7 @@ def fix_for(error: BaseException) -> str:
     text = f"{type(error).__name__}: {error}"
     if fix := next((fix for pattern, fix in _FIXES.items() if re.search(pattern, text)), None):
         return fix
-    if isinstance(error, PluginError) or "PluginError" in text:
+    if isinstance(error, PluginError):
         return "Change what the error names."
     integration = Path(__file__).parents[2] / "integration"
     if any(Path(frame.filename).is_relative_to(integration) for frame in traceback.extract_tb(error.__traceback__)):

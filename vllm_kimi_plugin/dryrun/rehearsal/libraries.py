@@ -2,7 +2,9 @@
 
 import importlib.abc
 import importlib.machinery
+import inspect
 import sys
+from operator import attrgetter
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -14,10 +16,17 @@ from vllm_kimi_plugin.hardware import Gpu
 _CUDA_PACKAGES = (
     "vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch", "vllm._flashmla_C", "vllm._flashmla_extension_C",
     "vllm._flashkda_C", "vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C",
-    "vllm.third_party.deep_gemm", "flashinfer", "deep_ep",
+    "vllm.third_party.deep_gemm", "flashinfer", "flashinfer_cubin", "deep_ep",
 )  # fmt: skip
 _ROCM_PACKAGES = ("vllm._C", "vllm._C_stable_libtorch", "vllm._rocm_C", "amdsmi", "quark", "flash_attn", "mori")
 _AITER_PACKAGES = ("aiter", "flydsl")
+# vLLM tells what a library can do from the parameters of these functions.
+_PARAMETERS = {
+    "flashinfer.mla": {"BatchMLAPagedAttentionWrapper.run": ("ckv_scale_arr",)},
+    "flashinfer.msa_ops": {"msa_sparse_attention": ("out",), "msa_sparse_decode_attention": ("out",)},
+    "aiter.mla": {"mla_decode_fwd": ("causal", "q_scale", "kv_scale")},
+    "aiter.fused_moe": {"fused_moe": ("gate_mode",)},
+}
 
 
 class _Packages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -35,7 +44,9 @@ class _Packages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         )
 
     def exec_module(self, module: ModuleType) -> None:
-        pass
+        for function, names in _PARAMETERS.get(module.__name__, {}).items():
+            parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+            attrgetter(function)(module).__signature__ = inspect.Signature(parameters)
 
 
 class _AnyOps(torch._ops._OpNamespace):
@@ -85,4 +96,7 @@ def answer_for_hopper(gpu: Gpu, name: str) -> None:
         index=0, name=name, sm_version=90, sm_major=9, sm_minor=0, sm_count=gpu.units, is_ppu=False
     )
     device._get_device_info_extension = lambda: SimpleNamespace(_DeviceInfo=lambda _index: hopper)
+    # The image has a CUDA toolkit, which this machine may lack.
+    deep_gemm._deep_gemm_nvcc_path, deep_gemm._nvcc_version = lambda: "nvcc", lambda _: None
+    deep_gemm.is_deep_gemm_supported.cache_clear()
     deep_gemm.get_mk_alignment_for_contiguous_layout = lambda: [128, 128]

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from pydantic import ValidationError
 from vllm.model_executor.models import registry
 
 from vllm_kimi_plugin import settings
@@ -68,6 +69,15 @@ def _start(report: Report, arguments: Sequence[str], scratch: Path) -> None:
     report.max_model_len = config.model_config.max_model_len
 
 
+def _cause(error: Exception) -> Exception:
+    """vLLM's configs wrap what is raised in them, along with all their arguments."""
+    if not isinstance(error, ValidationError):
+        return error
+    first = error.errors()[0]
+    cause = first.get("ctx", {}).get("error")
+    return cause if isinstance(cause, Exception) else ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+
+
 def rehearse_here(gpu_name: str, arguments: Sequence[str], scratch: Path) -> Report:
     report, names = Report(gpu_name), set[str]()
     os.environ[settings.SELF_CHECK] = "off"
@@ -80,7 +90,8 @@ def rehearse_here(gpu_name: str, arguments: Sequence[str], scratch: Path) -> Rep
         _start(report, arguments, scratch)
         report.starts = True
     except Exception as error:  # Whatever vLLM raises is the finding.
-        report.error, report.fix = f"{type(error).__name__}: {error}", fix_for(error)
-        report.traceback = traceback.format_exc()
+        cause = _cause(error)
+        report.error, report.fix = f"{type(cause).__name__}: {cause}", fix_for(cause)
+        report.traceback = "".join(traceback.format_exception(cause if cause.__traceback__ else error))
     report.environment = {name: value for name, value in sorted(os.environ.items() - before.items()) if name in names}
     return report
