@@ -17,6 +17,7 @@ SELF_CHECK = "VLLM_KIMI_SELF_CHECK"
 AITER_TABLES = "VLLM_KIMI_AITER_TABLES"
 DISABLED_OVERLAYS = "VLLM_KIMI_DISABLED_OVERLAYS"
 RECEIPT = "VLLM_KIMI_RECEIPT"
+CHOICES_FILE = "VLLM_KIMI_CHOICES_FILE"
 DATA_DIR = "VLLM_KIMI_DATA_DIR"
 
 
@@ -53,7 +54,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     AITER_TABLES: ("predicted", "all", "measured", "off"),
 }
 OVERLAYS = ("v4-indexer-fnuz", "modelopt-fp8-fnuz", "nvfp4-global-scales")
-PATHS = (RECEIPT, DATA_DIR)
+PATHS = (RECEIPT, DATA_DIR, CHOICES_FILE)
 VARIABLES = (*CHOICES, DISABLED_OVERLAYS, *PATHS)
 
 LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -118,6 +119,7 @@ class Settings:
     aiter_tables: str = "predicted"
     disabled_overlays: frozenset[str] = frozenset()
     receipt: Path | None = None
+    choices_file: Path | None = None
 
     @property
     def names_a_backend(self) -> bool:
@@ -141,4 +143,5 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         aiter_tables=read_variable(AITER_TABLES, environ) or Settings.aiter_tables,
         disabled_overlays=_read_overlays(environ),
         receipt=_read_path(RECEIPT, environ),
+        choices_file=_read_path(CHOICES_FILE, environ),
     )

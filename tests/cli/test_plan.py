@@ -161,3 +161,10 @@ def test_a_bad_file(cli, tmp_path, name, content, cause):
     error = cli("plan", tmp_path, "--gpu=h200", fails=True)
     assert cause in error
     assert name in error
+
+
+def test_draft_layers_are_listed_only_when_they_are_loaded(cli, tmp_path):
+    model = write_model(tmp_path, dialect="v4-nvfp4")
+    for flags, formats in (([], {"nvfp4"}), (["--speculative"], {"nvfp4", "mxfp4"})):
+        layers = cli("plan", model, "--gpu=h200", "--gpus=8", *flags)["layers"]
+        assert {layer["format"] for layer in layers if layer["kind"] == "MoE experts"} == formats

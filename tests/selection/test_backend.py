@@ -1,19 +1,21 @@
+import json
 from dataclasses import replace
 
 import pytest
 
 from tests.fakes.quantization import CONFIGS
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats import MXFP4, MXFP8
 from vllm_kimi_plugin.formats.dialects.compressed_tensors import KIMI_K3
 from vllm_kimi_plugin.formats.dialects.deepseek_v4 import NATIVE
-from vllm_kimi_plugin.formats.dialects.dialect import Uncovered
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
 from vllm_kimi_plugin.formats.dialects.lookup import scheme_of
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.shapes import LinearShape
 from vllm_kimi_plugin.selection.backend import select_backend
 from vllm_kimi_plugin.selection.request import Deployment, Layer
-from vllm_kimi_plugin.settings import Settings
+from vllm_kimi_plugin.settings import BACKENDS, Backend, Settings
 from vllm_kimi_plugin.tuning.profile import Measurement, Profile
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
@@ -50,7 +52,7 @@ def select(layer, *arguments, **options):
         ("v4", "v4-tp1", "humming-fp8 w4a8 aiter w4a8 aiter"),
         ("quark-w4a8", "k2-tp8", "w4a8 w4a8 aiter w4a8 aiter"),
         ("quark-mxfp4", DENSE, "humming w4a8 w4a8 w4a8 aiter"),
-        ("mxfp8", "k2-tp8", "fp8-compute fp8-compute aiter triton triton"),
+        ("mxfp8", "k2-tp8", "fp8-compute fp8-compute aiter triton aiter"),
         ("fp8-block", "k2-tp8", "triton triton aiter triton aiter"),
     ],
 )
@@ -111,7 +113,54 @@ def test_what_we_cannot_run_is_stock_or_an_error(uncovered, name, cause):
 
 @pytest.mark.parametrize("backend", ["w4a8", "fp8-compute"])
 def test_fp8_layers_ignore_the_setting(backend):
-    assert select(layer("fp8-block", DENSE), backend=backend).chosen.backend == "stock"
+    chosen = select(layer("fp8-block", DENSE), backend=backend).chosen
+    assert chosen.backend == "stock"
+    assert f"VLLM_KIMI_BACKEND={backend} is for 4-bit layers" in chosen.reason
+
+
+@pytest.mark.parametrize("like", [MXFP4, MXFP8])
+@pytest.mark.parametrize("name", ["h100", "mi300x", "mi355x"])
+def test_a_new_format_reaches_no_kernel_that_does_not_know_it(like, name):
+    new = Layer(Dialect(replace(like, name="new"), "quark"), MOE)
+    assert select(new, name).chosen.name == "unknown"
+    assert select(replace(new, stock="emulation"), name).chosen.backend not in ("w4a8", "w4a16")
+    assert select(new, name, backend="fp8-compute").chosen.backend == "fp8-compute"
+    for backend in ("w4a8", "w4a16"):
+        with pytest.raises(PluginError, match=f"{backend} cannot be met for the new"):
+            select(new, name, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("stock", "chosen"), [("humming", "humming-fp8"), ("marlin", "marlin"), ("emulation", "w4a8"), ("refuses", "w4a8")]
+)
+def test_vllms_answer_replaces_the_prediction(stock, chosen):
+    assert select(layer("int4", stock=stock), "h100").chosen.name == chosen
+
+
+def test_a_refused_candidate_gives_way_to_the_next():
+    refused, order = {}, []
+    while (chosen := select_backend(layer("v4", "v4-tp1"), deployment(aiter=True), refused).chosen).name != "triton":
+        order.append(chosen.name)
+        refused[chosen.name] = "refused"
+    assert order == ["aiter", "w4a8", "w4a16"]
+
+
+def test_a_ranking_without_the_rules_choice_says_so():
+    times = Measurement(None, {"w4a8": 1, "fp8-compute": 2})
+    profile = Profile({("int4", MOE): dict.fromkeys(TOKEN_BUCKETS, times)})
+    assert "did not time humming-fp8" in select(layer("int4"), "h100", profile=profile).chosen.reason
+
+
+def test_backends_are_equal_to_their_names():
+    assert BACKENDS == ("auto", "w4a8", "w4a16", "fp8-compute", "stock")
+    chosen = select(layer()).chosen.backend
+    assert chosen is Backend.W4A8
+    assert (f"{chosen}", repr(chosen), json.dumps({chosen: 1}), {"w4a8": 1}[chosen]) == (
+        "w4a8",
+        "'w4a8'",
+        '{"w4a8": 1}',
+        1,
+    )
 
 
 def test_flydsl_on_request_on_gfx942():

@@ -42,7 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
             kernels = named
         kernels = kernels or ("emulator" if NAMED_GPUS[dry_run].arch.is_amd else "interpreter")
         where, options = f"in the dry run (as {dry_run}, on the CPU, {_RUNNERS[kernels]})", ["--dtype=float32"]
-    environment = dict.fromkeys(settings.VARIABLES, "") | {settings.BACKEND: "w4a8", settings.DRY_RUN: dry_run or ""}
+    environment = dict.fromkeys(settings.VARIABLES, "") | {settings.DRY_RUN: dry_run or ""}
+    environment[settings.BACKEND] = settings.Backend.W4A8
     environment[settings.DRY_RUN_KERNELS] = kernels or ""
     settings.read_settings(environment)  # Refuse before the slow part.
 

@@ -14,7 +14,8 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import detect_gpu
 from vllm_kimi_plugin.storage import read_text
 
-_BASELINE = "w4a16"
+_BASELINE = settings.Backend.W4A16
+_COMPARED = [settings.Backend.W4A8, settings.Backend.FP8_COMPUTE]
 _LONGEST_WINDOW = 1024
 """vLLM computes the logits of a longer prompt in pieces."""
 
@@ -22,9 +23,7 @@ _LONGEST_WINDOW = 1024
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a hub id")
     parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="UTF-8")
-    parser.add_argument(
-        "--backend", nargs="+", type=settings.normalize, choices=settings.BACKENDS, default=["w4a8", "fp8-compute"]
-    )
+    parser.add_argument("--backend", nargs="+", type=settings.normalize, choices=settings.BACKENDS, default=_COMPARED)
     parser.add_argument("--tokens", type=positive, default=4092, help="how many to predict; default: %(default)s")
     parser.add_argument(
         "--window", type=positive, default=_LONGEST_WINDOW, help="context; default and most: %(default)s"

@@ -17,10 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.settings import LOOPBACK
+from vllm_kimi_plugin.selection.choices import read_choices
+from vllm_kimi_plugin.settings import CHOICES_FILE, LOOPBACK
 
 _HOST = "127.0.0.1"
 _PATIENCE_SECONDS = 900
+_CHOICES = "choices.jsonl"
 _CHOICE = re.compile(
     r"vllm-kimi: (?P<kind>[\w ]+): format=(?P<format>\S+) "
     r"backend=(?P<backend>\S+) kernel=(?P<kernel>.+?) \((?P<why>.*)\)"
@@ -50,7 +52,7 @@ class Server:
         return self.log_path.read_text(errors="replace")
 
     def choices(self) -> list[dict[str, str]]:
-        return parse_choices(self.log())
+        return read_choices(self.log_path.with_name(_CHOICES))
 
     def complete(self, **request: Any) -> dict[str, Any]:
         body, headers = json.dumps(request).encode(), {"Content-Type": "application/json"}
@@ -100,7 +102,8 @@ def serve(
     command += ["--host", _HOST, "--port", str(port), *arguments]
     # An empty key keeps one that the user has set for their own server from locking us out.
     variables = {**os.environ, **LOOPBACK, "VLLM_API_KEY": "", **environment}
-    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
+        variables[CHOICES_FILE] = str(Path(folder, _CHOICES))
         process = subprocess.Popen(
             command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )

@@ -10,7 +10,7 @@ from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS, Architecture, Gp
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.selection.request import Layer
-from vllm_kimi_plugin.settings import read_settings
+from vllm_kimi_plugin.settings import Backend, read_settings
 
 
 @cache
@@ -49,11 +49,13 @@ class DryRunDevice(Device):
         from vllm_kimi_plugin.dryrun.reference_kernels import reference_kernel
 
         _prepare_kernels()
-        if backend == "fp8-compute" or (backend != "stock" and read_settings().dry_run_kernels != "reference"):
+        if backend == Backend.FP8_COMPUTE or (
+            backend != Backend.STOCK and read_settings().dry_run_kernels != "reference"
+        ):
             return None
         if not isinstance(layer.scheme, Dialect) or layer.uncovered_feature:
             return None  # The reference could not compute it either; vLLM's CPU kernels may.
-        return reference_kernel(layer.scheme.format, layer.shape, backend == "w4a8", self.arch().fnuz)
+        return reference_kernel(layer.scheme.format, layer.shape, backend == Backend.W4A8, self.arch().fnuz)
 
     def configs_to_check(self, schedule: tuple[Any, ...]) -> tuple[Any, ...]:
         # The interpreter has nothing to compile, and the emulator is slow.

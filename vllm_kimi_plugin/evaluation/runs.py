@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from vllm_kimi_plugin import settings
-from vllm_kimi_plugin.demo.server import failure_of, parse_choices, stop
+from vllm_kimi_plugin.demo.server import failure_of, stop
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.selection.choices import read_choices
 
 
 def score(folder: Path, request: Mapping[str, Any], backend: str, dry_run: str | None) -> list[dict[str, str]]:
@@ -21,6 +22,7 @@ def score(folder: Path, request: Mapping[str, Any], backend: str, dry_run: str |
     folder.mkdir()
     (folder / "request.json").write_text(json.dumps(request))
     variables = {settings.BACKEND: backend, settings.NVFP4_BACKEND: "", settings.DRY_RUN: dry_run or ""}
+    variables[settings.CHOICES_FILE] = str(folder / "choices.jsonl")
     if dry_run:
         threads = os.environ.get("OMP_NUM_THREADS") or str(len(os.sched_getaffinity(0)))
         variables |= {
@@ -41,7 +43,7 @@ def score(folder: Path, request: Mapping[str, Any], backend: str, dry_run: str |
     text = (folder / "log").read_text(errors="replace")
     if failed:
         raise PluginError(f"the engine failed with the {backend} backend: {failure_of(text)}")
-    choices = parse_choices(text)
+    choices = read_choices(folder / "choices.jsonl")
     if backend in settings.OWN_BACKENDS and backend not in {choice["backend"] for choice in choices}:
         raise PluginError(f"no layer of this model runs on the {backend} backend, so there is nothing to compare")
     return choices

@@ -1,1 +1,1 @@
-"""Everything that touches vLLM."""
+"""The plugin inside vLLM: its hooks, quantization configs, methods and load checks."""

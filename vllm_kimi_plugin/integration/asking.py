@@ -14,7 +14,6 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_inspection import collect_layer_backends
 
-from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.integration.changes import is_raised_by_plugin
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.temporary import overridden, undoer
@@ -28,8 +27,8 @@ _KERNELS = {
     "Aiter": "aiter", "QuarkW4A8": "aiter", "DeepG": "deep-gemm", "FlashInfer": "flashinfer", "Cutlass": "cutlass",
     "Machete": "machete", "Conch": "conch", "Triton": "triton", "DotScaled": "triton", "Torch": "torch",
 }  # fmt: skip
-_NO_REFUSALS = (PluginError, AttributeError, NameError, TypeError)
-"""These come from a bug or from a changed vLLM."""
+_NO_REFUSALS = (AttributeError, NameError, TypeError)
+"""These come from a bug or from a changed vLLM. Only a steered choice may also have met a library that differs."""
 
 
 class Built(NamedTuple):
@@ -41,6 +40,9 @@ class Built(NamedTuple):
 def read_back(module: Any) -> Built:
     """Of a layer whose weights have been created. Most linear methods choose their kernel only then."""
     name = next(entry.backend for entry in collect_layer_backends(module) if "" in entry.modules)
+    if name == "CompressedTensorsWNA16":
+        # It holds no kernel when it is batch-invariant, and dequantizes the weights at each call.
+        return Built(EMULATION, name)
     kernel, method = next((kernel for part, kernel in _KERNELS.items() if part in name), name), module.quant_method
     with_fp8 = kernel == "humming" and isinstance(method, Mxfp4MoEMethod) and method.activation_key is not None
     return Built("humming-fp8" if with_fp8 else kernel, name)
@@ -92,7 +94,7 @@ class Trial:
             logging.getLogger("vllm").handle(record)
 
 
-def try_building(module: Any, layer: Layer, build: Callable[[], Any]) -> Trial:
+def try_building(module: Any, layer: Layer, build: Callable[[], Any], is_steered: bool = False) -> Trial:
     """Build a method and its weights on the meta device, and leave the layer as it was."""
     undo, held = undoer(module), BufferingHandler(sys.maxsize)
     try:
@@ -100,7 +102,7 @@ def try_building(module: Any, layer: Layer, build: Callable[[], Any]) -> Trial:
             _create_weights(module, layer, build())
         return Trial(read_back(module).kernel, records=held.buffer)
     except Exception as error:  # vLLM refuses with assertions, and with errors of many kinds.
-        if isinstance(error, _NO_REFUSALS) or is_raised_by_plugin(error):
+        if is_raised_by_plugin(error) or (isinstance(error, _NO_REFUSALS) and not is_steered):
             raise
         logger.debug("vllm-kimi: vLLM refused to build %s", layer, exc_info=True)
         return Trial(REFUSES, textwrap.shorten(f"{type(error).__name__}: {error}", 300), held.buffer)

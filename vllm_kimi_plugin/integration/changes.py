@@ -4,7 +4,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 _VLLM, _PLUGIN = "vllm", "vllm_kimi_plugin"
 # Python names the function, and no more, when a call does not suit its signature.
@@ -29,24 +29,24 @@ def is_raised_by_plugin(error: BaseException) -> bool:
     return _raised_in(error) == _PLUGIN
 
 
-def _functions(package: str) -> Iterator[object]:
+def _functions(package: str) -> Iterator[FunctionType]:
     """Those that its loaded modules and their classes hold, but for any that the other package defines."""
     other = _VLLM if package == _PLUGIN else _PLUGIN
     modules = [module for name, module in list(sys.modules.items()) if module and _package(name) == package]
+    # `isinstance` would wake vLLM's lazy modules and proxies.
     for value in (value for module in modules for value in list(vars(module).values())):
         if issubclass(type(value), type):
             members = vars(value).values() if _package(value.__module__) == package else ()
         else:
             members = (value,)
         for member in members:
-            if type(member).__name__ in ("function", "staticmethod", "classmethod") and (
-                _package(member.__module__) != other
-            ):
-                yield member
+            function = member.__func__ if type(member) in (staticmethod, classmethod) else member
+            if type(function) is FunctionType and _package(function.__module__) != other:
+                yield function
 
 
 def _defines(package: str, qualified_name: str) -> bool:
-    return any(getattr(function, "__qualname__", None) == qualified_name for function in _functions(package))
+    return any(function.__qualname__ == qualified_name for function in _functions(package))
 
 
 def _is_vllms(thing: object) -> bool:

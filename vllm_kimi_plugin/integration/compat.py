@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,14 +53,17 @@ def or_step_aside() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not shows_a_change(error, _is_tested(vllm.__version__)):
+        is_tested = _is_tested(vllm.__version__)
+        if not shows_a_change(error, is_tested):
             raise
         cause = f"vLLM {vllm.__version__} is not built like {TESTED_VERSION} ({type(error).__name__}: {error})"
+        if is_tested:
+            cause += ". Unless this vLLM was patched, that is a bug of the plugin's; please report it"
         if read_settings().names_a_backend:
             raise PluginError(f"the backend that was asked for cannot run: {cause}") from error
         if usable():
             logger.warning("vllm-kimi: stepping aside, so vLLM runs as it would without the plugin: %s", cause)
-            logger.debug("vllm-kimi: this is where", exc_info=True)
+            logger.log(logging.WARNING if is_tested else logging.DEBUG, "vllm-kimi: this is where", exc_info=True)
         _stepped_aside = True
 
 

@@ -4,7 +4,8 @@ import hashlib
 import logging
 from collections.abc import Mapping
 
-from vllm_kimi_plugin.settings import Backend
+from vllm_kimi_plugin.selection.choices import append_choice
+from vllm_kimi_plugin.settings import Backend, read_settings
 
 # Under vLLM's logger, for its handlers and format.
 logger = logging.getLogger("vllm.kimi_plugin")
@@ -19,6 +20,9 @@ def announce(kind: str, number_format: str, backend: str, kernel: str, reason: s
     if line not in _lines:
         _lines.add(line)
         logger.info("vllm-kimi: %s", line)
+        if path := read_settings().choices_file:
+            choice = {"kind": kind, "format": number_format, "backend": backend, "kernel": kernel, "why": reason}
+            append_choice(path, choice)
 
 
 def warn_of_lost_groups(kind: str, number_format: str, backend: str, lost_by_layer: Mapping[str, int]) -> None:

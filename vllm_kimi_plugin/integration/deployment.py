@@ -35,12 +35,15 @@ def sizer_of(config: Any) -> Sizer | None:
     except PluginError as error:
         if is_known(hf_config.model_type) or read_settings().names_a_backend:
             logger.warning(
-                "vllm-kimi: cannot size %s (%s). Its layers are still taken over, but attention and AITER keep vLLM's "
-                "defaults, `auto` does not choose fp8-compute, and nothing checks that converted weights fit.",
+                "vllm-kimi: cannot size %s (%s). So attention and AITER keep vLLM's defaults, `auto` does not choose "
+                "fp8-compute, and nothing checks that converted weights fit.",
                 config.model_config.model, error,
             )  # fmt: skip
         return None
-    return Sizer(model, config.model_config.dtype.itemsize, with_drafts=config.speculative_config is not None)
+    speculation = config.speculative_config
+    # Other methods, such as EAGLE3, leave the checkpoint's draft layers unread.
+    with_drafts = speculation is not None and speculation.method in ("mtp", "dspark")
+    return Sizer(model, config.model_config.dtype.itemsize, with_drafts=with_drafts)
 
 
 def note_size(config: Any, sizer: Sizer) -> None:

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from vllm import envs
+from vllm.model_executor.layers.quantization import get_quantization_config
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Architecture
 from vllm_kimi_plugin.integration import compat
+from vllm_kimi_plugin.integration.configs.base import Takeover
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.deployment import describe_deployment, note_size, parallelism_of, sizer_of
 from vllm_kimi_plugin.integration.device import Device
@@ -61,7 +63,8 @@ def _choose_attention(config: Any, arch: Architecture, sizer: Sizer, settings: S
     try:
         choice = select_attention(request)
     except PluginError as error:
-        if settings.backend != Backend.STOCK:
+        # With no setting to blame on Hopper, vLLM may know a backend that we do not, and it refuses in time.
+        if settings.backend != Backend.STOCK and (arch.is_amd or request.backend or request.block_size):
             raise
         logger.warning("vllm-kimi: vLLM is likely to fail: %s", error)
         return {}
@@ -76,7 +79,7 @@ def _experts(config: Any, sizer: Sizer) -> list[Layer]:
     """As far as the config tells."""
     kernel = config.kernel_config.moe_backend
     choice = () if kernel == AUTO else (None, f"--moe-backend={kernel}", kernel.replace("_", "-"))
-    parts = (part for part in sizer.model.weights if isinstance(part, Experts))
+    parts = (part for part in sizer.weights if isinstance(part, Experts))
     return [Layer(part.scheme, part.shape(parallelism_of(config)), *choice) for part in parts if part.scheme]
 
 
@@ -142,15 +145,35 @@ def _merge_aiter_tables(arch: Architecture, settings: Settings, is_covered: bool
     return paths
 
 
+def _is_a_drafts(config: Any) -> bool:
+    """A worker makes such a config. What it settled would replace what was settled for the target."""
+    speculation = config.speculative_config
+    if speculation is None or speculation.draft_model_config is speculation.target_model_config:
+        return False
+    return config.model_config is speculation.draft_model_config
+
+
+def _warn_if_not_taken_over(method: str | None) -> None:
+    if method is None or not issubclass(get_quantization_config(method), Takeover):
+        logger.warning(
+            "vllm-kimi: the backend that was asked for serves no layer: vLLM runs %s checkpoints itself",
+            method or "unquantized",
+        )
+
+
 def preflight(config: Any) -> None:
-    arch = Device.current.arch()
+    if _is_a_drafts(config):
+        return
+    arch, settings = Device.current.arch(), read_settings()
+    if settings.names_a_backend:
+        _warn_if_not_taken_over(config.model_config.quantization)
     if arch is None:
         return
-    settings, sizer, folder = read_settings(), sizer_of(config), Path(config.model_config.model)
+    sizer, folder = sizer_of(config), Path(config.model_config.model)
     has_tables = sizer is not None and sizer.model.family in COVERED_MODELS
     tables, variables = _merge_aiter_tables(arch, settings, has_tables) if arch.is_amd else {}, {}
     if sizer is not None:
-        is_covered = any(isinstance(part.scheme, Dialect) for part in sizer.model.weights)
+        is_covered = any(isinstance(part.scheme, Dialect) for part in sizer.weights)
         if is_covered and config.load_config.load_format in ("auto", "safetensors") and folder.is_dir():
             stored_bytes(folder)
         _check_that_fp8_fits(config, sizer, settings)

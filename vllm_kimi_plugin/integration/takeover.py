@@ -30,8 +30,6 @@ from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.selection.stock import REFUSES, stock_kernel
 from vllm_kimi_plugin.settings import Backend
 
-_UNWATCHED_LOAD_FORMATS = ("dummy", "tensorizer")
-
 
 class _Choice(NamedTuple):
     candidate: Candidate
@@ -56,7 +54,8 @@ class _Choice(NamedTuple):
 
 def _refusal(choice: _Choice, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> str | None:
     """Why vLLM would not build what was chosen."""
-    trial = try_building(module, layer, partial(choice.method, layer, module, lambda _: lambda _: None, build_stock))
+    build = partial(choice.method, layer, module, lambda _: lambda _: None, build_stock)
+    trial = try_building(module, layer, build, choice.candidate.steered)
     # Asked for a kernel that it lacks, vLLM may take another. What follows a hyphen is only a variant.
     is_another = not choice.is_ours and trial.kernel.partition("-")[0] != choice.candidate.kernel.partition("-")[0]
     if trial.refusal or is_another:
@@ -191,13 +190,21 @@ class Takeovers:
 _current: Takeovers | None = None
 
 
+def _can_watch(load_format: str) -> bool:
+    if load_format == "tensorizer":
+        decisions.logger.warning(
+            "vllm-kimi: the load checks cannot run with --load-format=tensorizer, which bypasses vLLM's weight loaders"
+        )
+    return load_format not in ("dummy", "tensorizer")
+
+
 def _takeovers() -> Takeovers:
     global _current
     config = get_current_vllm_config()
     if _current is None or _current.model_config is not config.model_config:
         compat.probe_layers()
         deployment = describe_deployment(config, Device.current.gpu())
-        is_watching = deployment.settings.self_check and config.load_config.load_format not in _UNWATCHED_LOAD_FORMATS
+        is_watching = deployment.settings.self_check and _can_watch(config.load_config.load_format)
         _current = Takeovers(config.model_config, deployment, is_watching, Ledger(deployment.settings.receipt))
     return _current
 

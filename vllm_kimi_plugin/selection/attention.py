@@ -25,6 +25,7 @@ _BACKENDS = {
     "ROCM_AITER_MLA": (1, (*_16_BIT, *_FP8, "fp8_e5m2")),
     "FLASH_ATTN_MLA_SPARSE": (64, _16_BIT),
     "FLASHMLA_SPARSE": (64, (*_16_BIT, "fp8", "fp8_ds_mla")),
+    "FLASHINFER_MLA_SPARSE_SM90": (64, ("auto", "bfloat16", *_FP8)),
     "ROCM_AITER_MLA_SPARSE": (1, (*_16_BIT, *_FP8, "fp8_ds_mla")),
     "FLASHMLA_SPARSE_DSV4": (256, ("auto", *_FP8, "fp8_ds_mla")),
     "ROCM_FLASHMLA_SPARSE_DSV4": (256, ("auto", *_FP8, "fp8_ds_mla")),
@@ -32,7 +33,10 @@ _BACKENDS = {
 # By kind of attention: on Hopper, and on ROCm.
 _ORDER = {
     "mla": (("FLASH_ATTN_MLA", "FLASHMLA", "TRITON_MLA"), ("ROCM_AITER_MLA", "TRITON_MLA")),
-    "sparse-mla": (("FLASH_ATTN_MLA_SPARSE", "FLASHMLA_SPARSE"), ("ROCM_AITER_MLA_SPARSE",)),
+    "sparse-mla": (
+        ("FLASH_ATTN_MLA_SPARSE", "FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE_SM90"),
+        ("ROCM_AITER_MLA_SPARSE",),
+    ),
     "deepseek-v4": (("FLASHMLA_SPARSE_DSV4",), ("ROCM_FLASHMLA_SPARSE_DSV4",)),
 }
 KV_DTYPES = tuple(dict.fromkeys(dtype for _, dtypes in _BACKENDS.values() for dtype in dtypes))

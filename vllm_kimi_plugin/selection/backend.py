@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats import MXFP8
 from vllm_kimi_plugin.hardware import GFX942
 from vllm_kimi_plugin.selection.obstacles import obstacle, uncovered
 from vllm_kimi_plugin.selection.request import Deployment, Layer
@@ -155,10 +156,10 @@ def _requested_flydsl(options: _Options) -> Candidate | None:
 
 
 def _is_for_others(layer: Layer, request: str) -> bool:
-    """The 4-bit backends say nothing about 8-bit layers, nor does fp8-compute about those that need no converting."""
+    """The 4-bit backends say nothing about MXFP8, and no backend about wider weights in none of our formats."""
     if layer.scheme.four_bit or request not in OWN_BACKENDS:
         return False
-    return request != Backend.FP8_COMPUTE or not layer.scheme.has_format
+    return not layer.scheme.has_format or (request != Backend.FP8_COMPUTE and layer.format == MXFP8.name)
 
 
 def depends_on_stock(layer: Layer, deployment: Deployment) -> bool:
@@ -186,7 +187,7 @@ def select_backend(layer: Layer, deployment: Deployment, refused: Mapping[str, s
         candidates[candidate.name] = candidate
         if candidate.accepted:
             break
-    if request != AUTO and layer.scheme.has_format:
+    if request != AUTO:
         reason = f"{candidate.reason}; {variable}={request} is for 4-bit layers"
         candidates[candidate.name] = replace(candidate, reason=reason)
     return Selection(tuple(candidates.values()))

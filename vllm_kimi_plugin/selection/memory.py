@@ -1,8 +1,8 @@
 """The bytes that a model's weights and cache take on a GPU."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
@@ -67,6 +67,11 @@ class Sizer:
     itemsize: int = 2
     kv_itemsize: int = 2
     with_drafts: bool = False
+
+    @cached_property
+    def weights(self) -> list[Matrix | Experts]:
+        """Each distinct one that is loaded."""
+        return (self.model if self.with_drafts else replace(self.model, drafts=())).weights
 
     def _stage_blocks(self, stages: int) -> Iterator[list[Block]]:
         """As vLLM shares out the layers: what is left over goes to the stages before the last."""

@@ -1,5 +1,6 @@
 """Why a backend of ours cannot run a layer."""
 
+from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.formats.dialects.dialect import Uncovered
 from vllm_kimi_plugin.kernels.shapes import MAX_COLUMNS, MAX_EXPERTS, STEP, MoEShape
 from vllm_kimi_plugin.selection.request import Deployment, Layer
@@ -34,6 +35,8 @@ def obstacle(backend: str, layer: Layer, deployment: Deployment) -> str | None:
         return "VLLM_STRICT_QUANT_SCHEME=1 forbids changing the checkpoint's precision"
     if backend != Backend.FP8_COMPUTE and not layer.scheme.four_bit:
         return "the weights are not 4-bit"
+    if backend != Backend.FP8_COMPUTE and FORMATS.get(layer.format) != layer.scheme.format:
+        return f"the kernels cannot read {layer.format}"
     if backend != Backend.FP8_COMPUTE and isinstance(layer.shape, MoEShape) and layer.shape.local_experts > MAX_EXPERTS:
         return f"{layer.shape.local_experts} experts on this rank are over the kernels' limit of {MAX_EXPERTS}"
     if backend == Backend.FP8_COMPUTE and isinstance(layer.shape, MoEShape) and layer.shape.hidden % STEP:

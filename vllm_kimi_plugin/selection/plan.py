@@ -73,7 +73,7 @@ class Planner:
     def layers(self, parallelism: Parallelism) -> list[LayerPlan]:
         """Every distinct quantized layer, experts first."""
         deployment = self.deployed(parallelism)
-        parts = sorted(self.sizer.model.weights, key=lambda part: not isinstance(part, Experts))
+        parts = sorted(self.sizer.weights, key=lambda part: not isinstance(part, Experts))
         layers = dict.fromkeys(Layer(part.scheme, part.shape(parallelism)) for part in parts if part.scheme)
         return [LayerPlan(one, select_backend(one, deployment), stock_kernel(one, self.deployment)) for one in layers]
 
@@ -85,7 +85,7 @@ class Planner:
 
     def whole_bytes(self, parallelism: Parallelism) -> int:
         """With the backends of this layout, but with no copies and no padding of slices."""
-        deployment, parts = self.deployed(parallelism), self.sizer.model.weights
+        deployment, parts = self.deployed(parallelism), self.sizer.weights
         backends = {
             (part.scheme, part.shape(Parallelism())): select_backend(
                 Layer(part.scheme, part.shape(parallelism)), deployment

@@ -9,6 +9,7 @@ from vllm_kimi_plugin.kernels.shapes import STEP, Activation, MoEShape
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 
 EMULATION, REFUSES, UNKNOWN = "emulation", "refuses", "unknown"
+_PREDICTED_DIALECTS = ("nvfp4", "mxfp4", "int4", "mxfp8")
 
 
 def _hopper_experts(layer: Layer, shape: MoEShape) -> str:
@@ -40,9 +41,10 @@ def _amd_experts(layer: Layer, shape: MoEShape, arch: Architecture, aiter: bool)
         if aiter and arch == GFX950:
             return "aiter"
         return "triton" if layer.source == "deepseek-v4" else EMULATION
+    if layer.format == "mxfp8" and arch == GFX950:
+        return "aiter" if aiter and not layer.has_situ else "triton"
     if layer.format == "mxfp8":
-        plain = shape.expert_parallel == 1 and shape.activation == Activation()
-        return "triton" if arch == GFX950 else "aiter" if aiter and plain else EMULATION
+        return "aiter" if aiter and shape.expert_parallel == 1 and shape.activation == Activation() else EMULATION
     return "aiter" if aiter else "triton"
 
 
@@ -54,13 +56,8 @@ def _amd_linear(layer: Layer, arch: Architecture, aiter: bool) -> str:
     return "aiter" if aiter else "triton" if layer.format == "fp8-block" else "torch"
 
 
-def stock_kernel(layer: Layer, deployment: Deployment) -> str:
-    if layer.stock:
-        return layer.stock
-    is_known = isinstance(layer.scheme, Dialect) or layer.format in ("fp8-block", "fp8-channel")
-    if deployment.gpu is None or not is_known or layer.uncovered_feature or layer.user_choice:
-        return layer.user_kernel or UNKNOWN
-    arch, shape, aiter = deployment.gpu.arch, layer.shape, deployment.aiter_for(layer)
+def _by_default(layer: Layer, deployment: Deployment, arch: Architecture) -> str:
+    shape, aiter = layer.shape, deployment.aiter_for(layer)
     if not arch.is_amd:
         return _hopper_experts(layer, shape) if isinstance(shape, MoEShape) else _hopper_linear(layer)
     if isinstance(layer.scheme, Dialect) and layer.format == "nvfp4":
@@ -68,6 +65,47 @@ def stock_kernel(layer: Layer, deployment: Deployment) -> str:
     if not layer.is_moe and layer.format == "mxfp4":
         aiter = deployment.aiter_installed  # This one kernel needs no switch.
     return _amd_experts(layer, shape, arch, aiter) if isinstance(shape, MoEShape) else _amd_linear(layer, arch, aiter)
+
+
+def _if_batch_invariant(kernel: str, layer: Layer, dialect: Dialect, arch: Architecture) -> str:
+    if layer.format == "mxfp8" and kernel == "aiter":
+        return "triton" if arch == GFX950 else EMULATION
+    if not layer.is_moe:
+        is_int4 = layer.format == "int4" and layer.source == "compressed-tensors"
+        return EMULATION if is_int4 or (layer.format == "nvfp4" and not dialect.weight_only) else kernel
+    if layer.format != "mxfp4":
+        return kernel
+    if layer.source == "deepseek-v4" and arch.is_amd:
+        return REFUSES
+    return {"flashinfer": "humming", "aiter": EMULATION}.get(kernel, kernel) if layer.source == "quark" else kernel
+
+
+def _if_strict(kernel: str, layer: Layer, dialect: Dialect, arch: Architecture) -> str:
+    """Kernels that would take wider activations than the checkpoint's are ruled out."""
+    if arch.is_amd:
+        return REFUSES if (layer.format, layer.is_moe, kernel) == ("mxfp8", False, EMULATION) else kernel
+    if layer.format == "mxfp4":
+        is_w4a4 = not dialect.weight_only if layer.source == "quark" else not layer.is_moe
+        return REFUSES if is_w4a4 else kernel
+    is_emulated = (layer.format == "nvfp4" and not dialect.weight_only) or (layer.format == "mxfp8" and layer.is_moe)
+    return EMULATION if is_emulated else kernel
+
+
+def stock_kernel(layer: Layer, deployment: Deployment) -> str:
+    if layer.stock:
+        return layer.stock
+    is_known = layer.format in (
+        _PREDICTED_DIALECTS if isinstance(layer.scheme, Dialect) else ("fp8-block", "fp8-channel")
+    )
+    if deployment.gpu is None or not is_known or layer.uncovered_feature or layer.user_choice:
+        return layer.user_kernel or UNKNOWN
+    arch = deployment.gpu.arch
+    kernel = _by_default(layer, deployment, arch)
+    if deployment.repeatable and isinstance(layer.scheme, Dialect):
+        kernel = _if_batch_invariant(kernel, layer, layer.scheme, arch)
+    if deployment.strict_precision and isinstance(layer.scheme, Dialect):
+        kernel = _if_strict(kernel, layer, layer.scheme, arch)
+    return kernel
 
 
 def is_tuned(kernel: str, layer: Layer, arch: Architecture) -> bool:

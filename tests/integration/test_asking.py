@@ -1,0 +1,108 @@
+"""The engine asks vLLM for its kernel, logs what was built, and moves on from a choice that vLLM refuses."""
+
+import builtins
+import json
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from tests.integration.on_gpu_platforms import CASES, Builder
+from tests.integration.planted import experts, rehearse_with, said
+from tests.matrix.rules import log_faults, logged
+from tests.matrix.stage import on_stage, rehearse
+from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.selection.choices import read_choices
+from vllm_kimi_plugin.selection.request import AITER
+from vllm_kimi_plugin.selection.stock import stock_kernel
+
+SWITCHES = ({}, {"VLLM_BATCH_INVARIANT": "1"}, {"VLLM_STRICT_QUANT_SCHEME": "1"})
+
+
+def _wrong_predictions(aiter_states):
+    from vllm_kimi_plugin.integration import takeover
+
+    builder, select, asked, wrong = Builder(), takeover.select_backend, [], []
+    takeover.select_backend = lambda *arguments: asked.append(arguments[:2]) or select(*arguments)
+    for variables in ({AITER: aiter, **switch} for aiter in aiter_states for switch in SWITCHES):
+        for case in CASES:
+            builder.outcome(*case, **variables)
+            layer, deployment = asked[-1]
+            if layer.stock and layer.stock != (predicted := stock_kernel(replace(layer, stock=None), deployment)):
+                wrong.append(f"{case} {variables}: predicted {predicted}, vLLM picks {layer.stock}")
+    return wrong, sum(bool(layer.stock) for layer, _ in asked)
+
+
+@pytest.mark.parametrize("gpu", ["h200", "mi300x", "mi355x"])
+def test_plan_predicts_what_vllm_answers(gpu):
+    wrong, answers = on_stage(gpu, _wrong_predictions, "01" if NAMED_GPUS[gpu].arch.is_amd else "0")
+    assert not wrong, "\n".join(wrong)
+    assert answers > len(CASES)
+
+
+def _without_humming():
+    from vllm.utils import import_utils
+
+    has_module = import_utils._has_module
+    import_utils._has_module = lambda name: name != "humming" and has_module(name)
+
+
+@pytest.mark.parametrize("name", ["k2-int4", "k3-mxfp4"])
+def test_without_humming_the_log_names_what_vllm_builds(name, model):
+    report = rehearse_with(_without_humming, "h200", model(name), "-tp", 8)
+    assert not any("Humming" in kernel for _, kernel in experts(report))
+    assert not list(log_faults(report))
+    assert not any("humming" in choice["kernel"] for choice in logged(report))
+
+
+def test_auto_replaces_the_emulation_that_a_switch_brings(model):
+    stock, auto = (
+        rehearse("h200", model("k2-nvfp4"), "-tp", 8, VLLM_BATCH_INVARIANT="1", VLLM_KIMI_BACKEND=backend)
+        for backend in ("stock", "auto")
+    )
+    assert ("stock", "emulation") in {(choice["backend"], choice["kernel"]) for choice in logged(stock)}
+    assert not [*log_faults(stock), *log_faults(auto)]
+    assert "emulation" not in {choice["kernel"] for choice in logged(auto)}
+
+
+@pytest.mark.parametrize("layout", ["-dp 2", "-dp 4 -ep"])
+def test_only_the_layers_that_aiter_refuses_move_on(layout, model, tmp_path):
+    """It takes no hash routing with data parallelism."""
+    path = tmp_path / "choices"
+    report = rehearse("mi300x", model("v4-mxfp4"), *layout.split(), **{settings.CHOICES_FILE: str(path)})
+    assert {backend for backend, _ in experts(report)} == {"w4a8", "stock"}
+    assert said(report, "vLLM refused aiter")
+    assert not list(log_faults(report))
+    assert read_choices(path) == logged(report)
+    assert {json.loads(line)["version"] for line in path.read_text().splitlines()} == {1}
+
+
+def _break_flydsl(error_name):
+    from vllm.model_executor.layers.fused_moe.oracle import int_wna16
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+        compressed_tensors_moe_w4a16_flydsl as flydsl,
+    )
+
+    def refuse(*_arguments, **_named):
+        raise getattr(builtins, error_name)("planted")
+
+    # On gfx942 and on gfx950.
+    select = int_wna16.select_wna16_moe_backend
+    int_wna16.select_wna16_moe_backend = lambda config, *arguments, **named: (
+        refuse if config.moe_backend == "aiter" else select
+    )(config, *arguments, **named)
+    flydsl.CompressedTensorsW4A16FlydslMoEMethod.create_weights = refuse
+
+
+@pytest.mark.parametrize("error", ["AssertionError", "ImportError", "AttributeError"])
+def test_a_steered_choice_that_raises_moves_on(error, model):
+    report = rehearse_with(partial(_break_flydsl, error), "mi355x", model("k2-int4"), "-tp", 8)
+    assert experts(report) == {("w4a8", "plugin")}
+    assert said(report, f"vLLM refused flydsl: {error}: planted")
+
+
+def test_a_named_kernel_that_raises_is_an_error(model):
+    plant = partial(_break_flydsl, "ValueError")
+    report = rehearse_with(plant, "mi300x", model("k2-int4"), "-tp", 8, "--moe-backend=flydsl")
+    assert "--moe-backend=flydsl cannot be met for the int4 MoE experts: ValueError: planted" in report.error
