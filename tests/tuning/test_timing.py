@@ -131,7 +131,7 @@ def test_tune_resumes_and_auto_follows_it(cli, fake_gpu, tiny, monkeypatch):
         config = tuner.schedule[0]
         if isinstance(tuner.problem.shape, MoEShape):
             config = config._replace(down=config.down._replace(num_stages=6))
-        return search.Measurement(config, {"w4a8": 1.0, "humming": 2.0})
+        return search.Measurement(config, {"w4a8": 1.0, "humming": 2.0, "marlin": 3.0})
 
     monkeypatch.setattr(search.Tuner, "measure", measure)
     folder = tiny("mxfp4").folder
@@ -147,6 +147,18 @@ def test_tune_resumes_and_auto_follows_it(cli, fake_gpu, tiny, monkeypatch):
         }
         schedule = running.model.model.layers[1].mlp.experts.routed_experts.quant_method.kernel.schedule
     assert {config.down.num_stages for config in schedule} == {6}
+
+
+def test_tune_races_the_kernel_of_the_checkpoints_own_dialect(cli, fake_gpu, tiny, monkeypatch):
+    """MXFP4 experts from compressed-tensors get Marlin, where K3's and V4's get Humming."""
+
+    def measure(tuner, _tokens, _previous):
+        return search.Measurement(tuner.schedule[0], {"w4a8": 1.0} | {peer.name: 2.0 for peer in tuner.peers})
+
+    monkeypatch.setattr(search.Tuner, "measure", measure)
+    layers = cli("tune", tiny("mxfp4").folder)["layers"]
+    assert layers[0]["default"] == "marlin"
+    assert all(layer["decides"] for layer in layers)
 
 
 @each_format

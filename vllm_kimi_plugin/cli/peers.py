@@ -1,9 +1,11 @@
 """What `bench` and `tune` race the plugin's kernels against."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+from vllm_kimi_plugin.kernels.shapes import Shape
 
 if TYPE_CHECKING:
     from vllm_kimi_plugin.tuning.timing.problem import Problem
@@ -17,13 +19,17 @@ def installed_source() -> str:
 
 
 @contextmanager
-def open_peers(source: str, device: str, all_kernels: bool) -> Iterator[Callable[["Problem"], list["Contender"]]]:
-    """With `all_kernels`, also those of vLLM's that `auto` never chooses."""
+def open_peers(
+    source: str, device: str, all_kernels: bool, defaults: Mapping[tuple[str, Shape], str] | None = None
+) -> Iterator[Callable[["Problem"], list["Contender"]]]:
+    """With `all_kernels`, also those of vLLM's that `auto` never chooses. `defaults` are its choices, by layer."""
     if source == "vllm":
         from vllm_kimi_plugin.integration.stock_peers import lone_engine, stock_peers
 
         with lone_engine(device):
-            yield lambda problem: stock_peers(problem, all_kernels)
+            yield lambda problem: stock_peers(
+                problem, all_kernels, (defaults or {}).get((problem.format.name, problem.shape))
+            )
     elif source == "humming":
         from vllm_kimi_plugin.tuning.timing.humming import humming_peers
 

@@ -1,6 +1,9 @@
 """Search tile configs for a model on this GPU, race the winner against vLLM, and save the result for `auto`."""
 
 import argparse
+import sys
+from dataclasses import replace
+from typing import Any
 
 from vllm_kimi_plugin.cli.output import print_json, progress
 from vllm_kimi_plugin.cli.peers import SOURCES, open_peers
@@ -9,15 +12,42 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.models.files import find_config, read_config
+from vllm_kimi_plugin.selection.backend import select_backend
 from vllm_kimi_plugin.selection.obstacles import obstacle
-from vllm_kimi_plugin.settings import data_folder
-from vllm_kimi_plugin.tuning.profile import profile_path, record_measurement, user_profile
+from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.selection.stock import REFUSES
+from vllm_kimi_plugin.settings import Backend, data_folder
+from vllm_kimi_plugin.tuning.profile import Profile, profile_path, record_measurement, user_profile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--peers", choices=SOURCES, default="vllm", help="default: %(default)s")
     parser.add_argument("--again", action="store_true", help="measure anew what the profile already has")
+
+
+def _result(layer: Layer, peers: list[str], profile: Profile, default: str) -> dict[str, Any]:
+    """A peer that lacks a time at any token count is out of the ranking. `auto` follows none that lacks its default."""
+    ranking, measurements = profile.ranking(layer.format, layer.shape), profile.layers[layer.format, layer.shape]
+    timed = [name for name in peers if all(name in one.microseconds for one in measurements.values())]
+    return {
+        "kind": layer.kind,
+        "format": layer.format,
+        "shape": layer.shape,
+        "ranking": ranking,
+        "untimed": [name for name in peers if name not in (*timed, REFUSES)],
+        "default": default,
+        "decides": default in ranking,
+    }
+
+
+def _print_result(result: dict[str, Any]) -> None:
+    ranking = ", then ".join(result["ranking"]) or "tuned, with no peer to race"
+    print(f"{result['format']} {result['kind']} {result['shape']}: {ranking}")
+    if result["untimed"]:
+        print(f"  Not timed: {', '.join(result['untimed'])}. --again tries anew, and logs why a peer fails.")
+    if not result["decides"]:
+        print(f"  This decides nothing, so `auto` stays with {result['default']}.")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -29,13 +59,15 @@ def run(arguments: argparse.Namespace) -> int:
     planner, folder = make_planner(config, machine, backend="auto"), data_folder()
     parallelism = choose_fit(planner, machine, arguments).parallelism
     layers = [
-        plan.layer for plan in planner.layers(parallelism) if not obstacle("w4a8", plan.layer, planner.deployment)
+        plan.layer for plan in planner.layers(parallelism) if not obstacle(Backend.W4A8, plan.layer, planner.deployment)
     ]
     if not layers:
         raise PluginError("this model has no layer that the w4a8 kernels can run")
 
-    profile = user_profile(folder, clock.gpu)
-    with open_peers(arguments.peers, clock.device, all_kernels=False) as peers_of:
+    profile, results = user_profile(folder, clock.gpu), []
+    unmeasured = replace(planner.deployed(parallelism), profile=Profile())
+    defaults = {(layer.format, layer.shape): select_backend(layer, unmeasured).chosen.name for layer in layers}
+    with open_peers(arguments.peers, clock.device, all_kernels=False, defaults=defaults) as peers_of:
         for layer in layers:
             done = profile.layers.setdefault((layer.format, layer.shape), {})
             problem = Problem(FORMATS[layer.format], layer.shape, clock.device)
@@ -44,17 +76,17 @@ def run(arguments: argparse.Namespace) -> int:
             for tokens in progress(waiting, f"{layer.format} {layer.kind}"):
                 done[tokens] = tuner.measure(tokens, done[tokens // 2].config if tokens // 2 in done else None)
                 record_measurement(folder, clock.gpu, layer.format, layer.shape, tokens, done[tokens])
+            peers = [peer.name for peer in tuner.peers]
+            results.append(_result(layer, peers, profile, defaults[layer.format, layer.shape]))
 
-    results = [
-        {"kind": one.kind, "format": one.format, "shape": one.shape, "ranking": profile.ranking(one.format, one.shape)}
-        for one in layers
-    ]
     path = profile_path(folder, clock.gpu)
     if arguments.json:
         print_json({"profile": str(path), "layout": str(parallelism), "layers": results})
-        return 0
-    for layer in layers:
-        ranking = ", then ".join(profile.ranking(layer.format, layer.shape)) or "tuned, with no peer to race"
-        print(f"{layer.format} {layer.kind} {layer.shape}: {ranking}")
-    print(f"Saved {path}. `vllm serve` follows it with {parallelism}.")
-    return 0
+    else:
+        for result in results:
+            _print_result(result)
+        print(f"Saved {path}. `vllm serve` reads it with {parallelism}.")
+    missed = sorted({one["default"] for one in results if one["default"] in one["untimed"]})
+    if missed:
+        print(f"vllm-kimi: {', '.join(missed)}, which `auto` runs, could not be timed", file=sys.stderr)
+    return int(bool(missed))

@@ -13,8 +13,11 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoE
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
+from vllm_kimi_plugin.integration.temporary import overridden
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.models.parts import Family
+from vllm_kimi_plugin.tuning.workloads import family_of
 
 _DECISIVE_LOGIT = 1e4
 """Outweighs any correction bias of DeepSeek-V4's router."""
@@ -22,6 +25,7 @@ _DECISIVE_LOGIT = 1e4
 
 def _experts(shape: MoEShape, quant_config: Any, prefix: str, dtype: torch.dtype) -> RoutedExperts:
     limit, beta, linear_beta = shape.activation
+    is_v4 = family_of(shape) == Family.DEEPSEEK_V4
     ranks, tokens = shape.expert_parallel, TOKEN_BUCKETS[-1]
     parallel = replace(FusedMoEParallelConfig.make_no_parallel(), ep_size=ranks, use_ep=ranks > 1)
     config = FusedMoEConfig(
@@ -39,14 +43,14 @@ def _experts(shape: MoEShape, quant_config: Any, prefix: str, dtype: torch.dtype
         activation_situ_beta=beta,
         activation_situ_linear_beta=linear_beta,
         swiglu_limit=limit,
-        routing_method=RoutingMethodType.DeepseekV4 if limit else RoutingMethodType.DeepSeekV3,
+        routing_method=RoutingMethodType.DeepseekV4 if is_v4 else RoutingMethodType.DeepSeekV3,
         moe_backend=get_current_vllm_config().kernel_config.moe_backend,
     )
     placement = ExpertMapManager(
         tokens, shape.top_k, shape.experts, 0, None, parallel, "linear", False,
         rocm_aiter_enabled=bool(config.rocm_aiter_fmoe_enabled),
     )  # fmt: skip
-    scoring = "sqrtsoftplus" if limit else "sigmoid"
+    scoring = "sqrtsoftplus" if is_v4 else "sigmoid"
     return RoutedExperts(prefix, dtype, config, quant_config, placement, scoring_func=scoring, swiglu_limit=limit)
 
 
@@ -62,11 +66,8 @@ def _run_with_its_router(module: Any, x: torch.Tensor, ids: torch.Tensor) -> tor
     logits = x.new_full(
         (len(x), module.global_num_experts), -_DECISIVE_LOGIT, dtype=module.moe_config.router_logits_dtype
     )
-    factor, module.routed_scaling_factor = module.routed_scaling_factor, 1.0
-    try:
+    with overridden(module, "routed_scaling_factor", 1.0):
         return module.forward_monolithic(x, logits.scatter_(1, ids.long(), _DECISIVE_LOGIT))
-    finally:
-        module.routed_scaling_factor = factor
 
 
 def run_experts(module: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

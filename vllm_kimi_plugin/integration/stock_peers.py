@@ -1,38 +1,45 @@
 """vLLM's kernels as contenders for `bench` and `tune`."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import distributed, envs
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm import distributed
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
+from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.dialects import compressed_tensors, deepseek_v4
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.integration import compat
+from vllm_kimi_plugin.integration.asking import read_back
+from vllm_kimi_plugin.integration.deployment import vllm_switches
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.lone_layer import lone_layer, run_experts
 from vllm_kimi_plugin.integration.methods.build import fp8_method, stock_method
 from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.models.parts import Family
+from vllm_kimi_plugin.selection.aiter import precision_variables
 from vllm_kimi_plugin.selection.attention import AITER
 from vllm_kimi_plugin.selection.backend import Candidate, contenders
 from vllm_kimi_plugin.selection.request import Deployment, Layer
-from vllm_kimi_plugin.settings import Settings
+from vllm_kimi_plugin.settings import Backend, Settings
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Run
+from vllm_kimi_plugin.tuning.workloads import family_of
 
 _OTHER_KERNELS = ("marlin", "triton", "cutlass", "flashinfer-cutlass", "aiter", "emulation")
 """vLLM refuses those that do not suit the GPU or the format."""
@@ -54,9 +61,8 @@ def _group(problem: Problem) -> dict[str, Any]:
 def usual_layer(problem: Problem) -> Layer:
     """In the dialect that a layer of this format and shape is published in."""
     if problem.format == MXFP4 and isinstance(problem.shape, MoEShape):
-        return Layer(
-            deepseek_v4.NATIVE if problem.shape.activation.limit else compressed_tensors.KIMI_K3, problem.shape
-        )
+        is_v4 = family_of(problem.shape) == Family.DEEPSEEK_V4
+        return Layer(deepseek_v4.NATIVE if is_v4 else compressed_tensors.KIMI_K3, problem.shape)
     return Layer(compressed_tensors.classify(_group(problem)), problem.shape)
 
 
@@ -101,13 +107,17 @@ def _load(problem: Problem, candidate: Candidate) -> Run:
     build_stock = stock.get_quant_method
 
     def get_quant_method(module: Any, prefix: str) -> Any:
-        if candidate.backend == "stock":
+        if candidate.backend == Backend.STOCK:
             return stock_method(layer, module, candidate, partial(build_stock, module, prefix))
         return fp8_method(layer, module, candidate.kernel, lambda _name: lambda _receipt: None)[0]
 
     stock.get_quant_method = get_quant_method
     with torch.device(problem.device), set_default_torch_dtype(DTYPE):
         module = lone_layer(problem.shape, stock, "layer.experts" if layer.is_moe else "layer", DTYPE)
+    # What follows a hyphen is only a variant.
+    built = read_back(module).kernel
+    if candidate.backend == Backend.STOCK and built.partition("-")[0] != candidate.kernel.partition("-")[0]:
+        raise PluginError(f"vLLM built {built} in its place")
     assert isinstance(layer.scheme, Dialect)
     _fill(module, problem, layer.scheme)
     with set_default_torch_dtype(DTYPE):
@@ -120,29 +130,44 @@ def _fresh_workspace(device: str) -> None:
     init_workspace_manager(torch.device(device))
 
 
-def stock_peers(problem: Problem, all_kernels: bool) -> list[Contender]:
-    """Stock's default first. Use them within `lone_engine`."""
+def stock_peers(problem: Problem, all_kernels: bool, default: str | None = None) -> list[Contender]:
+    """Stock's default first, and `default` among them. Use them within `lone_engine`."""
     layer, device = usual_layer(problem), Device.current
-    aiter = device.has_aiter() and envs.VLLM_ROCM_USE_AITER
     # Whether the whole model's expanded weights fit is for the selector to say, later.
-    deployment = Deployment(
+    deployment = Deployment.of(
         device.gpu(),
         Settings(),
-        aiter_installed=device.has_aiter(),
-        aiter_moe=aiter,
-        aiter_linear=aiter,
+        device.has_aiter(),
+        vllm_switches(),
         deep_gemm=device.has_deep_gemm(),
         expanded_bytes=0,
     )
-    candidates = {one.name: one for one in contenders(layer, deployment) if one.accepted and one.backend != "w4a8"}
+    # As in an engine, or AITER would be timed with 4-bit activations and then serve with FP8 ones.
+    if variables := precision_variables([layer], deployment, os.environ):
+        os.environ.update(variables)
+        compat.refresh_aiter_flags()
+    candidates = {
+        one.name: one for one in contenders(layer, deployment) if one.accepted and one.backend != Backend.W4A8
+    }
     # Asked for a dense kernel that the format lacks, vLLM would run its default without a word.
     has_marlin = layer.format == "nvfp4" and current_platform.is_cuda()
     for kernel in (_OTHER_KERNELS if layer.is_moe else ("marlin",) if has_marlin else ()) if all_kernels else ():
-        candidates.setdefault(kernel, Candidate("stock", kernel, True, "", steered=True))
+        candidates.setdefault(kernel, Candidate(Backend.STOCK, kernel, True, "", steered=True))
+    # A checkpoint in another dialect than the usual one may get another kernel.
+    if default and default != Backend.W4A8:
+        kernel = "flashinfer-cutlass" if default == "flashinfer" else default
+        candidates.setdefault(default, Candidate(Backend.STOCK, kernel, True, "", steered=True))
     free_scratch = partial(_fresh_workspace, problem.device)
     return [
         Contender(name, partial(_load, problem, one), free_scratch=free_scratch) for name, one in candidates.items()
     ]
+
+
+def _model_config(folder: Path) -> ModelConfig:
+    """vLLM's layers read the dtype and the options of a model. This one is never built."""
+    model = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
+    (folder / "config.json").write_text(json.dumps(model))
+    return ModelConfig(str(folder), dtype=DTYPE, skip_tokenizer_init=True)
 
 
 @contextmanager
@@ -151,14 +176,12 @@ def lone_engine(device: str) -> Iterator[None]:
     if Device.current.has_aiter():
         os.environ.setdefault(AITER, "1")
         compat.refresh_aiter_flags()
-    config, model = VllmConfig(), SimpleNamespace(model_type=None)
+    config = VllmConfig()
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config), torch.no_grad():
         distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         try:
             distributed.initialize_model_parallel(backend="gloo")
-            config.model_config = SimpleNamespace(
-                dtype=DTYPE, quantization=None, quantization_config=None, hf_config=model, hf_text_config=model
-            )
+            config.model_config = _model_config(Path(folder))
             _fresh_workspace(device)
             with set_forward_context(None, config):
                 yield

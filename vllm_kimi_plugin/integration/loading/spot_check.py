@@ -17,6 +17,8 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.dialects.read import read_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
+from vllm_kimi_plugin.integration.asking import read_back
+from vllm_kimi_plugin.integration.changes import is_raised_by_plugin, shows_a_change
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.loading.parameters import packed_weight
@@ -31,6 +33,8 @@ from vllm_kimi_plugin.settings import SELF_CHECK
 
 # vLLM's kernels are held to exact arithmetic, and may round activations to 4 bits.
 _VLLM_TOLERANCE, _VLLM_SCATTER = 0.3, 0.12
+_FP8_ERROR = 0.12
+"""Twice what FP8 activations cost."""
 # Those of fp8-compute round to FP8. That moves a token's whole result, so only many tokens show the gain.
 _FP8_SCATTER, _FP8_DRIFT, _TOKENS_FOR_GAIN = 0.05, 0.02, 256
 
@@ -152,13 +156,17 @@ class SpotCheck:
             counts.update(device.variant_token_counts(self.kernel, shape, self.module.params_dtype, largest))
         return sorted(counts)
 
+    def _warn_unchecked(self, cause: str) -> None:
+        name, kernel = self.module.layer_name, read_back(self.module).class_name
+        logger.warning("vllm-kimi: %s on %s could not be checked against its checkpoint: %s", name, kernel, cause)
+
     def run(self) -> None:
         if not self.is_due:
             return
         self.is_due, name = False, self.module.layer_name
         w13, w2 = self._slices(("w1", "w3")), self._slices(("w2",))
         if self.kernel is None and self.module.moe_config.moe_parallel_config.use_all2all_kernels:
-            logger.warning("vllm-kimi: %s is not checked against its checkpoint: one rank cannot run it alone", name)
+            self._warn_unchecked("one rank cannot run it alone")
             return
         reference = Reference() if self.kernel is None else self.kernel.reference
         experts = Experts(self.sample, w13, w2, self.shape.activation, reference)
@@ -167,12 +175,19 @@ class SpotCheck:
             try:
                 error = max(self._error(experts, *self._batch(n, experts, generator)) for n in self._token_counts())
             except Exception as failure:
-                if self.kernel is not None or isinstance(failure, MismatchError):
+                is_our_bug = is_raised_by_plugin(failure) and not shows_a_change(failure, is_tested_version=True)
+                if self.kernel is not None or isinstance(failure, MismatchError) or is_our_bug:
                     raise
                 # A kernel of vLLM's may need more of the engine than is there yet. That says nothing of its results.
-                logger.warning("vllm-kimi: %s could not be checked against its checkpoint: %r", name, failure)
+                self._warn_unchecked(repr(failure))
                 return
         logger.info("vllm-kimi: %s matches its checkpoint (%.2f%% off the reference)", name, 100 * error)
+        if error > _FP8_ERROR:
+            logger.warning(
+                "vllm-kimi: %s is %.0f%% off, so vLLM's kernel seems to round activations to 4 bits. "
+                "VLLM_KIMI_BACKEND=w4a8 rounds them to FP8.",
+                name, 100 * error,
+            )  # fmt: skip
 
 
 class SpotChecks:
