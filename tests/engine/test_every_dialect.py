@@ -84,6 +84,8 @@ def test_it_loads_and_the_log_names_what_was_built(checkpoints, dialect, backend
     is_4_bit = number_format.endswith("4")
     if backend == "stock" or (backend != "auto" and is_4_bit) or (backend, number_format) == ("fp8-compute", "mxfp8"):
         assert experts["backend"] == backend
+    for choice in choices:
+        assert backend in ("auto", choice["backend"]) or f"VLLM_KIMI_BACKEND={backend}" in choice["why"]
     assert (experts["kernel"] == "plugin") == (experts["backend"] in ("w4a8", "w4a16"))
     assert "could not be checked" not in log
     assert experts["backend"] == "stock" or "matches its checkpoint" in log

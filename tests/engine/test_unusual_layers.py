@@ -64,7 +64,7 @@ def layers(dry_run, monkeypatch, tmp_path):
     from vllm import EngineArgs, distributed
     from vllm.config import set_current_vllm_config
 
-    def enter(quantization, backend="w4a16", kernels="reference", model=None, **options):
+    def enter(quantization, /, backend="w4a16", kernels="reference", model=None, **options):
         monkeypatch.setenv("VLLM_KIMI_DRY_RUN", "mi300x")
         monkeypatch.setenv("VLLM_KIMI_BACKEND", backend)
         monkeypatch.setenv("VLLM_KIMI_DRY_RUN_KERNELS", kernels)
@@ -120,14 +120,40 @@ def test_k3s_fused_attention_projections(layers, backend, kind, ranks, padding):
     assert layer(torch.ones(1, 128))[0][0].tolist() == pytest.approx(expected + [0.0] * padding)
 
 
-def test_llama_4s_stacked_experts_are_left_to_vllm(layers):
+LLAMA_4 = {**Llama4Config().to_dict(), "architectures": ["Llama4ForConditionalGeneration"]}
+NVFP4_EXPERTS = {"moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-quantized", "group_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "options", "reason"),
+    [
+        (modelopt("NVFP4"), {"model": LLAMA_4, "language_model_only": True}, "stacked experts"),
+        ({"quant_method": "mxfp4"}, {}, "a loader of their own"),
+        ({"quant_method": "mxfp8", **NVFP4_EXPERTS}, {"quantization": "modelopt_mxfp8"}, "moe_quant_algo"),
+        (CONFIGS["fp8"], {"quantization": "deepseek_v4_fp8"}, "as DeepSeek-V4's"),
+    ],
+    ids=["llama-4", "mxfp4", "mxfp8-with-nvfp4", "v4s-config"],
+)
+def test_a_named_backend_is_refused_for_experts_that_are_left_to_vllm(layers, quantization, options, reason):
     from vllm_kimi_plugin.integration.lone_layer import lone_layer
     from vllm_kimi_plugin.kernels.shapes import MoEShape
 
-    model = {**Llama4Config().to_dict(), "architectures": ["Llama4ForConditionalGeneration"]}
-    config = layers(modelopt("NVFP4"), model=model, language_model_only=True)
-    with pytest.raises(PluginError, match=r"w4a16 cannot be met.*stacked experts"):
+    config = layers(quantization, **options)
+    with pytest.raises(PluginError, match=f"w4a16 cannot be met.*{reason}"):
         lone_layer(MoEShape(4, 1, 256, 128), config, "model.layers.0.feed_forward.experts", torch.float32)
+
+
+@pytest.mark.parametrize("block", [128, 32])
+def test_v4s_dense_layers_say_that_they_pass_a_named_backend_over(layers, block):
+    """V4.1 has blocks of 32."""
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+
+    from vllm_kimi_plugin.integration import decisions
+
+    config = layers({**CONFIGS["fp8"], "weight_block_size": [block, block]}, quantization="deepseek_v4_fp8")
+    with mock.patch.object(decisions, "announce") as announce:
+        ReplicatedLinear(128, 128, bias=False, quant_config=config, prefix="wq_a")
+    assert "VLLM_KIMI_BACKEND=w4a16" in announce.call_args.args[4]
 
 
 ROTATION = {"config_groups": {"r": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "input"}]}}}

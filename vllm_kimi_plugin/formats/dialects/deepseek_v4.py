@@ -17,7 +17,7 @@ def experts_scheme(config: Mapping[str, Any], prefix: str) -> Scheme:
     """`config` is the model's whole config. vLLM numbers the MTP layers after the others."""
     if config.get("expert_dtype", "fp4") != "fp4":
         return FP8_BLOCK
-    quantization = config["quantization_config"]
+    quantization = config.get("quantization_config") or {}
     if str(quantization.get("moe_quant_algo")).upper() != "NVFP4":
         return NATIVE
     name = re.sub(r".*?(?=(layers|mtp)\.\d)", "", prefix, count=1)

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.quantization.modelopt import (
 )
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme, unsupported
-from vllm_kimi_plugin.formats.dialects.modelopt import classify
+from vllm_kimi_plugin.formats.dialects.modelopt import NVFP4_W4A4, classify
 from vllm_kimi_plugin.integration import compat
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
 
@@ -56,7 +56,10 @@ class KimiModelOptMxFp8Config(_ModelOptTakeover, ModelOptMxFp8Config):
         return {"quant_algo": "MXFP8"}
 
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
-        return None if getattr(self, "moe_quant_algo", None) else super().experts_scheme(layer, prefix)
+        scheme = super().experts_scheme(layer, prefix)
+        if scheme and getattr(self, "moe_quant_algo", None):
+            return unsupported(NVFP4_W4A4, "an MXFP8 checkpoint's moe_quant_algo")
+        return scheme
 
 
 @register_quantization_config("modelopt_mixed")

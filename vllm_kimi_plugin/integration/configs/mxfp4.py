@@ -6,7 +6,7 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4Config
 
 from vllm_kimi_plugin.formats.dialects.compressed_tensors import KIMI_K3, kimi_k3_scheme
-from vllm_kimi_plugin.formats.dialects.dialect import Scheme, Uncovered
+from vllm_kimi_plugin.formats.dialects.dialect import Scheme, Uncovered, unsupported
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
 from vllm_kimi_plugin.integration.decisions import logger
 
@@ -23,9 +23,8 @@ class KimiMxfp4Config(Takeover, Mxfp4Config):
         return instance
 
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
-        # Other models under this name have loaders of their own.
         if not model_type().startswith(("kimi_k3", "kimi_linear")):
-            return None
+            return unsupported(KIMI_K3, f"{model_type()}'s experts, which have a loader of their own")
         if isinstance(self.k3_scheme, Uncovered) and not self.has_warned:
             self.has_warned = True
             logger.warning(
