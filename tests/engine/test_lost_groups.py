@@ -15,8 +15,8 @@ def test_the_receipt_warns(tiny, tmp_path, backend):
 
     folder, receipt = changed(tiny("int4").folder, tmp_path, plant), tmp_path / "receipt.json"
     with engine(folder, backend=backend, kernels="reference", VLLM_KIMI_RECEIPT=str(receipt)) as running:
-        warnings = [line for line in running.log().splitlines() if "scale groups" in line]
+        warnings = [line for line in running.log().splitlines() if "groups of weights" in line]
     lost = {one["kind"]: one["lost_groups"] for one in json.loads(receipt.read_text())["conversions"]}
     assert lost == {"MoE experts": 0 if backend == "w4a16" else 3, "linear layers": 0}
     assert len(warnings) == (backend != "w4a16")
-    assert all(line.startswith("WARNING") and "3 scale groups" in line and "layers.1.mlp" in line for line in warnings)
+    assert all(line.startswith("WARNING") and "lost 3 groups" in line and "layers.1.mlp" in line for line in warnings)

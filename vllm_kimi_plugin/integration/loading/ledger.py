@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from vllm_kimi_plugin.formats.receipt import Receipt
-from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.integration.decisions import logger, warn_of_lost_groups
 from vllm_kimi_plugin.selection.request import Layer
-from vllm_kimi_plugin.settings import BACKEND
 from vllm_kimi_plugin.storage import write_atomically
 
 FORMAT_VERSION = 1
@@ -35,18 +34,6 @@ def _summary(kind: _Kind, receipts: dict[str, Receipt]) -> dict[str, Any]:
     }
 
 
-def _warn_of_lost_groups(kind: _Kind, receipts: dict[str, Receipt]) -> None:
-    if lost := sum(receipt.lost_groups for receipt in receipts.values()):
-        logger.warning(
-            "vllm-kimi: converting %s from %s to %s left %d scale groups over 25%% off, most of them in %s. "
-            "They are too small beside their neighbours for FP8's range. %s=w4a16 keeps them.",
-            *kind,
-            lost,
-            max(receipts, key=lambda name: receipts[name].lost_groups),
-            BACKEND,
-        )
-
-
 class Ledger:
     def __init__(self, path: Path | None) -> None:
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
@@ -66,7 +53,7 @@ class Ledger:
             self.waiting[kind].discard(name)
             if not self.waiting[kind]:
                 self._report(_summary(kind, self.receipts[kind]))
-                _warn_of_lost_groups(kind, self.receipts[kind])
+                warn_of_lost_groups(*kind, {name: one.lost_groups for name, one in self.receipts[kind].items()})
 
         return record
 
