@@ -1,5 +1,6 @@
 """Layers and configs that vLLM loads, though Kimi K2's checkpoints have none like them."""
 
+import copy
 import json
 from contextlib import ExitStack
 from unittest import mock
@@ -154,6 +155,21 @@ def test_v4s_dense_layers_say_that_they_pass_a_named_backend_over(layers, block)
     with mock.patch.object(decisions, "announce") as announce:
         ReplicatedLinear(128, 128, bias=False, quant_config=config, prefix="wq_a")
     assert "VLLM_KIMI_BACKEND=w4a16" in announce.call_args.args[4]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "ignored", "is_quantized"),
+    [("deepseek_v4", [], True), ("deepseek_v4", [r"re:.*\.w\d$"], False), ("mixtral", [], False)],
+)
+def test_v4s_experts_are_found_by_transformers_names(layers, model_type, ignored, is_quantized):
+    from vllm.config import get_current_vllm_config
+
+    quantization = {**copy.deepcopy(CONFIGS["nvfp4"]), "ignore": ignored}
+    quantization["config_groups"]["group_0"]["targets"] = ["re:.*ffn.*(gate|up|down)_proj$"]
+    config, experts = layers(quantization), torch.nn.Module()
+    get_current_vllm_config().model_config.hf_config.model_type = model_type
+    vars(experts).update(ckpt_gate_proj_name="w1", ckpt_up_proj_name="w3", ckpt_down_proj_name="w2")
+    assert bool(config.experts_scheme(experts, "model.layers.0.ffn.experts")) == is_quantized
 
 
 ROTATION = {"config_groups": {"r": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "input"}]}}}

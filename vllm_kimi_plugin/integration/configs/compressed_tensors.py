@@ -5,16 +5,30 @@ from typing import Any
 
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
 
 from vllm_kimi_plugin.formats.dialects.compressed_tensors import classify
+from vllm_kimi_plugin.formats.dialects.deepseek_v4 import MODEL_TYPES
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme, unsupported
 from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
 from vllm_kimi_plugin.integration import compat
-from vllm_kimi_plugin.integration.configs.base import Takeover
+from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
+
+_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 @register_quantization_config("compressed-tensors")
 class KimiCompressedTensorsConfig(Takeover, CompressedTensorsConfig):
+    def get_scheme_dict(self, layer: Any, layer_name: str | None = None) -> Any:
+        """V4's configs target its experts by transformers' names. vLLM looks those up on ROCm, but not on CUDA."""
+        scheme = super().get_scheme_dict(layer, layer_name)
+        expert, _, name = (layer_name or "").rpartition(".")
+        if scheme or name not in _PROJECTIONS or not expert.endswith(".experts.0") or model_type() not in MODEL_TYPES:
+            return scheme
+        if should_ignore_layer(layer_name, ignore=self.ignore, fused_mapping=self.packed_modules_mapping):
+            return None
+        return super().get_scheme_dict(layer, f"{expert}.{_PROJECTIONS[name]}")
+
     def _scheme_of(self, layer: Any, name: str) -> Scheme | None:
         scheme = self.get_scheme_dict(layer, name)
         if not scheme or not scheme.get("weights"):
