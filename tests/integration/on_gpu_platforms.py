@@ -82,6 +82,8 @@ class Builder:
             "quantization_config": quantization,
             "num_hidden_layers": 43,
             "index_topk": 2048,
+            "kv_lora_rank": 512,
+            "qk_rope_head_dim": 64,
         }
         hf_config = SimpleNamespace(**fields, to_dict=lambda: fields)
         self.config.model_config = mock.MagicMock(
@@ -227,7 +229,9 @@ def _converted_tensors(builder):
                 side_effect=lambda sf, **_: sf,
             ):
                 module.quant_method.process_weights_after_loading(module)
-        tensors |= {name: (tuple(one.shape), str(one.dtype), one.stride(-1)) for name, one in module.named_parameters()}
+        # The weights also keep the checkpoint's names, for offloading.
+        named = (pair for pair in module.named_parameters(remove_duplicate=False) if "packed" not in pair[0])
+        tensors |= {name: (tuple(one.shape), str(one.dtype), one.stride(-1)) for name, one in named}
     return tensors
 
 

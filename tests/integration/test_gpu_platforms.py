@@ -14,7 +14,9 @@ from vllm_kimi_plugin.selection.attention import AITER, AttentionRequest, select
 BACKEND_CLASSES = {
     "FLASH_ATTN_MLA": "FlashAttnMLABackend", "FLASHMLA": "FlashMLABackend", "TRITON_MLA": "TritonMLABackend",
     "ROCM_AITER_MLA": "AiterMLABackend", "FLASH_ATTN_MLA_SPARSE": "FlashAttnMLASparseBackend",
-    "FLASHMLA_SPARSE": "FlashMLASparseBackend", "ROCM_AITER_MLA_SPARSE": "ROCMAiterMLASparseBackend",
+    "FLASHMLA_SPARSE": "FlashMLASparseBackend",
+    "FLASHINFER_MLA_SPARSE_SM90": "FlashInferMLASparseSM90Backend",
+    "ROCM_AITER_MLA_SPARSE": "ROCMAiterMLASparseBackend",
 }  # fmt: skip
 
 

@@ -78,6 +78,14 @@ def test_a_kv_dtype_that_we_know_no_backend_for_is_left_to_vllm_on_hopper(model)
     assert said(report, "vLLM is likely to fail: no attention backend")
 
 
+@pytest.mark.parametrize("gpu", ["h200", "mi300x"])
+def test_the_logged_attention_is_the_batch_invariant_one_that_is_built(gpu, model):
+    variables = {"VLLM_BATCH_INVARIANT": "1", AITER: str(int(gpu != "h200"))}
+    report = rehearse(gpu, model("k2-int4"), "-tp", 8, "--kv-cache-dtype=fp8", **variables)
+    assert "TRITON_MLA" in {layer["kernel"] for layer in report.layers}, report.traceback
+    assert said(report, "attention: backend=TRITON_MLA")
+
+
 def _forget_hoppers_backends():
     attention._ORDER["mla"] = (("FLASH_ATTN_MLA",), ())
 

@@ -19,12 +19,12 @@ def layout_on_rank(rank, rendezvous):
     from vllm_kimi_plugin.kernels import selfcheck
     from vllm_kimi_plugin.kernels.shapes import LinearShape
 
-    def faulty(out, x, weight, layout, tile, linear=selfcheck.linear):
-        linear(out, x * (2 if rank == 1 and not layout.portable else 1), weight, layout, tile)
+    def faulty(kernel, x, weight, call=selfcheck.LinearKernel.__call__):
+        return call(kernel, x * (2 if rank == 1 and not kernel.layout.portable else 1), weight)
 
     register()
     fix_interpreter()
-    selfcheck.linear = faulty
+    selfcheck.LinearKernel.__call__ = faulty
     with set_current_vllm_config(VllmConfig()):
         distributed.init_distributed_environment(2, rank, rendezvous, rank, "gloo")
         distributed.initialize_model_parallel(tensor_model_parallel_size=2)

@@ -23,6 +23,7 @@ def choose(arch=GFX942, kind="mla", heads=8, **options):
         ({"kind": "gqa"}, None, None, {}),
         ({"kind": "deepseek-v4"}, "ROCM_FLASHMLA_SPARSE_DSV4", 256, {AITER: True}),
         ({"arch": SM90, "kind": "sparse-mla", "kv_dtype": "fp8_e4m3"}, "FLASHINFER_MLA_SPARSE_SM90", 64, {}),
+        ({"arch": SM90, "kv_dtype": "fp8", "repeatable": True}, "TRITON_MLA", 16, {}),
         ({"arch": SM90}, "FLASH_ATTN_MLA", 16, {}),
         ({"arch": SM90, "kv_dtype": "fp8"}, "FLASHMLA", 64, {}),
         ({"arch": SM90, "kv_dtype": "fp8", "block_size": 32}, "TRITON_MLA", 32, {}),

@@ -103,7 +103,7 @@ def make_planner(
         machine.gpu.arch, model.attention, model.heads, model.is_moe, kv_dtype,
         speculative_method=model.speculative_method if is_speculative else None,
         speculative_tokens=model.speculative_tokens,
-        aiter_installed=machine.has_aiter, switches=switches,
+        aiter_installed=machine.has_aiter, switches=switches, repeatable=deployment.repeatable,
         may_switch=chosen.backend != settings.Backend.STOCK and not deployment.repeatable,
     )  # fmt: skip
     itemsize = 4 if dtype == "float32" else 2

@@ -59,6 +59,7 @@ def _choose_attention(config: Any, arch: Architecture, sizer: Sizer, settings: S
         switches={name: getattr(envs, name) for name in (AITER, AITER_MLA) if name in os.environ},
         backend=backend and backend.name,
         block_size=cache.block_size if cache.user_specified_block_size else None,
+        repeatable=envs.VLLM_BATCH_INVARIANT,
     )
     try:
         choice = select_attention(request)

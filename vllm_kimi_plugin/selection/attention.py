@@ -16,6 +16,7 @@ _DEFAULT_BLOCK = 16
 _16_BIT = ("auto", "bfloat16", "float16")
 _FP8 = ("fp8", "fp8_e4m3")
 _MAX_PADDED_HEADS = 128
+_REPEATABLE_MLA = ("FLASH_ATTN_MLA", "TRITON_MLA")
 
 # What the block size must be a multiple of, and the KV dtypes.
 _BACKENDS = {
@@ -61,6 +62,8 @@ class AttentionRequest:
     backend: str | None = None
     block_size: int | None = None
     """This and the last are the user's."""
+    repeatable: bool = False
+    """VLLM_BATCH_INVARIANT"""
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,8 @@ def _obstacle(backend: str, request: AttentionRequest, switches: Mapping[str, bo
             return f"{AITER_MLA}=0" if AITER_MLA in request.switches else _speculation_obstacle(request)
         if request.heads > _MAX_PADDED_HEADS and request.heads % 16:
             return f"it does not take {request.heads} heads on a rank"
+    if request.repeatable and request.kind == "mla" and backend not in _REPEATABLE_MLA:
+        return "it does not support VLLM_BATCH_INVARIANT=1"
     if request.kv_dtype not in dtypes:
         return f"it needs a --kv-cache-dtype of {', '.join(dtypes)}"
     if request.block_size and request.block_size % multiple:

@@ -178,8 +178,8 @@ def select_backend(layer: Layer, deployment: Deployment, refused: Mapping[str, s
     variable, request = deployment.settings.request_for(layer.format)
     if request != AUTO and not _is_for_others(layer, request):
         return _named(options, variable, request)
-    if candidate := _requested_flydsl(options):
-        return Selection((candidate,), required=True)
+    if flydsl := _requested_flydsl(options):
+        return Selection((flydsl,), required=True)
 
     candidates: dict[str, Candidate] = {}
     for candidate in _automatic(options):
