@@ -1,6 +1,7 @@
 """A process either interprets Triton or compiles it. It compiles if given only tests/gpu or tests/emulator."""
 
 import json
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -31,6 +32,13 @@ def _no_settings(monkeypatch, tmp_path):
     for name in settings.VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv(settings.DATA_DIR, str(tmp_path / "data"))
+
+
+@pytest.fixture(autouse=True)
+def _no_plans():
+    """A plan would keep another test's planted fault, or hide this one's."""
+    if plan := sys.modules.get("vllm_kimi_plugin.kernels.plan"):
+        plan.plan_for.cache_clear()
 
 
 @pytest.fixture(params=["h100", "mi300x", "mi355x"])

@@ -12,6 +12,7 @@ from vllm_kimi_plugin.formats import MXFP4
 from vllm_kimi_plugin.hardware import GFX942, NAMED_GPUS
 from vllm_kimi_plugin.kernels import gate_up, lookup, pack, selfcheck
 from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.plan import plan_for
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 
@@ -45,6 +46,7 @@ def wrong_lookup_selector(patch, permute=lookup.permute):
 def test_a_planted_fault_is_caught(monkeypatch, plant, activation):
     assert check(activation) < 0.01
     plant(monkeypatch)
+    plan_for.cache_clear()
     with pytest.raises(selfcheck.MismatchError):
         check(activation)
 

@@ -10,6 +10,8 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels.sum_parts import sum_parts
 
+GEMMS = {"_gate_up_kernel", "_down_kernel", "_linear_kernel"}
+
 
 @pytest.mark.parametrize(
     ("number_format", "gpu", "instruction"),
@@ -30,7 +32,8 @@ def test_w4a8_has_the_references_rounding(tiny, tmp_path, number_format, gpu, in
     assert f"{arch.name} machine code on our emulator" in log
     # The interpreter compiles nothing.
     compiled = {path.stem for path in tmp_path.glob("*/*.amdgcn") if instruction in path.read_text()}
-    assert compiled == {"_gate_up_kernel", "_down_kernel", "_linear_kernel"}
+    assert {name.replace("_short", "").replace("_unsorted", "") for name in compiled} == GEMMS
+    assert "_unsorted_down_kernel" in compiled
     gaps = answer.gaps(with_w4a8_rounding(checkpoint, number_format, arch.fnuz))
     assert gaps.median() < 0.005
     assert answer.gaps(checkpoint.model).median() > 10 * gaps.median()

@@ -10,6 +10,7 @@ import torch
 from tests.engine.checkpoints import changed
 from tests.engine.engines import engine
 from tests.engine.test_takeover import quantized_layers
+from tests.kernels.cases import after
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.kernels import linear, moe
 
@@ -158,8 +159,7 @@ def test_variants_run_once_for_each_shape(tiny, variants):
     ("module", "name", "layer"), [(moe, "moe", "experts"), (linear, "linear", "gate_up_proj")], ids=["moe", "linear"]
 )
 def test_a_fault_in_one_variant(tiny, variants, monkeypatch, module, name, layer):
-    real = getattr(module, name)
-    monkeypatch.setattr(module, name, lambda out, *others: (real(out, *others), out.mul_(1.03 if len(out) == 3 else 1)))
+    after(monkeypatch, module, name, lambda out: out.mul_(1.03 if len(out) == 3 else 1))
     with pytest.raises(PluginError, match=f"{layer} FAILED ITS SELF-CHECK.* for 3 tokens"), engine(tiny("int4").folder):
         pass
 

@@ -9,7 +9,8 @@ import torch
 
 from tests.engine.engines import EXACT, backends, engine
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.kernels import selfcheck
+from vllm_kimi_plugin.kernels import moe
+from vllm_kimi_plugin.kernels.launch import Call, submit
 
 OURS = {"KimiMoEMethod", "KimiLinearMethod"}
 
@@ -71,12 +72,12 @@ def break_experts(monkeypatch):
     """Plant a fault in the fast MoE kernels, or in both variants."""
 
     def plant(portable_too, fault):
-        def faulty(out, *arguments, moe=selfcheck.moe):
-            moe(out, *arguments)
+        def faulty(out, *arguments, real=moe.moe):
+            real(out, *arguments)
             if portable_too or not arguments[-2].portable:
-                fault(out)
+                submit(Call(fault, (out,)))
 
-        monkeypatch.setattr(selfcheck, "moe", faulty)
+        monkeypatch.setattr(moe, "moe", faulty)
 
     return plant
 

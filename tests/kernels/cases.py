@@ -9,9 +9,11 @@ from vllm_kimi_plugin.formats import FORMATS, MXFP4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 from vllm_kimi_plugin.kernels.config import MoEConfig, Tile
+from vllm_kimi_plugin.kernels.launch import Call, submit
 from vllm_kimi_plugin.kernels.layout import BACKENDS, Layout
 from vllm_kimi_plugin.kernels.moe import moe
 from vllm_kimi_plugin.kernels.pack import pack
+from vllm_kimi_plugin.kernels.plan import plan_for
 from vllm_kimi_plugin.kernels.reference import Reference
 from vllm_kimi_plugin.kernels.shapes import Activation
 
@@ -27,6 +29,13 @@ each_activation = pytest.mark.parametrize("activation", [SWIGLU, CLAMPED, SITU],
 
 def reference_for(layout):
     return Reference(layout.is_fp8, layout.arch.fnuz)
+
+
+def after(monkeypatch, module, name, fault):
+    """Change a function's first argument once it has run, as a step that a plan replays."""
+    real = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda out, *others: (real(out, *others), submit(Call(fault, (out,)))))
+    plan_for.cache_clear()
 
 
 def fitted(tile, layout, dtype):

@@ -18,6 +18,7 @@ from vllm_kimi_plugin.kernels.config import MoEConfig, Tile, config_for
 from vllm_kimi_plugin.kernels.launch import launch
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.offline import linear_launches, moe_launches
+from vllm_kimi_plugin.kernels.plan import run_planned
 from vllm_kimi_plugin.kernels.wgmma_hazards import find_hazards
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
@@ -68,6 +69,26 @@ def test_tritons_own_code_has_the_race_and_is_left_as_it_is():
     assert same_launch
     if HAS_FIXED_PTXAS:
         assert (ours["cuda"], ours["waits"]) == (13, theirs["waits"])
+
+
+def replayed_beside_launched():
+    one, driver = gemms()[-1], HopperDriver()
+    launched = serve(one, driver)
+    places = [place for place, argument in enumerate(one.args) if torch.is_tensor(argument)]
+    tensors = [torch.empty_like(one.args[place], device="cpu") for place in places]
+
+    def filled(values, arguments):
+        return [dict(zip(places, values, strict=True)).get(place, other) for place, other in enumerate(arguments)]
+
+    run_planned(lambda _, *given: launch(one.kernel, one.grid, *filled(given, one.args), **one.kwargs), "", *tensors)
+    _, replayed = driver.launches
+    expected = filled([tensor.data_ptr() for tensor in tensors], launched.arguments)
+    same = (replayed.grid, replayed.cubin, list(replayed.arguments)) == (launched.grid, launched.cubin, expected)
+    return describe(replayed.cubin)["hazards"], same
+
+
+def test_a_replay_launches_the_same_safe_code():
+    assert outside_the_interpreter(replayed_beside_launched) == (0, True)
 
 
 def hazards_of_every_kind(loads_cuda_13):

@@ -4,15 +4,16 @@ import pytest
 import torch
 
 from tests.fakes.hopper_sums import sum_as_hopper
-from tests.kernels.cases import CLAMPED, FUSED, PLAIN, SITU, SWIGLU, TILE
+from tests.kernels.cases import CLAMPED, FUSED, PLAIN, SITU, SWIGLU, TILE, after
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.hardware import GFX942, SM90
-from vllm_kimi_plugin.kernels import bounds, linear, moe, routing, routing_check, trial
+from vllm_kimi_plugin.kernels import bounds, linear, moe, routing, routing_check, selfcheck, trial
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig
-from vllm_kimi_plugin.kernels.launch import record_launches
+from vllm_kimi_plugin.kernels.launch import Call, record_launches, submit
 from vllm_kimi_plugin.kernels.layer_kernel import is_huge
 from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.plan import plan_for
 from vllm_kimi_plugin.kernels.selfcheck import MismatchError, check_layer
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
 
@@ -36,12 +37,6 @@ OUTPUT_FAULTS = {
     "infinity": lambda out: out[0, 0].fill_(torch.inf),
     "all zero": torch.Tensor.zero_,
 }
-
-
-def after(monkeypatch, module, name, fault):
-    """Change a function's first argument once it has run."""
-    real = getattr(module, name)
-    monkeypatch.setattr(module, name, lambda out, *others: (real(out, *others), fault(out)))
 
 
 @pytest.mark.parametrize("fault", OUTPUT_FAULTS.values(), ids=OUTPUT_FAULTS)
@@ -70,7 +65,7 @@ HIDDEN_FAULTS = {
 def test_a_fault_in_the_hidden_values(monkeypatch, fault):
     def faulty(*arguments, gate_up=moe.gate_up):
         hidden = gate_up(*arguments)
-        fault(hidden)
+        submit(Call(fault, (hidden,)))
         return hidden
 
     monkeypatch.setattr(moe, "gate_up", faulty)
@@ -90,10 +85,10 @@ ROUTE_FAULTS = {
 @each_layout
 @pytest.mark.parametrize("fault", ROUTE_FAULTS.values(), ids=ROUTE_FAULTS)
 def test_a_fault_in_what_the_custom_op_passes_on(monkeypatch, layout, fault):
-    def faulty(out, x, w13, w2, *others, real=moe.moe):
-        real(out, x, w13, w2, *fault(*others[:3]), *others[3:])
+    def faulty(piece, key, out, x, *others, real=moe.run_planned):
+        real(piece, key, out, x, *fault(*others[:3]), *others[3:])
 
-    monkeypatch.setattr(moe, "moe", faulty)
+    monkeypatch.setattr(moe, "run_planned", faulty)
     with pytest.raises(MismatchError):
         check(layout)
 
@@ -124,10 +119,30 @@ def drop_the_last_program(monkeypatch):
     def faulty(kernel, grid, *arguments, launch=routing.launch, **options):
         launch(kernel, grid, *arguments, **options)
         if grid[0] > 1 and arguments[-1]:
-            slots = arguments[3]
-            slots.masked_fill_((slots >= 4096) | (slots < 0), 0)
+            submit(Call(lambda slots: slots.masked_fill_((slots >= 4096) | (slots < 0), 0), (arguments[3],)))
 
     monkeypatch.setattr(routing, "launch", faulty)
+    plan_for.cache_clear()
+
+
+def test_a_lost_span(monkeypatch):
+    def faulty(*arguments, route=routing_check.route):
+        result = route(*arguments)
+        return result if result.spans is None else result._replace(span_count=result.span_count - 1)
+
+    monkeypatch.setattr(routing_check, "route", faulty)
+    with pytest.raises(MismatchError, match="wrong spans"):
+        routing_check.check_routing(SHAPE._replace(expert_parallel=1), None, 16, torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("top_k", [1, 6, 8, 16])
+@pytest.mark.parametrize(("block_m", "heights"), [(32, 2), (64, 3), (128, 3), (256, 5)])
+def test_the_check_reaches_every_height_of_a_tile(top_k, block_m, heights):
+    tile, reached = TILE._replace(block_m=block_m, heights=heights), set()
+    for tokens in selfcheck._token_counts(MoEConfig(tile, tile), top_k):
+        rows = sum(slot % 6 in (0, 3) for slot in range(tokens * top_k))
+        reached |= {max(16, 1 << (min(left, block_m) - 1).bit_length()) for left in range(rows, 0, -block_m)}
+    assert reached == {block_m >> i for i in range(heights)}
 
 
 def test_a_fault_in_the_routing_of_large_batches(monkeypatch):
@@ -174,7 +189,7 @@ def test_every_piece_of_a_large_batch_is_checked(monkeypatch):
     after(monkeypatch, moe, "moe", lambda out: out[2:].mul_(1.1 if len(out) == 3 else 1))
     with pytest.raises(MismatchError, match="counted from token 2"):
         trial_of(8, 2, PLAIN)
-    monkeypatch.setattr(moe, "token_chunks", lambda *_: [slice(0, 5)])
+    monkeypatch.setattr(moe, "token_chunks", lambda *_: [slice(0, 4), slice(4, 5)])
     with pytest.raises(MismatchError, match="of 8 tokens, the kernels ran 5"):
         trial_of(8, 2, PLAIN)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernels.compiling import outside_the_interpreter
-from vllm_kimi_plugin.formats import MXFP4
+from vllm_kimi_plugin.formats import INT4, MXFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels import linear, moe, routing_check
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig
@@ -17,7 +17,7 @@ from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.kernels.variants import variant_token_counts
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
+from vllm_kimi_plugin.tuning.workloads import EVERY_LAYER, WORKLOADS
 
 DTYPE = torch.bfloat16
 
@@ -27,9 +27,9 @@ def meta(*size, dtype=DTYPE):
 
 
 class Layer:
-    def __init__(self, gpu, backend, workload, split_prefill):
-        self.shape = shape = WORKLOADS[workload]
-        self.layout = layout = Layout(MXFP4, backend, gpu.arch)
+    def __init__(self, gpu, backend, workload, split_prefill, number_format=MXFP4):
+        self.shape = shape = EVERY_LAYER[workload]
+        self.layout = layout = Layout(number_format, backend, gpu.arch)
         schedule = default_schedule(gpu, layout, DTYPE, shape)
         if split_prefill:  # As a profile may. The float32 parts pass 2 GiB in the middle of a bucket.
             last = schedule[-1]
@@ -50,9 +50,9 @@ class Layer:
         if isinstance(self.shape, MoEShape):
             out, x = buffer(tokens, self.shape.hidden), buffer(tokens, self.shape.hidden)
             routes = (meta(tokens, self.shape.top_k, dtype=dtype) for dtype in (weights, ids))
-            moe._moe_op._init_fn(out, x, *self.weights, *routes, self.expert_map, self.kernel.key)
+            moe._moe_op(out, x, *self.weights, *routes, self.expert_map, self.kernel.key)
         else:
-            linear._linear_op._init_fn(meta(tokens, self.shape.inputs), *self.weights[0], self.kernel.key)
+            linear._linear_op(meta(tokens, self.shape.inputs), *self.weights[0], self.kernel.key)
 
     def start_up(self, largest_batch):
         for tokens in variant_token_counts(self.kernel, self.shape, DTYPE, largest_batch):
@@ -102,6 +102,16 @@ def test_start_up_launches_every_kernel_that_serves(gpu_name):
     for late, after_one_token in outside_the_interpreter(late_compiles, gpu_name):
         assert late == []
         assert after_one_token >= 3
+
+
+def k2_compiles(gpu_name):
+    layers = (Layer(NAMED_GPUS[gpu_name], "w4a8", f"k2-{layout}", False, INT4) for layout in ("tp8", "tp4", "ep8"))
+    return [len(layer.compiled_by(lambda: layer.start_up(largest_batch=8192))) for layer in layers]  # noqa: B023
+
+
+@pytest.mark.parametrize("gpu_name", ["h100", "mi300x", "mi355x"])
+def test_k2s_start_up_compiles_at_most_30_kernels(gpu_name):
+    assert 10 < max(outside_the_interpreter(k2_compiles, gpu_name)) <= 30
 
 
 def test_both_routing_paths_and_the_largest_batch_are_run_with_one_config():

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu
-from vllm_kimi_plugin.kernels.config import MoEConfig, Tile
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.tuning import profile
 from vllm_kimi_plugin.tuning.profile import Measurement, load_profile, profile_path, record_measurement
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
@@ -15,6 +15,9 @@ MEASUREMENT = Measurement(
 # As format version 1 stores it. Every later version must read this.
 VERSION_1 = """{"format": "mxfp4", "shape": [256, 6, 4096, 256, [10.0, null, null], 1], "tokens": 4,
 "config": [[16, 64, 4, 5, 1, 8, 1, null], [16, 128, 4, 3, 2, 1, 1, null], false],
+"us": {"w4a8": 2.0, "humming": 3.0}}"""
+VERSION_2 = """{"format": "mxfp4", "shape": [256, 6, 4096, 256, [10.0, null, null], 1], "tokens": 4,
+"config": [[16, 64, 4, 5, 1, 8, 1, null, 0, 1, false], [16, 128, 4, 3, 2, 1, 1, null, 0, 1, false], false, false],
 "us": {"w4a8": 2.0, "humming": 3.0}}"""
 LAYERS = {("mxfp4", SHAPE): {4: MEASUREMENT}}
 
@@ -32,9 +35,9 @@ def warnings(monkeypatch):
     return messages
 
 
-def test_round_trip_in_format_1(tmp_path, saved):
+def test_round_trip(tmp_path, saved):
     stored = json.loads(saved.read_text())
-    assert (stored["version"], stored["measurements"]) == (1, [json.loads(VERSION_1)])
+    assert (stored["version"], stored["measurements"]) == (2, [json.loads(VERSION_2)])
     assert load_profile(tmp_path, GPU).layers == LAYERS
     assert load_profile(tmp_path, Gpu(GPU.arch, 114)).layers == {}
 
@@ -43,10 +46,12 @@ def test_round_trip_in_format_1(tmp_path, saved):
     ("old", "new"),
     [
         ('"measurements"', '"'),
-        ('"kernel_revision": 1', '"kernel_revision": 0'),
+        ('"kernel_revision": 2', '"kernel_revision": 0'),
         ("[16, 64,", "[16, 48,"),
         ("2.0", "NaN"),
-        ('"version": 1', '"version": 2'),
+        ('"version": 2', '"version": 3'),
+        ("null, 0, 1, false], false", "null, 0, 2, false], false"),
+        ("[16, 128, 4, 3, 2, 1, 1, null, 0, 1, false], false, false", "[16, 16, 4, 3, 1, 2], false, true"),
     ],
 )
 def test_a_corrupt_or_foreign_profile_is_ignored_and_kept(tmp_path, saved, warnings, old, new):
@@ -64,3 +69,24 @@ def test_other_versions_void_the_users_profile_but_not_a_shipped_one(tmp_path, s
     assert "its versions is" in warnings[0]
     monkeypatch.setattr(profile, "SHIPPED", saved.parent)
     assert load_profile(tmp_path / "another user", GPU).layers == LAYERS
+
+
+def test_a_released_profile_opens_whole_and_its_w4a8_decides_nothing(tmp_path, warnings):
+    times = {"w4a8": 2.0, "marlin": 4.0, "humming": 3.0}
+    rows = [{**json.loads(VERSION_1), "tokens": tokens, "us": times} for tokens in TOKEN_BUCKETS]
+    versions = profile.installed_versions()
+    key = {"arch": "sm90", "kernel_revision": 1, "units": 132, "versions": versions}
+    path = tmp_path / "profiles" / f"sm90-132-r1-{'-'.join(map(''.join, versions.items()))}.json"
+    path.parent.mkdir()
+    path.write_text(text := json.dumps({"version": 1, **key, "measurements": rows}))
+
+    loaded, defaults = load_profile(tmp_path, GPU), tuple(TOKEN_BUCKETS)
+    assert loaded.layers == {("mxfp4", SHAPE): dict.fromkeys(TOKEN_BUCKETS, MEASUREMENT._replace(microseconds=times))}
+    assert loaded.ranking("mxfp4", SHAPE) == ["humming", "marlin"]
+    assert loaded.schedule("mxfp4", SHAPE, defaults) == defaults
+    assert profile.user_profile(tmp_path, GPU).layers == {}
+    assert ["w4a8 has changed" in warning for warning in warnings] == [True]
+
+    record_measurement(tmp_path, GPU, "mxfp4", SHAPE, 4, MEASUREMENT)
+    assert path.read_text() == text
+    assert load_profile(tmp_path, GPU) == profile.Profile(LAYERS)

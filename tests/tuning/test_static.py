@@ -1,76 +1,98 @@
-"""The targets that need no GPU."""
+"""The targets that need no GPU, as `bench --static --json` reports them."""
 
 import json
-import math
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
-import torch
 
+from tests.kernels.compiling import outside_the_interpreter
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES
-from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.offline import moe_launches
-from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS
+from vllm_kimi_plugin.tuning.static import inspect_gemm, shipped_gemms
+from vllm_kimi_plugin.tuning.workloads import formats_of
 
-each_model = pytest.mark.parametrize("model", MOE_WORKLOADS)
+each_arch = pytest.mark.parametrize("arch", ARCHITECTURES)
+each_format = pytest.mark.parametrize("name", FORMATS)
+ALU_LIMITS = {"w4a8": {"int4": 3.0, "nvfp4": 2.0, "mxfp4": 2.0}, "w4a16": {"int4": 4.3, "nvfp4": 3.0, "mxfp4": 3.0}}
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+def assert_targets(kernel):
+    arch, is_fp8, is_loop = kernel["arch"], kernel["backend"] == "w4a8", kernel["drains"] is not None
+    if is_fp8 or kernel["kernel"] == "gate_up":
+        assert kernel["alu_per_weight"] <= ALU_LIMITS[kernel["backend"]][kernel["format"]], kernel
+    assert kernel["rescale_per_weight"] <= 1.2, kernel
+    assert kernel["spills"] == 0, kernel
+    assert kernel["shared_memory_bytes"] <= ARCHITECTURES[arch].shared_memory_bytes, kernel
+    assert kernel["two_byte_operand_loads"] == (None if kernel["kernel"] == "linear" else 0), kernel
+    assert kernel["weights_in_registers"], kernel
+    if arch == "sm90":
+        assert kernel["mma"].endswith(".E4M3.E4M3" if is_fp8 else ".BF16"), kernel
+        assert (kernel["wgmma_serialized"], kernel["wgmma_hazards"]) == (False, 0), kernel
+        assert kernel["function"] != "_short_down_kernel" or kernel["barriers"] <= 3, kernel
+        return
+    if is_fp8:
+        assert kernel["mma"].endswith(("_fp8_fp8", "_f8f6f4")), kernel
+        assert kernel["mma"].startswith("v_mfma_scale_") or (arch, kernel["format"]) != ("gfx950", "mxfp4"), kernel
+    assert (kernel["atomics"] > 0) == kernel["fused_sum"], kernel
+    if kernel["kernel"] == "gate_up" and kernel["tile"]["stream"]:
+        assert kernel["weights_streamed"], kernel
+        assert not is_loop or (kernel["drains"] == 0 and kernel["streamed_bytes_in_flight"] >= 4096), kernel
+    if arch == "gfx942" and kernel["tokens"] > 256:
+        assert kernel["waves_per_simd"] >= 2, kernel
+        assert not is_loop or kernel["load_lead_steps"] >= 1, kernel
+
+
+@each_arch
+@each_format
 @pytest.mark.parametrize(
-    "shapes", [[], pytest.param(["--every-shape"], marks=pytest.mark.slow)], ids=["shortest-k", "every-shape"]
+    "options",
+    [
+        pytest.param([], id="w4a8"),
+        pytest.param(["--backend", "w4a16"], id="w4a16", marks=pytest.mark.slow),
+        pytest.param(["--backend", "w4a8", "w4a16", "--every-shape"], id="every-shape", marks=pytest.mark.slow),
+    ],
 )
-def test_machine_code(arch, shapes):
-    command = [
-        sys.executable,
-        "-m",
-        "vllm_kimi_plugin.cli.main",
-        "bench",
-        "--static",
-        "--json",
-        "--arch",
-        arch,
-        *shapes,
-    ]
-    kernels = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert len({(kernel["format"], kernel["kernel"]) for kernel in kernels}) == 9
+def test_machine_code(arch, name, options):
+    command = ["vllm_kimi_plugin.cli.main", "bench", "--static", "--json", "--arch", arch, "--format", name, *options]
+    kernels = json.loads(subprocess.run([sys.executable, "-m", *command], stdout=subprocess.PIPE, check=True).stdout)
+    assert len({kernel["function"] for kernel in kernels}) == 6
     for kernel in kernels:
-        assert kernel["alu_per_weight"] <= (3.0 if kernel["format"] == "int4" else 2.0), kernel
-        assert kernel["rescale_per_weight"] <= 1.2, kernel
-        assert kernel["spills"] == 0, kernel
-        assert kernel["shared_memory_bytes"] <= ARCHITECTURES[arch].shared_memory_bytes, kernel
-        if arch == "sm90":
-            assert kernel["mma"].endswith(".E4M3.E4M3"), kernel
-            assert (kernel["weights_in_registers"], kernel["wgmma_serialized"]) == (True, False), kernel
-            assert kernel["wgmma_hazards"] == 0, kernel
-        else:
-            assert kernel["mma"].endswith(("_fp8_fp8", "_f8f6f4")), kernel
-        if (arch, kernel["format"]) == ("gfx950", "mxfp4"):
-            assert kernel["mma"].startswith("v_mfma_scale_"), kernel
+        assert_targets(kernel)
+        assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] == 4
 
 
-def launches_by_tokens(gpu, number_format, model):
-    layout, shape = Layout(number_format, "w4a8", gpu.arch), MOE_WORKLOADS[model]
-    configs = default_schedule(gpu, layout, torch.bfloat16, shape)
-    return {
-        tokens: moe_launches(shape, layout, config, tokens)
-        for tokens, config in zip(TOKEN_BUCKETS, configs, strict=True)
-    }
+def decode_loops(arch):
+    """A split shortens K, so each length is another loop. In the formats that the models are published in."""
+    distinct = {}
+    for gemm in shipped_gemms([Layout(one, "w4a8", ARCHITECTURES[arch]) for one in FORMATS.values()], every_shape=True):
+        is_published = Layout.parse(gemm.layout).format.name in formats_of(gemm.workload)
+        if gemm.kernel == "gate_up" and gemm.tile.stream and is_published and gemm.columns_per_program > 1024:
+            distinct[gemm.layout, gemm.unsorted, gemm.tile._replace(split_k=1), gemm.columns_per_program] = gemm
+    return [asdict(inspect_gemm(gemm)) for gemm in distinct.values()]
 
 
-@each_model
-def test_launches_and_scratch(gpu, model):
-    launches, shape = launches_by_tokens(gpu, FORMATS["mxfp4"], model), MOE_WORKLOADS[model]
-    assert max(len(launches[tokens]) for tokens in TOKEN_BUCKETS if tokens <= 256) <= 6
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_amd_keeps_loads_in_flight_at_every_length_of_k(arch):
+    kernels = outside_the_interpreter(decode_loops, arch)
+    assert sum(kernel["counted"] == "loop" for kernel in kernels) > 10
+    for kernel in kernels:
+        assert_targets(kernel)
 
-    # With expert parallelism, a rank gets only its share of the token's experts.
-    busy_share = max(1, shape.top_k // shape.expert_parallel) / shape.top_k
-    gemms = [one for one in launches[1] if "BLOCK_N" in one.kwargs]
-    assert [math.prod(one.grid) * busy_share >= gpu.units for one in gemms] == [True, True]
 
-    for tokens in (512, 16384):
-        largest = max(one.numel() for launch in launches[tokens] for one in launch.args[:1])
-        assert largest <= tokens * max(shape.hidden, shape.top_k * shape.intermediate)
+def exact_kernels(arch):
+    """K2's gate/up at one token, at decode and at prefill, and the short K that takes the most registers."""
+    wanted = {("gate_up", "k2-tp8", 1), ("gate_up", "k2-tp1", 4), ("gate_up", "k2-tp8", 2048), ("down", "k2-tp4", 4096)}
+    layouts = [Layout(one, "w4a16", ARCHITECTURES[arch]) for one in FORMATS.values()]
+    gemms = [gemm for gemm in shipped_gemms(layouts, True) if (gemm.kernel, gemm.workload, gemm.tokens) in wanted]
+    return [asdict(inspect_gemm(gemm)) for gemm in gemms]
+
+
+@each_arch
+def test_w4a16(arch):
+    kernels = outside_the_interpreter(exact_kernels, arch)
+    assert len(kernels) == 12
+    for kernel in kernels:
+        assert_targets(kernel)

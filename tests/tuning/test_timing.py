@@ -10,11 +10,14 @@ import torch
 from tests.engine.engines import engine
 from tests.fakes.clock import FakeClock
 from tests.kernels.cases import each_format
-from vllm_kimi_plugin.formats import INT4, MXFP4
+from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.offline import moe_launches
 from vllm_kimi_plugin.kernels.reference import Reference
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape
 from vllm_kimi_plugin.tuning import workloads
+from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.timing import humming, search
 from vllm_kimi_plugin.tuning.timing.benchmark import OUT_OF_TIME
 from vllm_kimi_plugin.tuning.timing.clock import Clock
@@ -119,6 +122,19 @@ def test_the_search_finds_the_clocks_favourite():
     problem = Problem(MXFP4, MoEShape(2, 1, 128, 128), "cpu")
     config = search.Tuner(FakeClock(), problem, []).measure(1, None).config
     assert config.gate_up.num_stages == 5
+
+
+def test_the_search_reaches_both_ways_of_each_choice(gpu):
+    shape, layout = workloads.WORKLOADS["k2-tp8"], Layout(NVFP4, "w4a8", gpu.arch)
+    schedule = default_schedule(gpu, layout, torch.bfloat16, shape)
+    for tokens, default in zip(TOKEN_BUCKETS, schedule, strict=True):
+        configs = [default, *search.neighbours(default, shape, tokens, gpu.arch.is_amd)]
+        assert all(moe_launches(shape, layout, config, tokens) for config in configs)
+        assert len({config.unsorted for config in configs}) == 1 + (tokens <= 16)
+        assert len({config.gate_up.stream for config in configs}) == 1 + gpu.arch.is_amd
+        if not default.unsorted:
+            assert {config.fused_sum for config in configs} == {False, True}
+            assert {config.down.holds(shape.intermediate) for config in configs} == {False, True}
 
 
 def test_tune_resumes_and_auto_follows_it(cli, fake_gpu, tiny, monkeypatch):

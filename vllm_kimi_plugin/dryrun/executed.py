@@ -33,6 +33,7 @@ from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS
 _ALLOWED_ERROR = 0.015
 """In any token's result. Summing 8 experts in bfloat16 explains a third of it."""
 _GEMMS = ("_gate_up_kernel", "_down_kernel", "fused_moe_kernel_gptq_awq")
+"""How their names end."""
 _BYTES = ("global_load_bytes", "global_store_bytes", "global_atomic_bytes", "lds_read_bytes", "lds_write_bytes")
 _VLLM_WITHOUT_A_GPU = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -93,7 +94,7 @@ def _emulated(gpu: Gpu, run: Callable[[], Tensor]) -> tuple[Tensor, Counter[str]
     """The result, the GEMMs' counts and all kernels' counts."""
     with emulate(gpu, twice=False) as emulator:
         result = run()
-    gemms = sum((emulator.counts[name] for name in _GEMMS), Counter[str]())
+    gemms = sum((counts for name, counts in emulator.counts.items() if name.endswith(_GEMMS)), Counter[str]())
     if not gemms:
         raise PluginError(f"none of {', '.join(_GEMMS)} ran, so there is nothing to count")
     return result, gemms, sum(emulator.counts.values(), Counter[str]())

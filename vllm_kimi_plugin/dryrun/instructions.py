@@ -44,6 +44,8 @@ def inline_asm(_builder: Any, text: str, _constraints: str, inputs: list[TensorH
 
 
 def intrinsic(_builder: Any, _library: str, _path: str, name: str, inputs: list[TensorHandle], *_options: Any) -> Any:
+    if name == "vllm_kimi_fence":
+        return inputs[0]
     if name != "llvm.amdgcn.perm":
         raise NotImplementedError(f"the interpreter has no model of {name}")
     return TensorHandle(v_perm_b32(*(operand.data for operand in inputs)), tl.uint32)

@@ -1,6 +1,7 @@
 """What a launch can be tuned by. The values come from `tuning`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from vllm_kimi_plugin.kernels.shapes import STEP
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
 TOKEN_BUCKETS = tuple(2**power for power in range(15))
 """A schedule holds one config for each. Larger batches run in pieces."""
 
+SHORT_K = 4 * STEP
+
+_FENCE = Path(__file__).with_name("fence.ll")
 _Config = TypeVar("_Config")
 
 
@@ -40,10 +44,18 @@ class Tile(NamedTuple):
 
     max_registers: int | None = None
     """Per thread, on NVIDIA. A cap lets more programs share a multiprocessor."""
+    ring: int = 0
+    """Steps whose loads are kept in flight in registers. With 0, Triton prefetches, by `num_stages`."""
+    heights: int = 1
+    """A MoE block with few rows takes the shortest that covers it of this many: `block_m`, a half, a quarter."""
+    stream: bool = False
+    """Load weights past AMD's caches, which suits weights that are read once."""
 
     def is_valid(self) -> bool:
-        *sizes, max_registers = self
-        if not all(type(size) is int and size > 0 for size in (*sizes, max_registers or 1)):
+        *sizes, max_registers, ring, heights, stream = self
+        if not all(type(size) is int and size > 0 for size in (*sizes, max_registers or 1, ring or 1, heights)):
+            return False
+        if type(ring) is not int or type(stream) is not bool or self.block_m >> heights - 1 < 16:
             return False
         blocks = self.block_m, self.block_n
         return min(blocks) >= 16 and all(size.bit_count() == 1 for size in (*blocks, self.num_warps))
@@ -52,12 +64,29 @@ class Tile(NamedTuple):
         """Whether it covers a padded matrix exactly."""
         return rows % (self.block_n * self.repeat) == 0 and columns % (STEP * self.unroll * self.split_k) == 0
 
+    def holds(self, columns: int) -> bool:
+        """Whether one turn covers a short K, so that the down GEMM can keep its weights and loop over rows."""
+        return columns == STEP * self.unroll <= SHORT_K and self.repeat == 1
+
+    @property
+    def stacks_splits(self) -> bool:
+        """Whether the unsorted down GEMM can put its splits of K side by side."""
+        return self.split_k.bit_count() == 1 and self.split_k <= min(self.block_m, self.block_n // 16)
+
+    def parts(self, top_k: int) -> int:
+        """How many splits of K, or without a split how many experts, the unsorted down GEMM puts side by side."""
+        if not self.stacks_splits:
+            raise ValueError(f"{self} cannot hold its splits side by side")
+        most = min(self.block_m, self.block_n // 16)
+        return self.split_k if self.split_k > 1 else min(most, 1 << (top_k - 1).bit_length())
+
     def arguments(self, layout: "Layout", rows: int, columns: int) -> dict[str, Any]:
         """The launch arguments of a GEMM over a padded matrix."""
         if not self.fits(rows, columns):
             raise ValueError(f"{self} does not divide a {rows} x {columns} matrix")
         # The stored order is that of the 16 x 16 matrix instruction.
-        options = {"matrix_instr_nonkdim": 16} if layout.arch.is_amd else {"maxnreg": self.max_registers}
+        amd = {"matrix_instr_nonkdim": 16, "extern_libs": (("vllm_kimi_fence", str(_FENCE)),)}
+        options = amd if layout.arch.is_amd else {"maxnreg": self.max_registers}
         return {
             "N": rows,
             "K": columns,
@@ -65,6 +94,8 @@ class Tile(NamedTuple):
             "BLOCK_N": self.block_n,
             "SPLIT_K": self.split_k,
             "UNROLL": self.unroll,
+            "RING": min(self.ring, columns // STEP // self.split_k),
+            "STREAM": self.stream and layout.arch.is_amd,
             "num_warps": self.num_warps,
             "num_stages": self.num_stages,
             **layout.constants(),
@@ -78,6 +109,8 @@ class MoEConfig(NamedTuple):
     down: Tile
     fused_sum: bool = False
     """Add each expert's output atomically, in whatever order they finish."""
+    unsorted: bool = False
+    """For a few tokens: each slot is a block of its own, and the down GEMM sums a token's experts itself."""
 
 
 Config = MoEConfig | Tile

@@ -1,15 +1,18 @@
 """The experts' first GEMM, with the activation."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vllm_kimi_plugin.kernels.activation import activate, activation_constants
+from vllm_kimi_plugin.kernels.choices import CHOICE_ARGUMENTS, Choices, chosen_expert
 from vllm_kimi_plugin.kernels.config import Tile
 from vllm_kimi_plugin.kernels.launch import launch
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.mainloop import input_pointers, multiply_tile, tile_rows
+from vllm_kimi_plugin.kernels.mainloop import halvings, input_pointers, multiply_tile, tile_rows
 from vllm_kimi_plugin.kernels.operand import Operand, make_operand, row_arguments, source_columns, store_operand
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.routing import Routing, load_block
@@ -17,36 +20,14 @@ from vllm_kimi_plugin.kernels.shapes import Activation
 
 
 @triton.jit
-def _gate_up_kernel(
-    out_ptr: tl.tensor, inputs_ptr: tl.tensor, input_scales_ptr: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor,
-    row_scales_ptr: tl.tensor,
-    slots_ptr: tl.tensor, blocks_ptr: tl.tensor, block_count_ptr: tl.tensor,
-    TOP_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr,
-    FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
+def _store_hidden(
+    out_ptr: tl.tensor, total: tl.tensor, rows: tl.tensor, live: tl.tensor, first_column: tl.tensor, split: tl.tensor,
+    N: tl.constexpr, SPLIT_K: tl.constexpr,
+    GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
 ) -> None:  # fmt: skip
-    first_column, block, split = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.program_id(2)
-    if block >= tl.load(block_count_ptr):
-        return
-    expert, first, end = load_block(blocks_ptr, block)
-    rows, live = tile_rows(first, end, BLOCK_M)
-    tokens = tl.load(slots_ptr + rows) // TOP_K
-    total = multiply_tile(
-        input_pointers(inputs_ptr, tokens, split, K, SPLIT_K), None,
-        words_ptr, scales_ptr, row_scales_ptr, expert * N + first_column, split,
-        K, BLOCK_N, SPLIT_K, UNROLL, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
-    )  # fmt: skip
-    if not AMD and BLOCK_M >= 128:
-        # Kept through the loop, they would spill. The barrier stops the compiler from keeping them.
-        tl.debug_barrier()
-        _, first, end = load_block(blocks_ptr, block)
-        rows, live = tile_rows(first, end, BLOCK_M)
-    if input_scales_ptr is not None:
-        # Loaded again, as a load that cannot be merged with the first: kept, they fill 32 registers.
-        tokens = tl.load(slots_ptr + rows, eviction_policy="evict_last") // TOP_K
-        total *= tl.load(input_scales_ptr + tokens)[:, None]
-
+    """Activated, unless the splits of K have yet to be added."""
+    BLOCK_M: tl.constexpr = total.shape[0]
+    BLOCK_N: tl.constexpr = total.shape[1]
     if SPLIT_K > 1:
         offsets = (rows * SPLIT_K + split)[:, None] * N + first_column + tl.arange(0, BLOCK_N)[None, :]
         tl.store(out_ptr + offsets, total, mask=live[:, None])
@@ -58,13 +39,77 @@ def _gate_up_kernel(
 
 
 @triton.jit
+def _gate_up_kernel(
+    out_ptr: tl.tensor, inputs_ptr: tl.tensor, input_scales_ptr: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    slots_ptr: tl.tensor, blocks_ptr: tl.tensor, block_count_ptr: tl.tensor, HEIGHTS: tl.constexpr,
+    TOP_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr,
+    FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    first_column, block, split = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.program_id(2)
+    if block >= tl.load(block_count_ptr):
+        return
+    expert, first, end = load_block(blocks_ptr, block)
+    height = halvings(end - first, BLOCK_M, HEIGHTS)
+    for i in tl.static_range(HEIGHTS):
+        if height == i:
+            rows, live = tile_rows(first, end, BLOCK_M >> i)
+            total = multiply_tile(
+                input_pointers(inputs_ptr, tl.load(slots_ptr + rows) // TOP_K, split, K, SPLIT_K),
+                words_ptr, scales_ptr, row_scales_ptr, expert * N + first_column, split,
+                K, BLOCK_N, SPLIT_K, UNROLL, RING, STREAM, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
+            )  # fmt: skip
+            if not AMD and BLOCK_M >> i >= 128:
+                # Kept through the loop, they would spill. The barrier stops the compiler from keeping them.
+                tl.debug_barrier()
+                _, first_again, end_again = load_block(blocks_ptr, block)
+                rows, live = tile_rows(first_again, end_again, BLOCK_M >> i)
+            if input_scales_ptr is not None:
+                # Loaded again, as a load that cannot be merged with the first: kept, they fill 32 registers.
+                tokens = tl.load(slots_ptr + rows, eviction_policy="evict_last") // TOP_K
+                total *= tl.load(input_scales_ptr + tokens)[:, None]
+            _store_hidden(
+                out_ptr, total, rows, live, first_column, split, N, SPLIT_K, GATE_RUN, LIMIT, BETA, LINEAR_BETA
+            )
+
+
+@triton.jit(do_not_specialize=CHOICE_ARGUMENTS)
+def _unsorted_gate_up_kernel(
+    out_ptr: tl.tensor, inputs_ptr: tl.tensor, input_scales_ptr: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, id_words: tl.tensor, global_experts: tl.tensor,
+    local_experts: tl.tensor,
+    TOP_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr,
+    FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    first_column, slot, split = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.program_id(2)
+    expert = chosen_expert(slot, ids_ptr, expert_map_ptr, id_words, global_experts, local_experts)
+    if expert < 0:
+        return
+    rows, live = tile_rows(slot, slot + 1, BLOCK_M)
+    factor = 1.0 if input_scales_ptr is None else tl.load(input_scales_ptr + slot // TOP_K)
+    total = multiply_tile(
+        input_pointers(inputs_ptr, rows // TOP_K, split, K, SPLIT_K),
+        words_ptr, scales_ptr, row_scales_ptr, expert * N + first_column, split,
+        K, BLOCK_N, SPLIT_K, UNROLL, RING, STREAM, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
+    )  # fmt: skip
+    _store_hidden(
+        out_ptr, total * factor, rows, live, first_column, split, N, SPLIT_K, GATE_RUN, LIMIT, BETA, LINEAR_BETA
+    )
+
+
+@triton.jit
 def _join_splits_kernel(
     parts_ptr: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, row_count_ptr: tl.tensor, like_ptr: tl.tensor,
     SPLIT_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
     WIDE_HALF: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up one row's splits, activate, and make the operand of the down GEMM."""
-    if tl.program_id(0) >= tl.load(row_count_ptr):
+    if row_count_ptr is not None and tl.program_id(0) >= tl.load(row_count_ptr):
         return
     columns = source_columns(BLOCK_K, LANE_RUN)
     gate_ptrs = (
@@ -82,10 +127,20 @@ def _join_splits_kernel(
 
 
 def gate_up(
-    x: Tensor, weight: PackedWeight, routing: Routing, activation: Activation, layout: Layout, tile: Tile
+    x: Tensor, weight: PackedWeight, routing: Routing | Choices, activation: Activation, layout: Layout, tile: Tile
 ) -> Operand:
-    """activation(x @ gate.T, x @ up.T) for each routed row, as the down GEMM's operand."""
-    rows, (outputs, inputs) = len(routing.slots), weight.size
+    """activation(x @ gate.T, x @ up.T) for each routed row, as the down GEMM's operand.
+
+    With `Choices`, a slot's row is the slot itself, and holds garbage if no expert here takes it.
+    """
+    outputs, inputs = weight.size
+    placing: tuple[Any, ...]
+    if isinstance(routing, Choices):
+        kernel, rows, row_count = _unsorted_gate_up_kernel, routing.slot_count, None
+        blocks, placing, heights = rows, routing, {}
+    else:
+        kernel, rows, row_count = _gate_up_kernel, len(routing.slots), routing.row_count
+        blocks, placing, heights = len(routing.blocks), routing[:3], {"HEIGHTS": tile.heights}
     gating = {"GATE_RUN": layout.gate_run, **activation_constants(activation)}
     # gate * up can pass 65,504 where the layer's result is far below it.
     wide_half = x.dtype == torch.float16
@@ -95,16 +150,15 @@ def gate_up(
     else:
         out = x.new_empty(rows, outputs // 2, dtype=hidden_dtype)
     launch(
-        _gate_up_kernel, (outputs // tile.block_n, len(routing.blocks), tile.split_k),
-        out, *make_operand(x, layout), *weight, routing.slots, routing.blocks, routing.block_count,
-        TOP_K=rows // len(x), **gating, **tile.arguments(layout, outputs, inputs),
+        kernel, (outputs // tile.block_n, blocks, tile.split_k), out, *make_operand(x, layout), *weight, *placing,
+        TOP_K=rows // len(x), **heights, **gating, **tile.arguments(layout, outputs, inputs),
     )  # fmt: skip
     if tile.split_k == 1:
-        return make_operand(out, layout, routing.row_count, wide_half)
+        return make_operand(out, layout, row_count, wide_half)
 
     hidden = Operand.empty(x, rows, outputs // 2, layout, wide_half)
     launch(
-        _join_splits_kernel, (rows,), out, *hidden, routing.row_count, x.new_empty(1, dtype=hidden_dtype),
+        _join_splits_kernel, (rows,), out, *hidden, row_count, x.new_empty(1, dtype=hidden_dtype),
         SPLIT_K=tile.split_k, WIDE_HALF=wide_half, **gating, **row_arguments(outputs // 2, layout),
     )  # fmt: skip
     return hidden

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from vllm_kimi_plugin.kernels.launch import Offer, submit
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.operand import Operand
 from vllm_kimi_plugin.kernels.routing import Routing
@@ -29,17 +30,27 @@ def record_hidden() -> Iterator[list[tuple[int, Reader]]]:
         _recorded.reset(token)
 
 
-def offer_hidden(tokens: int, read: Reader) -> None:
+def _keep(tokens: int, read: Reader) -> None:
     if (pieces := _recorded.get()) is not None:
         pieces.append((tokens, read))
 
 
-def read_operand(hidden: Operand, routing: Routing, layout: Layout, slots: Tensor) -> Tensor:
+def offer_hidden(tokens: int, read: Reader) -> None:
+    """In a layer that is replayed, `read` must be a `partial` that holds its tensors."""
+    submit(Offer(_keep, (tokens, read), lambda: _recorded.get() is not None))
+
+
+def _rows(routing: Routing, slots: Tensor) -> Tensor:
     """A slot that the routing lost reads as another's."""
     placed = routing.slots[: int(routing.row_count)].long()
     row_of_slot = torch.zeros_like(routing.slots, dtype=torch.int64)
     row_of_slot[placed] = torch.arange(len(placed), device=placed.device)
-    rows = row_of_slot[slots]
+    return row_of_slot[slots]
+
+
+def read_operand(hidden: Operand, routing: Routing | None, layout: Layout, slots: Tensor) -> Tensor:
+    """Without a routing, each slot is its own row."""
+    rows = slots if routing is None else _rows(routing, slots)
     values = hidden.values.view(torch.uint8)[rows].view(hidden.values.dtype).float()
     # See `Layout.lane_run`.
     values = values.unflatten(1, (-1, STEP // (4 * layout.lane_run), 4, layout.lane_run)).transpose(2, 3).flatten(1)

@@ -1,25 +1,16 @@
-"""Kernel launches, which can be recorded in place of running."""
+"""Kernel launches and memsets, which can be recorded in place of running."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from triton import JITFunction
 from triton.compiler import CompiledKernel
 
 from vllm_kimi_plugin.kernels.assembly import without_race
-
-
-class Launch(NamedTuple):
-    kernel: Any
-    grid: tuple[int, ...]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-_recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
 
 
 @cache
@@ -28,29 +19,106 @@ def _loaded_without_race(compiled: CompiledKernel) -> CompiledKernel:
     return without_race(compiled, load=lambda variant: variant.run)
 
 
-def _launch_hopper_gemm(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
-    compiled = kernel.run(*args, grid=grid, warmup=True, **kwargs)
-    constants = [kwargs[name] for name in kernel.arg_names[len(args) :]]
-    _loaded_without_race(compiled)[(*grid, 1, 1)[:3]](*args, *constants)
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def is_interpreted(self) -> bool:
+        return not isinstance(self.kernel, JITFunction)
+
+    @property
+    def is_hopper_gemm(self) -> bool:
+        # Every GEMM takes `Layout.constants`.
+        return self.kwargs.get("AMD") is False
+
+    @property
+    def full_grid(self) -> tuple[int, ...]:
+        return (*self.grid, 1, 1)[:3]
+
+    def arguments(self) -> list[Any]:
+        """As a compiled kernel takes them: all in order, constants too."""
+        named = self.kernel.params[len(self.args) :]
+        return [*self.args, *(self.kwargs.get(one.name, one.default) for one in named)]
+
+    def compiled(self) -> CompiledKernel:
+        """The code that serves it on the current device. Meta tensors will do."""
+        compiled = self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.kwargs)
+        return _loaded_without_race(compiled) if self.is_hopper_gemm else compiled
+
+    def run(self) -> None:
+        if self.is_hopper_gemm and not self.is_interpreted:
+            self.compiled()[self.full_grid](*self.arguments())
+        else:
+            self.kernel[self.grid](*self.args, **self.kwargs)
+
+
+class Call(NamedTuple):
+    """A step that torch runs, such as a memset."""
+
+    function: Callable[..., object]
+    args: tuple[Any, ...]
+
+    def run(self) -> None:
+        self.function(*self.args)
+
+
+class Offer(NamedTuple):
+    """Shows tensors to a check, which reads them after the last step. It is no work for the device."""
+
+    function: Callable[..., object]
+    args: tuple[Any, ...]
+    is_wanted: Callable[[], bool]
+
+    def run(self) -> None:
+        if self.is_wanted():
+            self.function(*self.args)
+
+
+Step = Launch | Call | Offer
+
+_recorder: ContextVar[tuple[list[Any], Any] | None] = ContextVar("recorder", default=None)
+"""The list of steps, and the kind that it keeps."""
+
+
+def is_recording() -> bool:
+    return _recorder.get() is not None
+
+
+def submit(step: Step) -> None:
+    recorder = _recorder.get()
+    if recorder is None:
+        step.run()
+    elif isinstance(step, recorder[1]):
+        recorder[0].append(step)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
-    recorded = _recorded.get()
-    if recorded is not None:
-        recorded.append(Launch(kernel, grid, args, kwargs))
-    # Every GEMM takes `Layout.constants`. The interpreter's kernels are of another class.
-    elif kwargs.get("AMD") is False and isinstance(kernel, JITFunction):
-        _launch_hopper_gemm(kernel, grid, *args, **kwargs)
-    else:
-        kernel[grid](*args, **kwargs)
+    submit(Launch(kernel, grid, args, kwargs))
+
+
+def zero(tensor: Tensor) -> Tensor:
+    submit(Call(Tensor.zero_, (tensor,)))
+    return tensor
 
 
 @contextmanager
-def record_launches() -> Iterator[list[Launch]]:
-    """With meta tensors, this shows what a GPU would be given, at any size."""
-    launches: list[Launch] = []
-    token = _recorded.set(launches)
+def _record(kind: Any) -> Iterator[list[Any]]:
+    steps: list[Any] = []
+    token = _recorder.set((steps, kind))
     try:
-        yield launches
+        yield steps
     finally:
-        _recorded.reset(token)
+        _recorder.reset(token)
+
+
+def record_launches() -> AbstractContextManager[list[Launch]]:
+    """With meta tensors, this shows what a GPU would be given, at any size."""
+    return _record(Launch)
+
+
+def record_steps() -> AbstractContextManager[list[Step]]:
+    """As `record_launches`, with the steps in between."""
+    return _record(Step)

@@ -1,8 +1,11 @@
 """What the linear and MoE kernels share."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
@@ -10,16 +13,20 @@ from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.pack import PackedWeight, pack
 from vllm_kimi_plugin.kernels.reference import Reference
 
+_LIBRARY = torch.library.Library("vllm_kimi", "FRAGMENT")
+
 
 def is_huge(tensor: Tensor) -> bool:
     """On AMD, Triton compiles another kernel for a tensor whose storage has 2 GiB or more."""
     return tensor.untyped_storage().nbytes() >= 2**31
 
 
-def is_ordinary(tensor: Tensor, layout: Layout) -> bool:
-    """Whether Triton treats it as it does a small, new tensor."""
-    is_aligned = int(tensor.storage_offset()) * tensor.element_size() % 16 == 0
-    return is_aligned and not (layout.arch.is_amd and is_huge(tensor))
+def define_op(name: str, body: Callable[..., Any], fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> None:
+    """As vLLM does. `torch.library.custom_op` would add layers of Python to each call."""
+    schema = torch.library.infer_schema(body, mutates_args=mutates)
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{_LIBRARY.ns}::{name}", fake, lib=_LIBRARY)
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from vllm_kimi_plugin.formats import FORMATS, MXFP4, NumberFormat
+from vllm_kimi_plugin.formats import FORMATS, INT4, MXFP4, NVFP4, NumberFormat
 from vllm_kimi_plugin.formats.fp8 import fp8_dtype
 from vllm_kimi_plugin.hardware import ARCHITECTURES, GFX950, Architecture
+from vllm_kimi_plugin.settings import Backend
 
 FRAGMENT_ROWS = 16
 """Rows that one warp feeds to a matrix instruction, and that are stored together."""
 
 # How many adjacent columns of the left operand one lane holds.
-_LANE_RUN = {
-    "w4a8": {"sm90": 4, "gfx942": 8, "gfx950": 16},
-    "w4a16": {"sm90": 2, "gfx942": 4, "gfx950": 8},
+_LANE_RUN: dict[str, dict[str, int]] = {
+    Backend.W4A8: {"sm90": 4, "gfx942": 8, "gfx950": 16},
+    Backend.W4A16: {"sm90": 2, "gfx942": 4, "gfx950": 8},
 }
 BACKENDS = tuple(_LANE_RUN)
 
@@ -28,6 +29,10 @@ class Layout:
     arch: Architecture
     portable: bool = False
     """Plain Triton only: no inline assembly, intrinsic or scaled matrix instruction."""
+
+    def __post_init__(self) -> None:
+        if self.format not in (NVFP4, MXFP4, INT4):
+            raise ValueError(f"the kernels have no layout for {self.format}")
 
     def __str__(self) -> str:
         """Names the layout where only strings pass, as into a custom op."""
@@ -42,7 +47,7 @@ class Layout:
 
     @property
     def is_fp8(self) -> bool:
-        return self.backend == "w4a8"
+        return self.backend == Backend.W4A8
 
     @property
     def is_native(self) -> bool:

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from vllm_kimi_plugin.kernels.config import Tile, config_for, token_chunks
 from vllm_kimi_plugin.kernels.launch import launch
-from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel
+from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, define_op
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.mainloop import input_pointers, multiply_tile, tile_rows
 from vllm_kimi_plugin.kernels.operand import make_operand
 from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.plan import run_planned
 from vllm_kimi_plugin.kernels.shapes import padded
 from vllm_kimi_plugin.kernels.sum_parts import sum_parts
 
@@ -26,15 +27,15 @@ def _linear_kernel(
     row_scales_ptr: tl.tensor, token_count: tl.tensor,
     COLUMNS: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr,
+    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     first_column, split = tl.program_id(0) * BLOCK_N, tl.program_id(2)
     tokens, live = tile_rows(tl.program_id(1) * BLOCK_M, token_count, BLOCK_M)
     total = multiply_tile(
-        input_pointers(inputs_ptr, tokens, split, K, SPLIT_K), None,
+        input_pointers(inputs_ptr, tokens, split, K, SPLIT_K),
         words_ptr, scales_ptr, row_scales_ptr, first_column, split,
-        K, BLOCK_N, SPLIT_K, UNROLL, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
+        K, BLOCK_N, SPLIT_K, UNROLL, RING, STREAM, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
     )  # fmt: skip
     if input_scales_ptr is not None:
         total *= tl.load(input_scales_ptr + tokens)[:, None]
@@ -68,8 +69,9 @@ class LinearKernel(LayerKernel):
     schedule: tuple[Tile, ...]
 
     def __call__(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        out = torch.ops.vllm_kimi.linear(x.reshape(-1, x.shape[-1]), *weight, self.key)
-        return out.view(*x.shape[:-1], self.outputs)
+        if x.ndim == 2:
+            return torch.ops.vllm_kimi.linear.default(x, *weight, self.key)
+        return self(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], self.outputs)
 
 
 @cache
@@ -78,16 +80,22 @@ def _parse(key: str) -> tuple[Layout, int, list[Tile]]:
     return Layout.parse(layout), outputs, [Tile(*tile) for tile in schedule]
 
 
-@torch.library.custom_op("vllm_kimi::linear", mutates_args=())
+def _piece(key: str, out: Tensor, x: Tensor, *weight: Tensor) -> None:
+    layout, _, schedule = _parse(key)
+    linear(out, x, PackedWeight(*weight), layout, config_for(schedule, len(x)))
+
+
+def _new_output(x: Tensor, words: Tensor, scales: Tensor, row_scales: Tensor, key: str) -> Tensor:
+    return x.new_empty((x.shape[0], _parse(key)[1]))
+
+
 def _linear_op(x: Tensor, words: Tensor, scales: Tensor, row_scales: Tensor, key: str) -> Tensor:
-    layout, outputs, schedule = _parse(key)
-    weight = PackedWeight(words, scales, row_scales)
-    out = x.new_empty(len(x), outputs)
-    for chunk in token_chunks(len(x), x.element_size() * max(weight.size)):
-        linear(out[chunk], x[chunk], weight, layout, config_for(schedule, len(x[chunk])))
+    weight, out = PackedWeight(words, scales, row_scales), _new_output(x, words, scales, row_scales, key)
+    chunks = token_chunks(x.shape[0], x.element_size() * max(weight.size))
+    for chunk in chunks:
+        piece = (out, x) if len(chunks) == 1 else (out[chunk], x[chunk])
+        run_planned(_piece, key, *piece, *weight)
     return out
 
 
-@_linear_op.register_fake
-def _(x: Tensor, words: Tensor, scales: Tensor, row_scales: Tensor, key: str) -> Tensor:
-    return x.new_empty(x.shape[0], _parse(key)[1])
+define_op("linear", _linear_op, _new_output)

@@ -29,6 +29,23 @@ def _selectors(words: tl.tensor, AMD: tl.constexpr) -> tuple[tl.tensor, tl.tenso
 
 
 @triton.jit
+def _rotate(words: tl.tensor) -> tl.tensor:
+    return (words >> 4) | (words << 28)
+
+
+@triton.jit
+def lookup_unsigned(
+    words: tl.tensor, low: tl.tensor, high: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For E2M1: look up the magnitude alone."""
+    if AMD:
+        first, second = words & 0x07070707, _rotate(words) & 0x07070707
+    else:
+        first, second = _selectors(words, AMD)
+    return permute(low, high, first, AMD, PORTABLE), permute(low, high, second, AMD, PORTABLE)
+
+
+@triton.jit
 def lookup_symmetric(
     words: tl.tensor, low: tl.tensor, high: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -40,17 +57,12 @@ def lookup_symmetric(
     AMD      index of   7  3  6  2  5  1  4  0
              sign of    3  6  2  5  1  4  0  7    so that one rotation brings both to weights 4-7
     """
+    first, second = lookup_unsigned(words, low, high, AMD, PORTABLE)
     if AMD:
-        rotated = (words >> 4) | (words << 28)
-        first, second = words & 0x07070707, rotated & 0x07070707
-        first_signs, second_signs = words, rotated
+        first_signs, second_signs = words, _rotate(words)
     else:
-        first, second = _selectors(words, AMD)
         first_signs, second_signs = words << 4, words
-    return (
-        permute(low, high, first, AMD, PORTABLE) | (first_signs & SIGNS),
-        permute(low, high, second, AMD, PORTABLE) | (second_signs & SIGNS),
-    )
+    return first | (first_signs & SIGNS), second | (second_signs & SIGNS)
 
 
 @triton.jit
@@ -84,6 +96,18 @@ def lookup_asymmetric(
         _lookup_either(first, first_sides, low, high, minus_low, minus_high, AMD, PORTABLE),
         _lookup_either(second, second_sides, low, high, minus_low, minus_high, AMD, PORTABLE),
     )
+
+
+@triton.jit
+def zeroing_selectors(codes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """For INT4 on AMD, where selector 12 gives a zero byte, so that one table holds the other eight magnitudes.
+
+    From the low nibble of each byte to selectors for a table of 4 1 2 3 8 5 6 7, and the signs.
+    """
+    signs, zero = codes & 0x08080808, tl.zeros(codes.shape, tl.uint32)
+    # Index 0 becomes 12. With a sign it stands for -8, and the sign takes that to 4.
+    selectors = permute(zero + 0x0302010C, zero + 0x07060500, codes & 0x07070707, True, False)
+    return selectors & (signs ^ 0xFFFFFFFF), (codes << 4) & SIGNS
 
 
 def encode_words(codes: Tensor, layout: Layout) -> Tensor:

@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_kimi_plugin.kernels.choices import Choices
 from vllm_kimi_plugin.kernels.config import MoEConfig, config_for, parse_config, token_chunks
 from vllm_kimi_plugin.kernels.down import down
 from vllm_kimi_plugin.kernels.gate_up import gate_up
 from vllm_kimi_plugin.kernels.hidden import offer_hidden, read_operand
-from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, is_ordinary
+from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, define_op
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.plan import run_planned
 from vllm_kimi_plugin.kernels.routing import route
 from vllm_kimi_plugin.kernels.shapes import Activation, padded
+from vllm_kimi_plugin.kernels.unsorted_down import unsorted_down
 
 
 def moe(
@@ -39,10 +42,15 @@ def moe(
         raise ValueError("the output must be contiguous, with the input's shape and dtype")
     if topk_ids.shape != topk_weights.shape or len(topk_ids) != len(x):
         raise ValueError(f"{len(x)} tokens came with routes of {topk_ids.shape} and weights of {topk_weights.shape}")
-    routing = route(topk_ids, expert_map, len(w13.words), config.gate_up.block_m)
-    hidden = gate_up(x, w13, routing, activation, layout, config.gate_up)
+    if config.unsorted:
+        choices, routing = Choices.of(topk_ids, expert_map, len(w13.words)), None
+        hidden = gate_up(x, w13, choices, activation, layout, config.gate_up)
+        unsorted_down(out, hidden, w2, choices, topk_weights, layout, config.down)
+    else:
+        routing = route(topk_ids, expert_map, len(w13.words), config.gate_up.block_m)
+        hidden = gate_up(x, w13, routing, activation, layout, config.gate_up)
+        down(out, hidden, w2, routing, topk_weights, layout, config)
     offer_hidden(len(x), partial(read_operand, hidden, routing, layout))
-    down(out, hidden, w2, routing, topk_weights, layout, config)
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class MoEKernel(LayerKernel):
         topk_ids: Tensor,
         expert_map: Tensor | None = None,
     ) -> None:
-        torch.ops.vllm_kimi.moe(out, x, list(w13), list(w2), topk_weights, topk_ids, expert_map, self.key)
+        torch.ops.vllm_kimi.moe.default(out, x, list(w13), list(w2), topk_weights, topk_ids, expert_map, self.key)
 
 
 @cache
@@ -71,7 +79,12 @@ def _parse(key: str) -> tuple[Layout, Activation, list[Any]]:
     return Layout.parse(layout), Activation(*activation), [parse_config(config) for config in schedule]
 
 
-@torch.library.custom_op("vllm_kimi::moe", mutates_args=("out",))
+def _piece(key: str, out: Tensor, x: Tensor, weights: Tensor, ids: Tensor, expert_map: Tensor, *packed: Tensor) -> None:
+    layout, activation, schedule = _parse(key)
+    w13, w2 = PackedWeight(*packed[:3]), PackedWeight(*packed[3:])
+    moe(out, x, w13, w2, weights, ids, expert_map, activation, layout, config_for(schedule, len(x)))
+
+
 def _moe_op(
     out: Tensor,
     x: Tensor,
@@ -82,21 +95,12 @@ def _moe_op(
     expert_map: Tensor | None,
     key: str,
 ) -> None:
-    layout, activation, schedule = _parse(key)
-    first, second = PackedWeight(*w13), PackedWeight(*w2)
-    # Start-up compiled the kernels for these dtypes and for ordinary buffers. Any other would compile them again.
-    topk_ids = topk_ids if topk_ids.dtype == torch.int32 else topk_ids.long()
-    for chunk in token_chunks(len(x), topk_ids.shape[1] * x.element_size() * max(second.size)):
-        config = config_for(schedule, len(x[chunk]))
-        routes = topk_weights[chunk].float(), topk_ids[chunk], expert_map
-        source, target = x[chunk], out[chunk]
-        source = source if is_ordinary(source, layout) else source.clone()
-        result = target if is_ordinary(target, layout) else torch.empty_like(target)
-        moe(result, source, first, second, *routes, activation, layout, config)
-        if result is not target:
-            target.copy_(result)
+    # Start-up compiled the kernels for these dtypes. Any other would compile them again.
+    batch = out, x, topk_weights.float(), topk_ids if topk_ids.dtype == torch.int32 else topk_ids.long()
+    chunks = token_chunks(x.shape[0], topk_ids.shape[1] * x.element_size() * max(PackedWeight(*w2).size))
+    for chunk in chunks:
+        piece = batch if len(chunks) == 1 else [tensor[chunk] for tensor in batch]
+        run_planned(_piece, key, *piece, expert_map, *w13, *w2)
 
 
-@_moe_op.register_fake
-def _(*_arguments: object) -> None:
-    return None
+define_op("moe", _moe_op, lambda *_arguments: None, mutates=("out",))

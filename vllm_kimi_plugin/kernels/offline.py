@@ -11,7 +11,7 @@ from triton.runtime.jit import create_function_from_signature
 from vllm_kimi_plugin.hardware import Architecture
 from vllm_kimi_plugin.kernels.assembly import without_race
 from vllm_kimi_plugin.kernels.config import MoEConfig, Tile
-from vllm_kimi_plugin.kernels.launch import Launch, record_launches
+from vllm_kimi_plugin.kernels.launch import Launch, Step, record_launches, record_steps
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import linear
 from vllm_kimi_plugin.kernels.moe import moe
@@ -19,17 +19,24 @@ from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
 
 
+def moe_steps(
+    shape: MoEShape, layout: Layout, config: MoEConfig, tokens: int, dtype: torch.dtype = torch.bfloat16
+) -> tuple[list[Step], list[torch.Tensor | None]]:
+    """With the layer's own arguments, so that scratch can be told from them."""
+    with torch.device("meta"), record_steps() as steps:
+        out, x = (torch.empty(tokens, shape.hidden, dtype=dtype) for _ in range(2))
+        w13 = PackedWeight.empty(layout, shape.local_experts, *shape.gate_up, dtype, "meta")
+        w2 = PackedWeight.empty(layout, shape.local_experts, *shape.down, dtype, "meta")
+        weights, ids = (torch.empty(tokens, shape.top_k, dtype=one) for one in (torch.float32, torch.int32))
+        expert_map = torch.empty(shape.experts, dtype=torch.int32) if shape.expert_parallel > 1 else None
+        moe(out, x, w13, w2, weights, ids, expert_map, shape.activation, layout, config)
+    return steps, [out, x, *w13, *w2, weights, ids, expert_map]
+
+
 def moe_launches(
     shape: MoEShape, layout: Layout, config: MoEConfig, tokens: int, dtype: torch.dtype = torch.bfloat16
 ) -> list[Launch]:
-    with torch.device("meta"), record_launches() as launches:
-        x = torch.empty(tokens, shape.hidden, dtype=dtype)
-        w13 = PackedWeight.empty(layout, shape.local_experts, *shape.gate_up, dtype, "meta")
-        w2 = PackedWeight.empty(layout, shape.local_experts, *shape.down, dtype, "meta")
-        weights = torch.empty(tokens, shape.top_k, dtype=torch.float32)
-        expert_map = torch.empty(shape.experts, dtype=torch.int32) if shape.expert_parallel > 1 else None
-        moe(torch.empty_like(x), x, w13, w2, weights, weights.int(), expert_map, shape.activation, layout, config)
-    return launches
+    return [step for step in moe_steps(shape, layout, config, tokens, dtype)[0] if isinstance(step, Launch)]
 
 
 def linear_launches(

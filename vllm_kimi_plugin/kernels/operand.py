@@ -87,8 +87,10 @@ def _operand_kernel(
         return
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = rows < row_count
-    columns = source_columns(BLOCK_K, LANE_RUN)
+    # Through `source_columns`, each element would be a load of its own. So they are read in order, then moved.
+    columns = tl.arange(0, BLOCK_K)[None, :]
     x = tl.load(x_ptr + rows[:, None] * COLUMNS + columns, mask=live[:, None] & (columns < COLUMNS), other=0.0)
+    x = x.reshape(ROWS, BLOCK_K // 128, 4, 32 // LANE_RUN, LANE_RUN).permute(0, 1, 3, 2, 4).reshape(ROWS, BLOCK_K)
     store_operand(x, rows, live, values_ptr, scales_ptr, K, FP8_MAX, WIDE_HALF)
 
 

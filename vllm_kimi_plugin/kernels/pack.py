@@ -87,6 +87,7 @@ def _pack_chunk(weight: QuantizedWeight, layout: Layout, gated: bool) -> PackedW
         scales = unpack_fp8.encode_scales(weight.scales, layout)
         row_scales = weight.row_scales * (2 if layout.arch.fnuz else 1)
     else:
+        weight = unpack_exact.fit_to_tables(weight)
         scales, row_scales = unpack_exact.encode_scales(weight)
     words = _to_fragments(encode_words(weight.codes, layout), 4, layout)
     return PackedWeight(words, _to_fragments(scales, 1, layout), row_scales)

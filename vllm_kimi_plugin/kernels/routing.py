@@ -11,11 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kimi_plugin.kernels.launch import launch
+from vllm_kimi_plugin.kernels.launch import launch, zero
 from vllm_kimi_plugin.kernels.shapes import MAX_EXPERTS
 
 _SLOTS_AT_ONCE = 1024
 _ONE_PROGRAM_SLOTS = 4096
+SPAN_ROWS = tl.constexpr(512)
+"""Holds all of an expert's rows unless routing is skewed, and keeps a popular expert from ending up on one program."""
 # int32 entries that fill the smallest shared memory, gfx942's.
 _LARGEST_TABLE = tl.constexpr(2**14)
 
@@ -29,10 +31,13 @@ class Routing(NamedTuple):
     row_count: Tensor
     ranks: Tensor
     """Each slot's place among its expert's, or -1 if no expert here takes it."""
+    spans: Tensor | None = None
+    """For large batches: the rows cut again as for `blocks`, SPAN_ROWS at a time."""
+    span_count: Tensor | None = None
 
 
 @triton.jit
-def _load_indices(pointers: tl.tensor, mask: tl.tensor, end: tl.tensor) -> tl.tensor:
+def load_indices(pointers: tl.tensor, mask: tl.tensor, end: tl.tensor) -> tl.tensor:
     """int32, and -1 for any outside [0, end). They are compared first, so that narrowing brings none into range."""
     indices = tl.load(pointers, mask=mask, other=0)
     return tl.where(mask & (indices >= 0) & (indices < end), indices.to(tl.int32), -1)
@@ -43,9 +48,9 @@ def _local_experts(
     ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, slots: tl.tensor, slot_count: tl.tensor, global_experts: tl.tensor,
     local_experts: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    ids = _load_indices(ids_ptr + slots, slots < slot_count, global_experts)
+    ids = load_indices(ids_ptr + slots, slots < slot_count, global_experts)
     if expert_map_ptr is not None:
-        ids = _load_indices(expert_map_ptr + ids, ids >= 0, local_experts)
+        ids = load_indices(expert_map_ptr + ids, ids >= 0, local_experts)
     return ids
 
 
@@ -60,14 +65,15 @@ def _look_up(table: tl.tensor, experts: tl.tensor) -> tl.tensor:
 
 @triton.jit(
     do_not_specialize=[
-        "ids_ptr", "expert_map_ptr", "slot_count", "global_experts", "local_experts", "block_m", "counting", "placing"
+        "ids_ptr", "expert_map_ptr", "slot_count", "global_experts", "local_experts", "block_m", "most_blocks",
+        "counting", "placing",
     ]
 )  # fmt: skip
 def _route_kernel(
     ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, counts_ptr: tl.tensor, slots_ptr: tl.tensor, blocks_ptr: tl.tensor,
     block_count_ptr: tl.tensor, row_count_ptr: tl.tensor, ranks_ptr: tl.tensor,
     slot_count: tl.tensor, global_experts: tl.tensor, local_experts: tl.tensor, block_m: tl.tensor,
-    counting: tl.tensor, placing: tl.tensor,
+    most_blocks: tl.tensor, counting: tl.tensor, placing: tl.tensor,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Counting and placing need a barrier between them: a lone program's, or the end of a launch."""
@@ -85,6 +91,10 @@ def _route_kernel(
     tl.debug_barrier()
     if placing == 0:
         return
+    # A second row of programs writes the spans, behind the blocks. Whatever else it stores is the same.
+    block_m = tl.where(tl.program_id(1) == 0, block_m, SPAN_ROWS)
+    blocks_ptr += tl.program_id(1) * 4 * most_blocks
+    block_count_ptr += tl.program_id(1) * 4
 
     counts = tl.load(counts_ptr + tl.arange(0, EXPERTS), volatile=True)
     block_counts = (counts + block_m - 1) // block_m
@@ -128,18 +138,24 @@ def route(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: in
     def integers(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.int32, device=topk_ids.device)
 
-    routing = Routing(integers(slot_count), integers(most_blocks, 4), integers(1), integers(1), integers(slot_count))
+    most_spans = min(slot_count, experts + slot_count // SPAN_ROWS.value)
+    slots, ranks, row_count = integers(slot_count), integers(slot_count), integers(1)
+    # The two counts lie 16 bytes apart, since Triton would compile again for a misaligned one.
+    blocks, block_counts = integers(most_blocks + most_spans, 4), integers(5)
+    routing = Routing(slots, blocks[:most_blocks], block_counts[:1], row_count, ranks)
     counts = integers(triton.next_power_of_2(max(experts, _SLOTS_AT_ONCE)))
     if slot_count <= _ONE_PROGRAM_SLOTS:
-        programs, passes = 1, [(1, 1)]
+        passes = [((1, 1), 1, 1)]
     else:
-        programs, passes = triton.cdiv(slot_count, _SLOTS_AT_ONCE), [(1, 0), (0, 1)]
-        counts.zero_()
+        programs = triton.cdiv(slot_count, _SLOTS_AT_ONCE)
+        passes = [((programs, 1), 1, 0), ((programs, 2), 0, 1)]
+        routing = routing._replace(spans=blocks[most_blocks:], span_count=block_counts[4:])
+        zero(counts)
     global_experts = experts if expert_map is None else len(expert_map)
-    for counting, placing in passes:
+    for grid, counting, placing in passes:
         launch(
-            _route_kernel, (programs,), topk_ids, expert_map, counts, *routing,
-            slot_count, global_experts, experts, block_m, counting, placing,
+            _route_kernel, grid, topk_ids, expert_map, counts, slots, blocks, block_counts, row_count, ranks,
+            slot_count, global_experts, experts, block_m, most_blocks, counting, placing,
             EXPERTS=len(counts), BLOCK=_SLOTS_AT_ONCE, num_warps=8,
         )  # fmt: skip
     return routing

@@ -1,15 +1,25 @@
 """The routing's result is made of integers, so it can be checked exactly, and over all experts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from vllm_kimi_plugin.kernels.bounds import MismatchError
 from vllm_kimi_plugin.kernels.reference import local_ids
-from vllm_kimi_plugin.kernels.routing import Routing, route
+from vllm_kimi_plugin.kernels.routing import SPAN_ROWS, Routing, route
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 
 _CASES = ((1100, torch.int64), (4200, torch.int32))
 """A number of slots for each of the routing's paths. They share a kernel, which is compiled for each dtype of ids."""
+
+
+def _is_cut_right(table: Tensor, length: Any, counts: list[int], rows: int) -> bool:
+    pieces, first = [], 0
+    for expert, count in enumerate(counts):
+        pieces += [[expert, row, first + count] for row in range(first, first + count, rows)]
+        first += count
+    return int(length) == len(pieces) and table[: len(pieces), :3].tolist() == pieces
 
 
 def _wrong_part(routing: Routing, ids: Tensor, experts: int, block_m: int) -> str | None:
@@ -21,12 +31,11 @@ def _wrong_part(routing: Routing, ids: Tensor, experts: int, block_m: int) -> st
         return "order of rows"
     if not torch.equal(routing.ranks >= 0, ids >= 0):
         return "ranks"
-    blocks, first = [], 0
-    for expert, count in enumerate(ids[taken].bincount(minlength=experts).tolist()):
-        blocks += [[expert, row, first + count] for row in range(first, first + count, block_m)]
-        first += count
-    if int(routing.block_count) != len(blocks) or routing.blocks[: len(blocks), :3].tolist() != blocks:
+    counts = ids[taken].bincount(minlength=experts).tolist()
+    if not _is_cut_right(routing.blocks, routing.block_count, counts, block_m):
         return "blocks"
+    if routing.spans is not None and not _is_cut_right(routing.spans, routing.span_count, counts, SPAN_ROWS.value):
+        return "spans"
     return None
 
 

@@ -64,6 +64,14 @@ def _run(
     return out
 
 
+def _token_counts(config: MoEConfig, top_k: int) -> list[int]:
+    """For experts that get a third of the slots each: a full block and a third of one, then each shorter tile."""
+    block_m = config.gate_up.block_m
+    heights = {tile.block_m >> i for tile in (config.gate_up, config.down) for i in range(1, tile.heights)}
+    shorter = [max(1, 9 * height // (4 * top_k)) for height in sorted(heights) if height < block_m // 2]
+    return [max(2, -(-4 * block_m // top_k)), *shorter]
+
+
 def check_moe(
     layout: Layout, shape: MoEShape, configs: Iterable[MoEConfig], dtype: torch.dtype, device: torch.device | str
 ) -> float:
@@ -82,9 +90,7 @@ def check_moe(
     # A third of the slots go to no expert here.
     choices = torch.tensor([chosen[-1], chosen[0], -1, chosen[-1], chosen[0], elsewhere], device=device).int()
     errors = []
-    for config in configs:
-        # Each expert fills one block and starts another.
-        tokens = max(2, -(-4 * config.gate_up.block_m // shape.top_k))
+    for config, tokens in [(one, count) for one in configs for count in _token_counts(one, shape.top_k)]:
         weights = torch.rand(tokens, shape.top_k, dtype=torch.float32, device=device, generator=generator)
         ids = choices[torch.randperm(weights.numel(), device=device, generator=generator) % 6].view_as(weights)
         kernel = MoEKernel(layout, shape.activation, (config,) * len(TOKEN_BUCKETS))

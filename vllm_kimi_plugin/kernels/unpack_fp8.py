@@ -66,6 +66,7 @@ def unpack_fp8(
         low, high = tl.join(low0, low1), tl.join(high0, high1)
         return lookup_symmetric(words, low[:, :, :, None], high[:, :, :, None], AMD, PORTABLE)
     else:
+        tl.static_assert(FORMAT == "int4", "w4a8 cannot unpack this format")
         scales = scales[:, :, None, None]
         # The multiplication moves e, d and f to a byte each.
         #         7        6        5        4

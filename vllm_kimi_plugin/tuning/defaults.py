@@ -4,30 +4,30 @@ from typing import Any
 
 import torch
 
-from vllm_kimi_plugin.hardware import GFX942, Gpu
-from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
+from vllm_kimi_plugin.hardware import Gpu
+from vllm_kimi_plugin.kernels.config import SHORT_K, TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
 
-# By block_m. A tall tile unpacks each weight once for many tokens; a short one keeps more loads in flight.
-_NVIDIA_TILES = {
-    16: Tile(16, 128, num_warps=4, num_stages=4),
-    32: Tile(32, 128, num_warps=4, num_stages=4),
-    64: Tile(64, 128, num_warps=4, num_stages=4),
+# A tall tile unpacks each weight once for many tokens; a short one keeps more loads in flight.
+_NVIDIA_TILES = (
+    Tile(16, 128, num_warps=4, num_stages=4),
+    Tile(32, 128, num_warps=4, num_stages=4),
+    Tile(64, 128, num_warps=4, num_stages=4),
     # With the cap, two programs share a multiprocessor, and one unpacks while the other multiplies.
-    128: Tile(128, 128, num_warps=8, num_stages=4, max_registers=128),
-}
+    Tile(128, 128, num_warps=8, num_stages=4, max_registers=128),
+)
 # Triton lays AMD's warps along N, as the stored order needs, only where block_n is well above block_m.
-_AMD_TILES = {
-    16: Tile(16, 128, num_warps=4, num_stages=2),
-    32: Tile(32, 128, num_warps=4, num_stages=2),
-    64: Tile(64, 256, num_warps=4, num_stages=2),
-    128: Tile(128, 256, num_warps=4, num_stages=2),
-}
+_AMD_TILES = (
+    Tile(16, 128, num_warps=4, num_stages=1, ring=4),
+    Tile(32, 128, num_warps=4, num_stages=1, ring=4),
+    Tile(64, 256, num_warps=4, num_stages=1, ring=2),
+    Tile(128, 256, num_warps=4, num_stages=1, ring=2),
+)
 
-_SHORT_K_STEPS = 4
 _FEWEST_STEPS_PER_SPLIT = 4
 _FEWEST_STEPS_PER_TALL_SPLIT = 12
+_MOST_UNSORTED_SLOTS = 16
 _DECODE_TOKENS = 256
 _REPEATABLE_TOKENS = 512
 
@@ -36,15 +36,25 @@ def _divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
+def _is_scheduled(layout: Layout, dtype: torch.dtype) -> bool:
+    """The portable variant and float32 are fallbacks. They get small, plain tiles that compile quickly."""
+    return not layout.portable and (layout.is_fp8 or dtype.itemsize == 2)
+
+
 def _base_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, rows: float, outputs: int) -> Tile:
     """For `rows` tokens to a block."""
-    tiles = _AMD_TILES if gpu.arch.is_amd else _NVIDIA_TILES
     # Wider operands, and the portable lookup, need more registers and shared memory.
-    tallest = 32 if layout.portable else 128 if layout.is_fp8 else 64 if dtype.itemsize == 2 else 16
-    tile = tiles[next((height for height in tiles if rows <= height < tallest), tallest)]
+    is_float32 = not layout.is_fp8 and dtype.itemsize > 2
+    # On AMD, 128 rows leave room for one wave on a SIMD, so none would unpack while another multiplies.
+    takes_128 = layout.is_native if gpu.arch.is_amd else layout.is_fp8
+    tallest = 16 if is_float32 else 32 if layout.portable else 128 if takes_128 else 64
+    tiles = [tile for tile in (_AMD_TILES if gpu.arch.is_amd else _NVIDIA_TILES) if tile.block_m <= tallest]
+    tile = next((tile for tile in tiles if rows <= tile.block_m), tiles[-1])
     if outputs % tile.block_n or not layout.is_fp8:
-        tile = tile._replace(block_m=min(tile.block_m, 64), block_n=128 if layout.is_fp8 or dtype.itemsize == 2 else 64)
-    return tile if layout.is_fp8 and not layout.portable else tile._replace(num_stages=2)
+        tile = tile._replace(block_m=min(tile.block_m, 64), block_n=64 if is_float32 else 128)
+    if not _is_scheduled(layout, dtype):
+        return tile._replace(num_stages=2, ring=0)
+    return tile if layout.is_fp8 else tile._replace(num_stages=min(tile.num_stages, 3))
 
 
 def _fill_gpu(tile: Tile, gpu: Gpu, blocks: int, shape: LinearShape) -> Tile:
@@ -55,54 +65,64 @@ def _fill_gpu(tile: Tile, gpu: Gpu, blocks: int, shape: LinearShape) -> Tile:
         return tile
     splits = [split for split in _divisors(steps) if steps // split >= _FEWEST_STEPS_PER_SPLIT] or [1]
     if tile.block_m <= 32:
-        # On AMD, fewer warps stay along N.
-        tile = tile._replace(block_n=64, num_warps=2 if gpu.arch.is_amd and tile.block_m > 16 else 4)
+        # On AMD each wave keeps its 32 rows, and so its loads in flight.
+        tile = tile._replace(block_n=64, num_warps=2 if gpu.arch.is_amd else 4)
     programs = blocks * outputs // tile.block_n
     # The parts of a tall tile are large, so one program for each unit must do.
     wanted = gpu.units * (2 if tile.block_m <= 32 else 1)
     split = next((split for split in splits if programs * split >= wanted), splits[-1])
     if gpu.arch.is_amd and tile.block_m == 16 and programs * split < gpu.units:
-        tile = tile._replace(block_n=32, num_warps=2)
+        tile = tile._replace(block_n=32, num_warps=1)
     # Storing float32 parts would spill under a register cap.
     return tile._replace(split_k=split, max_registers=None) if split > 1 else tile
 
 
-def _short_k_tile(tile: Tile, gpu: Gpu, layout: Layout, blocks: int, shape: LinearShape) -> Tile:
-    """Storing the result outweighs the product, so take less of it at a time and walk along N."""
+def _short_k_tile(gpu: Gpu, layout: Layout, rows: float, shape: LinearShape) -> Tile:
+    """As many weights as the registers hold, since each program has its set-up to pay for."""
     outputs, inputs = shape.padded
+    steps = inputs // STEP
+    block_m = 32 if rows > 96 else 16
+    block_n = 256 if layout.is_fp8 and steps <= 2 and outputs % 256 == 0 else 128
     if gpu.arch.is_amd:
-        # gfx942's bfloat16 atomics are branches, which a second stage would double.
-        stages = 1 if gpu.arch == GFX942 and tile.block_m > 16 else 2
-        tile = Tile(min(tile.block_m, 32), 128, num_warps=4, num_stages=stages)
-    else:
-        tile = Tile(min(tile.block_m, 64), 128, num_warps=8 if tile.block_m >= 64 else 4, num_stages=3)
-    tile = tile._replace(unroll=inputs // STEP)
-    tiles = outputs // tile.block_n
-    repeats = [count for count in _divisors(tiles) if 4 <= count <= 8 and blocks * tiles // count >= 2 * gpu.units]
-    if repeats:
-        return tile._replace(repeat=repeats[0])
-    if gpu.arch.is_amd and tile.block_m == 16:
-        # With no loop, each warp's set-up counts against its few weights. The native instruction has room for that.
-        return tile._replace(block_n=64, num_warps=4 if layout.is_native else 1)
+        return Tile(block_m, block_n, num_warps=4, num_stages=1, unroll=steps, ring=1)
+    widest = 64 if steps > 2 and not layout.is_fp8 else 128 if block_m > 16 else 256
+    return Tile(block_m, min(block_n, widest), num_warps=4, num_stages=3, unroll=steps)
+
+
+def _unsorted_down_tile(tile: Tile, gpu: Gpu, layout: Layout, shape: MoEShape) -> Tile:
+    steps = shape.down.padded[1] // STEP
+    if shape.expert_parallel > 1 and steps % 4 == 0:
+        # Most of a token's experts are elsewhere, so the tile takes pieces of one, side by side.
+        return tile._replace(block_n=64, num_warps=2 if gpu.arch.is_amd else 4, split_k=4)
+    # A short K leaves each warp few weights to set against its set-up.
+    if gpu.arch.is_amd and steps <= 6 and tile.ring and not layout.is_native:
+        return tile._replace(num_warps=1 if steps <= 2 else 2)
     return tile
 
 
 def moe_config(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: MoEShape, tokens: int) -> MoEConfig:
-    slots = tokens * shape.top_k
+    slots, is_scheduled = tokens * shape.top_k, _is_scheduled(layout, dtype)
     # Routing is uneven, and an expert that overflows its block reads its weights again.
     rows = 1.5 * slots / shape.experts
-    gate_up = _base_tile(gpu, layout, dtype, rows, shape.gate_up.padded[0])
-    down = _base_tile(gpu, layout, dtype, rows, shape.down.padded[0])
+    gate_up, down = (_base_tile(gpu, layout, dtype, rows, one.padded[0]) for one in (shape.gate_up, shape.down))
+    if is_scheduled:
+        gate_up, down = (tile._replace(heights=min(3, tile.block_m.bit_length() - 4)) for tile in (gate_up, down))
     local_slots = max(1, slots // shape.expert_parallel)
     blocks = max(min(local_slots, shape.local_experts), local_slots // gate_up.block_m)
-    if shape.down.padded[1] <= _SHORT_K_STEPS * STEP and layout.is_fp8 and not layout.portable:
-        down = _short_k_tile(down, gpu, layout, blocks, shape.down)
+    is_unsorted, is_short = slots <= _MOST_UNSORTED_SLOTS, shape.down.padded[1] <= SHORT_K
+    if is_unsorted:
+        down = _unsorted_down_tile(down, gpu, layout, shape)
+    elif is_short and is_scheduled:
+        down = _short_k_tile(gpu, layout, rows, shape.down)
     elif tokens <= _DECODE_TOKENS:
         down = _fill_gpu(down, gpu, blocks, shape.down)
     if tokens <= _DECODE_TOKENS:
         gate_up = _fill_gpu(gate_up, gpu, blocks, shape.gate_up)
-    # The fused sum rounds once for each expert, which only w4a8 can afford.
-    return MoEConfig(gate_up, down, fused_sum=layout.is_fp8 and tokens > _DECODE_TOKENS)
+        gate_up, down = (tile._replace(stream=gpu.arch.is_amd) for tile in (gate_up, down))
+    # The fused sum rounds once for each expert, which only w4a8 can afford. After a short K, AMD's atomics would be
+    # the limit.
+    fused_sum = layout.is_fp8 and tokens > _DECODE_TOKENS and not (gpu.arch.is_amd and is_short)
+    return MoEConfig(gate_up, down, fused_sum, is_unsorted)
 
 
 def linear_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: LinearShape, tokens: int) -> Tile:
@@ -117,7 +137,7 @@ def linear_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: LinearShape
     ):
         # Storing the parts would outweigh the product. Shorter tiles make more programs too.
         return _fill_gpu(_base_tile(gpu, layout, dtype, 64, shape.padded[0]), gpu, -(-tokens // 64), shape)
-    return tile
+    return tile._replace(stream=gpu.arch.is_amd and tokens <= tile.block_m)
 
 
 def default_schedule(

@@ -12,11 +12,15 @@ from typing import Any, NamedTuple
 
 from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels import REVISION
-from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, Config, MoEConfig, parse_config
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, Config, MoEConfig, Tile, parse_config
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.storage import locked, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has shorter configs, and `parse_config` gives the missing fields their defaults."""
+_MOST_UNSORTED_SLOTS = 2**16 - 1
+"""The longest second axis of a CUDA grid."""
 SHIPPED = Path(str(resources.files("vllm_kimi_plugin.tuning_tables"))) / "profiles"
 
 logger = logging.getLogger("vllm.kimi_plugin")
@@ -33,6 +37,8 @@ class Measurement(NamedTuple):
 class Profile:
     layers: dict[tuple[str, Shape], dict[int, Measurement]] = field(default_factory=dict)
     """By format and shape, then by token bucket."""
+    outdated: set[tuple[str, Shape]] = field(default_factory=set)
+    """Layers that were timed with earlier kernels of ours. Only the other contenders' times still hold."""
 
     def ranking(self, number_format: str, shape: Shape) -> list[str]:
         """Fastest first, by the geometric mean over the buckets. Empty until a race is complete."""
@@ -41,12 +47,14 @@ class Profile:
             return []
         times = [measurement.microseconds for measurement in buckets.values()]
         names = [name for name in times[0] if all(name in one for one in times)]
+        if (number_format, shape) in self.outdated:
+            names = [name for name in names if name != Backend.W4A8]
         return (
             sorted(names, key=lambda name: statistics.geometric_mean(one[name] for one in times)) if names[1:] else []
         )
 
     def schedule(self, number_format: str, shape: Shape, defaults: Sequence[Any]) -> tuple[Any, ...]:
-        buckets = self.layers.get((number_format, shape), {})
+        buckets = {} if (number_format, shape) in self.outdated else self.layers.get((number_format, shape), {})
         pairs = zip(TOKEN_BUCKETS, defaults, strict=True)
         return tuple(buckets[tokens].config if tokens in buckets else default for tokens, default in pairs)
 
@@ -61,9 +69,9 @@ def _key(gpu: Gpu) -> dict[str, Any]:
     return {"arch": gpu.arch.name, "kernel_revision": REVISION, "units": gpu.units, "versions": installed_versions()}
 
 
-def profile_path(folder: Path, gpu: Gpu) -> Path:
+def profile_path(folder: Path, gpu: Gpu, revision: int = REVISION) -> Path:
     versions = "-".join(f"{name}{version}" for name, version in installed_versions().items())
-    return folder / "profiles" / f"{gpu.arch.name}-{gpu.units}-r{REVISION}-{versions}.json"
+    return folder / "profiles" / f"{gpu.arch.name}-{gpu.units}-r{revision}-{versions}.json"
 
 
 def save_profile(folder: Path, gpu: Gpu, profile: Profile) -> None:
@@ -77,17 +85,26 @@ def save_profile(folder: Path, gpu: Gpu, profile: Profile) -> None:
     )
 
 
+def suits(config: Config, shape: Shape, tokens: int) -> bool:
+    """Whether the kernels can run it."""
+    if isinstance(shape, LinearShape):
+        return isinstance(config, Tile) and config.is_valid() and config.fits(*shape.padded)
+    if not isinstance(config, MoEConfig):
+        return False
+    if not (suits(config.gate_up, shape.gate_up, tokens) and suits(config.down, shape.down, tokens)):
+        return False
+    return not config.unsorted or (config.down.stacks_splits and tokens * shape.top_k <= _MOST_UNSORTED_SLOTS)
+
+
 def _parse_row(row: Mapping[str, Any]) -> tuple[Shape, Measurement]:
     sizes, config = row["shape"], parse_config(row["config"])
     shape: Shape
     if isinstance(config, MoEConfig):
         experts, top_k, hidden, intermediate, activation, ranks = sizes
         shape = MoEShape(experts, top_k, hidden, intermediate, Activation(*activation), ranks)
-        tiles = [(config.gate_up, shape.gate_up), (config.down, shape.down)]
     else:
         shape = LinearShape(*sizes)
-        tiles = [(config, shape)]
-    if not all(tile.is_valid() and tile.fits(*matrix.padded) for tile, matrix in tiles):
+    if not suits(config, shape, row["tokens"]):
         raise ValueError(f"{config} does not suit {shape}")
     if row["tokens"] not in TOKEN_BUCKETS or not all(0 < time < math.inf for time in row["us"].values()):
         raise ValueError("a token count or a time is out of range")
@@ -99,12 +116,16 @@ def read_profile(path: Path, key: Mapping[str, Any]) -> Profile:
     profile = Profile()
     try:
         stored = json.loads(path.read_bytes())
-        for name, value in {"version": FORMAT_VERSION, **key}.items():
+        if stored["version"] not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(f"its version is {stored['version']}, and the newest known here is {FORMAT_VERSION}")
+        for name, value in key.items():
             if stored[name] != value:
                 raise ValueError(f"its {name} is {stored[name]}, not {value}")
         for row in stored["measurements"]:
             shape, measurement = _parse_row(row)
             profile.layers.setdefault((row["format"], shape), {})[row["tokens"]] = measurement
+        if stored["kernel_revision"] != REVISION:
+            profile.outdated.update(profile.layers)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         logger.warning(
             "vllm-kimi: ignoring the profile %s (%s: %s). Run `vllm-kimi tune`.", path, type(error).__name__, error
@@ -116,7 +137,8 @@ def read_profile(path: Path, key: Mapping[str, Any]) -> Profile:
 def user_profile(folder: Path, gpu: Gpu) -> Profile:
     path = profile_path(folder, gpu)
     # Reading one for other versions yields only the warning that says so.
-    others = sorted(path.parent.glob(f"{gpu.arch.name}-{gpu.units}-*.json"))
+    found = set(path.parent.glob(f"{gpu.arch.name}-{gpu.units}-*.json"))
+    others = sorted(found - {profile_path(folder, gpu, revision) for revision in range(1, REVISION)})
     return read_profile(path if path in others else others[-1], _key(gpu)) if others else Profile()
 
 
@@ -136,8 +158,19 @@ def _shipped_profiles(gpu: Gpu) -> Iterator[Profile]:
         yield read_profile(path, {"arch": gpu.arch.name, "kernel_revision": REVISION})
 
 
+def _earlier_profiles(folder: Path, gpu: Gpu) -> Iterator[Profile]:
+    for revision in range(1, REVISION):
+        if (path := profile_path(folder, gpu, revision)).exists():
+            yield read_profile(path, {**_key(gpu), "kernel_revision": revision})
+
+
 def load_profile(folder: Path, gpu: Gpu) -> Profile:
     merged = Profile()
-    for profile in (*_shipped_profiles(gpu), user_profile(folder, gpu)):
+    for profile in (*_earlier_profiles(folder, gpu), *_shipped_profiles(gpu), user_profile(folder, gpu)):
         merged.layers.update(profile.layers)
+        merged.outdated = merged.outdated - profile.layers.keys() | profile.outdated
+    if merged.outdated:
+        logger.warning(
+            "vllm-kimi: w4a8 has changed since it was tuned, so those times decide nothing. Run `vllm-kimi tune`."
+        )
     return merged

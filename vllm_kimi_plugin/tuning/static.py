@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
+from triton.compiler import CompiledKernel
 
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels.assembly import hazard_count
@@ -13,12 +15,19 @@ from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.launch import Launch
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.offline import compile_launch, linear_launches, moe_launches
-from vllm_kimi_plugin.kernels.shapes import LinearShape
+from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.disassembly import Disassembly, disassemble
-from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS, WORKLOADS
+from vllm_kimi_plugin.tuning.disassembly import Disassembly, disassemble_loops
+from vllm_kimi_plugin.tuning.layer_report import LayerReport, report_layer, two_byte_operand_loads
+from vllm_kimi_plugin.tuning.load_queue import replay
+from vllm_kimi_plugin.tuning.padding import tiles_per_expert
+from vllm_kimi_plugin.tuning.workloads import EVERY_LAYER
 
 _FLOAT_MULTIPLY = re.compile(r"FMUL|v_(pk_)?mul_f32")
+_BARRIER = re.compile(r"BAR\.|s_barrier")
+_ATOMIC = re.compile(r"RED|ATOMG|(global|buffer)_atomic")
+_WEIGHTS_IN_LDS = re.compile(r"local_load .*opIdx = 1")
+_SIMDS, _SIMD_REGISTERS, _MOST_WAVES = 4, 512, 8
 
 
 class Gemm(NamedTuple):
@@ -35,22 +44,34 @@ class Gemm(NamedTuple):
         return self.config if isinstance(self.config, Tile) else getattr(self.config, self.kernel)
 
     @property
+    def shape(self) -> Shape:
+        return EVERY_LAYER[self.workload]
+
+    @property
     def columns_per_program(self) -> int:
-        shape = WORKLOADS[self.workload]
-        matrix: LinearShape = shape if isinstance(shape, LinearShape) else getattr(shape, self.kernel)
+        matrix: LinearShape = self.shape if isinstance(self.shape, LinearShape) else getattr(self.shape, self.kernel)
         return matrix.inputs // self.tile.split_k
+
+    @property
+    def unsorted(self) -> bool:
+        return isinstance(self.config, MoEConfig) and self.config.unsorted
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Its loop is over rows."""
+        columns = self.columns_per_program * self.tile.split_k
+        return self.kernel == "down" and not self.unsorted and self.tile.holds(columns)
 
     @property
     def fused_sum(self) -> bool:
         return self.kernel == "down" and isinstance(self.config, MoEConfig) and self.config.fused_sum
 
+    def layer_launches(self) -> list[Launch]:
+        launches: Any = linear_launches if isinstance(self.config, Tile) else moe_launches
+        return list(launches(self.shape, Layout.parse(self.layout), self.config, self.tokens))
+
     def launch(self) -> Launch:
-        layout = Layout.parse(self.layout)
-        if isinstance(self.config, Tile):
-            launches = linear_launches(LINEAR_WORKLOADS[self.workload], layout, self.config, self.tokens)
-        else:
-            launches = moe_launches(MOE_WORKLOADS[self.workload], layout, self.config, self.tokens)
-        return next(launch for launch in launches if launch.kernel.__name__ == f"_{self.kernel}_kernel")
+        return next(one for one in self.layer_launches() if one.kernel.__name__.endswith(f"_{self.kernel}_kernel"))
 
 
 @dataclass(frozen=True)
@@ -77,16 +98,34 @@ class KernelReport:
     wgmma_serialized: bool | None
     """Each matrix instruction is awaited before the next begins."""
     wgmma_hazards: int | None = None
-    """Instructions that overwrite a register which a wgmma may still read. The last three are None on AMD."""
+    """Instructions that overwrite a register which a wgmma may still read. These two are None on AMD."""
+    function: str = ""
+    barriers: int = 0
+    """In the counted code."""
+    atomics: int = 0
+    """Instructions, in the whole kernel."""
+    waves_per_simd: int | None = None
+    """As registers and LDS allow. This and the rest are None on NVIDIA, and the last three without a loop over K."""
+    weights_streamed: bool | None = None
+    """They are loaded non-temporally."""
+    drains: int | None = None
+    """Each `s_waitcnt vmcnt(0)` in the loop."""
+    streamed_bytes_in_flight: int | None = None
+    """The fewest that a wave has, after any wait."""
+    load_lead_steps: float | None = None
+    """The least time from a load to its wait, in steps of 128 columns."""
+    two_byte_operand_loads: int | None = None
+    layer: LayerReport | None = None
+    """These two are of `model`'s whole layer, and None for a dense one."""
 
 
 def _all_gemms(layout: Layout) -> Iterator[Gemm]:
     gpu = next(gpu for gpu in NAMED_GPUS.values() if gpu.arch == layout.arch)
     for repeatable in (False, True):
-        for name, shape in WORKLOADS.items():
+        for name, shape in EVERY_LAYER.items():
             configs = default_schedule(gpu, layout, torch.bfloat16, shape, repeatable)
             for tokens, config in zip(TOKEN_BUCKETS, configs, strict=True):
-                for kernel in ("gate_up", "down") if name in MOE_WORKLOADS else ("linear",):
+                for kernel in ("gate_up", "down") if isinstance(shape, MoEShape) else ("linear",):
                     yield Gemm(str(layout), kernel, name, tokens, config)
 
 
@@ -96,29 +135,85 @@ def shipped_gemms(layouts: Iterable[Layout], every_shape: bool = False) -> list[
     for layout in layouts:
         for gemm in sorted(_all_gemms(layout), key=lambda gemm: gemm.columns_per_program):
             variant = (gemm.workload, gemm.tile) if every_shape else gemm.tile._replace(split_k=gemm.tile.split_k > 1)
-            distinct.setdefault((gemm.layout, gemm.kernel, gemm.fused_sum, variant), gemm)
+            distinct.setdefault((gemm.layout, gemm.kernel, gemm.fused_sum, gemm.unsorted, variant), gemm)
     return list(distinct.values())
 
 
-def _weights_per_lane(code: Disassembly, layout: Layout, tile: Tile) -> float:
-    """How many weights each lane unpacks in the counted code, from the shapes of its matrix instructions."""
-    lanes = 128 if "GMMA" in code.mma[0] else layout.arch.warp_size
-    shapes = (re.findall(r"(\d+)x(\d+)x(\d+)", line)[0] for line in code.mma)
-    return sum(int(m) * int(n) * int(k) for m, n, k in shapes) / tile.block_m / lanes
+def _weights_per_lane(code: Disassembly, layout: Layout, height: float) -> float:
+    """How many weights each lane multiplies in the counted code, from the shapes of its matrix instructions."""
+    return code.multiply_adds / height / (128 if "GMMA" in code.mma[0] else layout.arch.warp_size)
+
+
+def _alu_counts(code: Disassembly, layout: Layout) -> tuple[int, int]:
+    """Vector ALU instructions other than rescaling, and those."""
+    # w4a16 multiplies the weights too, and that is unpacking.
+    rescales = sum(bool(_FLOAT_MULTIPLY.match(line)) for line in code.vector_alu) if layout.is_fp8 else 0
+    return len(code.vector_alu) - rescales, rescales
+
+
+def _per_weight(gemm: Gemm, code: Disassembly, layout: Layout, height: float) -> list[float]:
+    counts: Iterable[float] = _alu_counts(code, layout)
+    if gemm.keeps_weights:
+        # What lies outside the loop is shared by an expert's tiles.
+        assert isinstance(gemm.shape, MoEShape)
+        tiles = tiles_per_expert(gemm.shape, gemm.tile, gemm.tokens)
+        whole = _alu_counts(replace(code, loop=list(code.whole)), layout)
+        counts = (inside + (total - inside) / tiles for inside, total in zip(counts, whole, strict=True))
+    return [round(count / _weights_per_lane(code, layout, height), 3) for count in counts]
+
+
+def _hopper_facts(compiled: CompiledKernel, loops: list[Disassembly]) -> dict[str, Any]:
+    return {
+        "weights_in_registers": all(re.match(r"\S+ R\d+, R\d+, gdesc", line) for code in loops for line in code.mma),
+        "wgmma_serialized": any(code.loop.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") >= len(code.mma) for code in loops),
+        "wgmma_hazards": hazard_count(compiled),
+    }
+
+
+def _amd_facts(gemm: Gemm, compiled: CompiledKernel, loops: dict[float, Disassembly]) -> dict[str, Any]:
+    layout, tile = Layout.parse(gemm.layout), gemm.tile
+    tallest = loops[max(loops)]
+    programs = layout.arch.shared_memory_bytes // max(compiled.metadata.shared, 1)
+    by_registers = _SIMD_REGISTERS // (-(-tallest.registers // 8) * 8)
+    facts: dict[str, Any] = {
+        "waves_per_simd": min(_MOST_WAVES, by_registers, programs * tile.num_warps // _SIMDS),
+        "weights_in_registers": not re.search(_WEIGHTS_IN_LDS, compiled.asm["ttgir"]),
+        "wgmma_serialized": None,
+    }
+    queues = {height: replay(code.loop) for height, code in loops.items()}
+    if tallest.has_loop and not gemm.keeps_weights:
+        steps = _weights_per_lane(tallest, layout, tile.block_m) * 64 * tile.num_warps / (tile.block_n * STEP)
+        facts |= {
+            "drains": max(queue.drains for queue in queues.values()),
+            "streamed_bytes_in_flight": min(queue.streamed_in_flight for queue in queues.values()),
+            "load_lead_steps": round(min(queues[h].lead * steps / len(code.mma) for h, code in loops.items()), 2),
+        }
+    whole = replace(tallest, loop=list(tallest.whole))
+    weight_bytes = 32 * _weights_per_lane(whole, layout, fmean(tile.block_m >> i for i in range(tile.heights)))
+    return facts | {"weights_streamed": replay(whole.loop).streamed_bytes >= weight_bytes}
+
+
+def _by_height(tile: Tile, loops: list[Disassembly]) -> dict[float, Disassembly]:
+    """If a short K has left a height without a loop, the whole kernel counts, at their mean."""
+    heights = [tile.block_m >> i for i in range(tile.heights)]
+    if len(loops) == len(heights):
+        return dict(zip(heights, loops, strict=True))
+    return {fmean(heights): replace(loops[0], loop=list(loops[0].whole), has_loop=False)}
 
 
 def inspect_gemm(gemm: Gemm) -> KernelReport:
-    layout = Layout.parse(gemm.layout)
+    """Where a tile has several heights, each figure is the worst of their loops."""
+    layout, tile = Layout.parse(gemm.layout), gemm.tile
     compiled = compile_launch(gemm.launch(), layout.arch)
-    code = disassemble(compiled, layout.arch)
-    weights = _weights_per_lane(code, layout, gemm.tile)
-    # w4a16 multiplies the weights too, and that is unpacking.
-    rescales = sum(bool(_FLOAT_MULTIPLY.match(line)) for line in code.vector_alu) if layout.is_fp8 else 0
-    in_registers = serialized = hazards = None
-    if not layout.arch.is_amd:
-        in_registers = all(re.match(r"\S+ R\d+, R\d+, gdesc", line) for line in code.mma)
-        serialized = sum(line == "WARPGROUP.DEPBAR.LE gsb0, 0x0" for line in code.loop) >= len(code.mma)
-        hazards = hazard_count(compiled)
+    loops = _by_height(tile, disassemble_loops(compiled, layout.arch))
+    code = loops[max(loops)]
+    alu, rescales = map(
+        max, zip(*(_per_weight(gemm, one, layout, height) for height, one in loops.items()), strict=True)
+    )
+    facts = _amd_facts(gemm, compiled, loops) if layout.arch.is_amd else _hopper_facts(compiled, [*loops.values()])
+    if isinstance(gemm.shape, MoEShape):
+        facts["layer"] = report_layer(layout, gemm.shape)
+        facts["two_byte_operand_loads"] = two_byte_operand_loads(layout, gemm.shape)
     return KernelReport(
         arch=layout.arch.name,
         format=layout.format.name,
@@ -126,16 +221,17 @@ def inspect_gemm(gemm: Gemm) -> KernelReport:
         kernel=gemm.kernel,
         model=gemm.workload,
         tokens=gemm.tokens,
-        tile=gemm.tile._asdict(),
+        tile=tile._asdict(),
         fused_sum=gemm.fused_sum,
         mma=code.mma[0].split()[0],
         counted="loop" if code.has_loop else "kernel",
-        alu_per_weight=round((len(code.vector_alu) - rescales) / weights, 3),
-        rescale_per_weight=round(rescales / weights, 3),
+        alu_per_weight=alu,
+        rescale_per_weight=rescales,
         spills=code.spills,
         registers=code.registers,
         shared_memory_bytes=compiled.metadata.shared,
-        weights_in_registers=in_registers,
-        wgmma_serialized=serialized,
-        wgmma_hazards=hazards,
+        function=compiled.name,
+        barriers=sum(bool(_BARRIER.match(line)) for line in code.loop),
+        atomics=sum(bool(_ATOMIC.match(line)) for line in code.whole),
+        **facts,
     )

@@ -22,6 +22,19 @@ LINEAR_WORKLOADS = {
 
 WORKLOADS: dict[str, Shape] = {**MOE_WORKLOADS, **LINEAR_WORKLOADS}
 
+_V4_PRO = _EXPERTS["v4"].whole._replace(experts=384, hidden=7168, intermediate=3072)
+_WHOLE_LAYERS = {**{name: experts.whole for name, experts in _EXPERTS.items()}, "v4-pro": _V4_PRO}
+EVERY_LAYER: dict[str, Shape] = {
+    **WORKLOADS,
+    **{
+        f"{name}-tp{ranks}": shape._replace(intermediate=shape.intermediate // ranks)
+        for name, shape in _WHOLE_LAYERS.items()
+        for ranks in (8, 4, 2, 1)
+    },
+    "v4-pro-ep8": _V4_PRO._replace(expert_parallel=8),
+}
+"""The benchmark's, and the other widths that the models take. The default configs are held to their targets at all."""
+
 
 def formats_of(workload: str) -> tuple[str, ...]:
     """The formats that the benchmark runs this layer in."""

@@ -13,6 +13,8 @@ from vllm_kimi_plugin.dryrun.emulator.global_memory import GlobalMemory
 from vllm_kimi_plugin.dryrun.emulator.program import Program, load
 from vllm_kimi_plugin.dryrun.emulator.scheduler import Scheduler
 from vllm_kimi_plugin.hardware import Architecture
+from vllm_kimi_plugin.kernels.plan import Address
+from vllm_kimi_plugin.kernels.workspace import extent
 
 _STRUCT_CODES = {"i1": "b", "u1": "B", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
 _SCRATCH_POINTERS = 2
@@ -28,12 +30,6 @@ class Kernel(NamedTuple):
     waves: int
     """In a workgroup."""
     lds_bytes: int
-
-
-def _extent(tensor: torch.Tensor) -> int:
-    """Bytes from the first element to the end of the last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def _pack_arguments(
@@ -60,7 +56,9 @@ def _pack_arguments(
         if isinstance(value, torch.Tensor):
             if value.device.type != "cpu":
                 raise Unsupported(f"{program.name}: the emulator needs CPU tensors, and {name} is on {value.device}")
-            kind, value = "u64", memory.add(name, value.data_ptr(), _extent(value))
+            kind, value = "u64", memory.add(name, value.data_ptr(), extent(value))
+        elif isinstance(value, Address):
+            kind, value = "u64", memory.add(name, int(value), value.nbytes)
         if kind not in _STRUCT_CODES:
             raise Unsupported(f"{program.name}: the emulator cannot pass {name}, of type {kind}")
         struct.pack_into(_STRUCT_CODES[kind], segment.data, offset, value)

@@ -7,6 +7,7 @@ from typing import Any
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.profile import Profile
 from vllm_kimi_plugin.tuning.timing.clock import Clock
@@ -38,8 +39,10 @@ def benchmark(
     floor, late = Floor(clock), Timing(failure=OUT_OF_TIME)
     for workload, name in layers:
         problem = Problem(FORMATS[name], WORKLOADS[workload], clock.device)
-        defaults = default_schedule(clock.gpu, Layout(problem.format, "w4a8", clock.gpu.arch), DTYPE, problem.shape)
-        ours = plugin_contender(problem, clock.gpu, "w4a8", profile.schedule(name, problem.shape, defaults))
+        defaults = default_schedule(
+            clock.gpu, Layout(problem.format, Backend.W4A8, clock.gpu.arch), DTYPE, problem.shape
+        )
+        ours = plugin_contender(problem, clock.gpu, Backend.W4A8, profile.schedule(name, problem.shape, defaults))
         peers, is_moe = peers_of(problem), isinstance(problem.shape, MoEShape)
         for routing, tokens in itertools.product(routings if is_moe else routings[:1], token_counts):
             if (workload, name, routing, tokens) in done:

@@ -16,8 +16,10 @@ from torch import Tensor
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
+from vllm_kimi_plugin.models.parts import Family
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Run
+from vllm_kimi_plugin.tuning.workloads import family_of
 
 _WEIGHTS: dict[Any, dict[str, Any]] = {
     NVFP4: {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"},
@@ -172,5 +174,5 @@ def humming_peers(problem: Problem) -> list[Contender]:
     if problem.format in _FP8_INPUTS:
         peers.append(Contender("humming-fp8", partial(_load, problem, _FP8_INPUTS[problem.format])))
     # DeepSeek-V4 gets FP8 activations by default.
-    is_v4 = isinstance(problem.shape, MoEShape) and problem.shape.activation.limit and problem.format == MXFP4
-    return peers[::-1] if is_v4 else peers
+    is_v4 = isinstance(problem.shape, MoEShape) and family_of(problem.shape) == Family.DEEPSEEK_V4
+    return peers[::-1] if is_v4 and problem.format == MXFP4 else peers

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, Config, MoEConfig, Tile
+from vllm_kimi_plugin.kernels.config import SHORT_K, TOKEN_BUCKETS, Config, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.profile import Measurement, logger
+from vllm_kimi_plugin.tuning.profile import Measurement, logger, suits
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, plugin_contender
@@ -18,43 +20,60 @@ _WORTHWHILE = 0.98
 """A change must save 2%, or the search would follow noise."""
 _MOST_ROUNDS = 3
 _MOST_SPLIT_TOKENS = 512
+_MOST_UNSORTED_SLOTS = 128
 
 
-def _beside(value: int, choices: Sequence[int]) -> list[int]:
+def _beside(value: int, choices: Sequence[int]) -> list[Any]:
     return [
         *[choice for choice in choices if choice < value][-1:],
         *[choice for choice in choices if choice > value][:1],
     ]
 
 
-def _tile_changes(tile: Tile, matrix: LinearShape, tokens: int, is_down: bool, is_amd: bool) -> Iterator[Tile]:
+def _tile_changes(tile: Tile, matrix: LinearShape, tokens: int, kernel: str, is_amd: bool) -> Iterator[Tile]:
     rows, columns = matrix.padded
-    choices = {
+    keeps_weights = kernel == "down" and tile.holds(columns)
+    choices: dict[str, Sequence[Any]] = {
         "block_m": (16, 32, 64, 128, 256),
         "block_n": (32, 64, 128, 256) if is_amd else (64, 128, 256),
         "num_warps": (1, 2, 4, 8) if is_amd else (4, 8),
-        "num_stages": range(1, 7),
-        "unroll": range(1, 5),
+        # A ring takes the place of Triton's prefetching and unrolling. Unrolling all of a short K picks its kernel.
+        "num_stages": () if tile.ring else range(1, 7),
+        "unroll": range(1, 5) if not tile.ring or (kernel == "down" and columns <= SHORT_K) else (),
+        "ring": (range(2) if keeps_weights else range(7)) if is_amd else (),
+        "heights": range(1, 4) if kernel in ("gate_up", "down") and not keeps_weights else (),
         "split_k": range(1, min(16, columns // STEP) + 1) if tokens <= _MOST_SPLIT_TOKENS else (1,),
-        "repeat": range(1, 17) if is_down else (1,),
+        "repeat": range(1, 17) if kernel == "down" else (),
     }
     for name, values in choices.items():
         fitting = [value for value in values if tile._replace(**{name: value}).fits(rows, columns)]
-        yield from (tile._replace(**{name: value}) for value in _beside(getattr(tile, name), fitting))
-    if not is_amd:
+        for value in _beside(getattr(tile, name), fitting):
+            changed = tile._replace(**{name: value})
+            yield changed._replace(heights=min(changed.heights, changed.block_m.bit_length() - 4))
+    if is_amd:
+        yield tile._replace(stream=not tile.stream)
+    else:
         yield tile._replace(max_registers=None if tile.max_registers else 128)
 
 
-def neighbours(config: Config, shape: Shape, tokens: int, is_amd: bool) -> Iterator[Config]:
+def _changes(config: Config, shape: Shape, tokens: int, is_amd: bool) -> Iterator[Config]:
     if isinstance(shape, MoEShape):
         assert isinstance(config, MoEConfig)
-        yield config._replace(fused_sum=not config.fused_sum)
+        if config.unsorted or tokens * shape.top_k <= _MOST_UNSORTED_SLOTS:
+            yield config._replace(unsorted=not config.unsorted)
+        if not config.unsorted:
+            yield config._replace(fused_sum=not config.fused_sum)
         for name in ("gate_up", "down"):
-            for tile in _tile_changes(getattr(config, name), getattr(shape, name), tokens, name == "down", is_amd):
+            kernel = "unsorted" if config.unsorted else name
+            for tile in _tile_changes(getattr(config, name), getattr(shape, name), tokens, kernel, is_amd):
                 yield config._replace(**{name: tile})  # type: ignore[arg-type]
     else:
         assert isinstance(config, Tile)
-        yield from _tile_changes(config, shape, tokens, False, is_amd)
+        yield from _tile_changes(config, shape, tokens, "linear", is_amd)
+
+
+def neighbours(config: Config, shape: Shape, tokens: int, is_amd: bool) -> Iterator[Config]:
+    return (one for one in _changes(config, shape, tokens, is_amd) if one != config and suits(one, shape, tokens))
 
 
 def descend(start: Config, cost: Callable[[Config], float], around: Callable[[Config], Iterator[Config]]) -> Config:
@@ -70,9 +89,9 @@ def descend(start: Config, cost: Callable[[Config], float], around: Callable[[Co
 class Tuner:
     def __init__(self, clock: Clock, problem: Problem, peers: Sequence[Contender]) -> None:
         self.clock, self.problem, self.peers = clock, problem, peers
-        layout = Layout(problem.format, "w4a8", clock.gpu.arch)
+        layout = Layout(problem.format, Backend.W4A8, clock.gpu.arch)
         self.schedule = list(default_schedule(clock.gpu, layout, DTYPE, problem.shape))
-        self.ours = plugin_contender(problem, clock.gpu, "w4a8", self.schedule)
+        self.ours = plugin_contender(problem, clock.gpu, Backend.W4A8, self.schedule)
 
     def measure(self, tokens: int, previous: Config | None) -> Measurement:
         """`previous`, the best config for half as many tokens, is a second place to start from."""
@@ -89,7 +108,7 @@ class Tuner:
         # Timed again, because the least of many noisy times flatters the winner.
         self.schedule[bucket] = best
         timings = {one.name: one.time(clock, problem, batches) for one in (self.ours, *self.peers)}
-        if failure := timings["w4a8"].failure:
+        if failure := timings[Backend.W4A8].failure:
             raise PluginError(f"no config works for {problem.shape} at {tokens} tokens: {failure}")
         for name, timing in timings.items():
             if timing.failure:

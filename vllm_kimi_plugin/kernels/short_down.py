@@ -1,0 +1,118 @@
+"""The down GEMM for a short K, which leaves nothing to pipeline along K.
+
+A program unpacks its weights once and keeps them in registers, while its expert's rows pass by a few at a time.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_kimi_plugin.kernels.config import MoEConfig
+from vllm_kimi_plugin.kernels.fence import fence
+from vllm_kimi_plugin.kernels.lane_rows import load_lane_rows, matrix_rows, run_positions, to_runs
+from vllm_kimi_plugin.kernels.launch import launch
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.mainloop import input_pointers, tile_rows
+from vllm_kimi_plugin.kernels.operand import Operand
+from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.routing import SPAN_ROWS, Routing, load_block
+from vllm_kimi_plugin.kernels.scatter import scatter
+from vllm_kimi_plugin.kernels.step import add_product, empty_total, load_weights, unpack, weight_pointers
+
+XCDS = 8
+"""CDNA3 and CDNA4 deal programs out to this many dies in turn, and each die has its own L2 cache."""
+
+
+@triton.jit
+def _load_inputs(
+    inputs_ptr: tl.tensor, first: tl.tensor, end: tl.tensor, K: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tl.tuple:
+    rows, _ = tile_rows(first, end, BLOCK_M)
+    steps = ()
+    for step in tl.static_range(K // 128):
+        steps += (tl.load(input_pointers(inputs_ptr, rows, 0, K, 1) + step * 128),)  # type: ignore[assignment]
+    return steps
+
+
+@triton.jit(do_not_specialize=["topk_weights_ptr", "span_rows"])
+def _short_down_kernel(
+    out_ptr: tl.tensor, inputs_ptr: tl.tensor, input_scales_ptr: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    slots_ptr: tl.tensor, spans_ptr: tl.tensor, span_count_ptr: tl.tensor, topk_weights_ptr: tl.tensor,
+    span_rows: tl.tensor, TOP_K: tl.constexpr, COLUMNS: tl.constexpr, FUSED_SUM: tl.constexpr, WARPS: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr,
+    FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    span, first_column = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.program_id(1) * BLOCK_N
+    if span >= tl.load(span_count_ptr):
+        return
+    expert, first, end = load_block(spans_ptr, span)
+    end = tl.minimum(end, first + span_rows)
+    DTYPE: tl.constexpr = inputs_ptr.dtype.element_ty
+    weight_ptrs = weight_pointers(words_ptr, scales_ptr, expert * N + first_column, 0, K)
+    weights = ()
+    for step in tl.static_range(UNROLL):
+        if AMD:
+            packed = load_weights(weight_ptrs, step, BLOCK_N, K, AMD, STREAM)
+        else:
+            packed = load_lane_rows(weight_ptrs, step, BLOCK_N, K, WARPS)
+        weights += (unpack(packed, DTYPE, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN),)  # type: ignore[assignment]
+    if AMD:
+        places, offsets, columns = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)[None, :]
+    else:
+        places = matrix_rows(BLOCK_N, WARPS)
+        offsets, columns = run_positions(BLOCK_M, BLOCK_N, WARPS)
+    row_scales = tl.load(row_scales_ptr + expert * N + first_column + places)
+
+    # Loaded a tile ahead, since the router's weights cannot be asked for until they are here.
+    slots = tl.load(slots_ptr + tl.minimum(first + offsets, end - 1))
+    if RING:
+        next_inputs = _load_inputs(inputs_ptr, first, end, K, BLOCK_M)
+    for start in range(first, end, BLOCK_M):
+        inputs = next_inputs if RING else _load_inputs(inputs_ptr, start, end, K, BLOCK_M)
+        factors = tl.load(topk_weights_ptr + slots).to(tl.float32)
+        if input_scales_ptr is not None:
+            factors *= tl.load(input_scales_ptr + tl.minimum(start + offsets, end - 1))
+        next_slots = tl.load(slots_ptr + tl.minimum(start + BLOCK_M + offsets, end - 1))
+        if RING:
+            next_inputs = _load_inputs(inputs_ptr, start + BLOCK_M, end, K, BLOCK_M)
+        fence(AMD, PORTABLE)
+        total = empty_total(BLOCK_M, BLOCK_N, AMD)
+        for step in tl.static_range(UNROLL):
+            total = add_product(total, inputs[step], weights[step], AMD, NATIVE)
+        fence(AMD, PORTABLE)
+        result = total * row_scales[None, :] if AMD else to_runs(total * row_scales[:, None], WARPS)
+        scatter(
+            out_ptr, result * factors[:, None], slots, start + offsets < end, first_column, columns, 0,
+            TOP_K, COLUMNS, FUSED_SUM, N, 1, DTYPE,
+        )  # fmt: skip
+        slots = next_slots
+
+
+def short_down(
+    target: Tensor,
+    hidden: Operand,
+    weight: PackedWeight,
+    routing: Routing,
+    topk_weights: Tensor,
+    layout: Layout,
+    config: MoEConfig,
+    sums: dict[str, Any],
+) -> None:
+    """Launch it for `down`."""
+    if routing.spans is None or routing.span_count is None:
+        spans, count, rows = routing.blocks, routing.block_count, config.gate_up.block_m
+    else:
+        spans, count, rows = routing.spans, routing.span_count, SPAN_ROWS.value
+    # A width of XCDS puts all tiles of a span on one die, which then fetches its rows once. Otherwise spans vary
+    # fastest, so that the columns being summed stay in cache until every expert has added to them.
+    width = XCDS if layout.arch.is_amd and routing.spans is not None else len(spans)
+    tile = config.down
+    launch(
+        _short_down_kernel, (width, weight.size[0] // tile.block_n, triton.cdiv(len(spans), width)),
+        target, *hidden, *weight, routing.slots, spans, count, topk_weights, rows,
+        WARPS=min(tile.num_warps, tile.block_n // 16), **sums, **tile.arguments(layout, *weight.size),
+    )  # fmt: skip
