@@ -10,9 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.test_plan import parse_with_vllm
-
-FOLDER = Path(__file__).parents[1] / "docker"
-FILES = sorted(path.name for path in FOLDER.glob("*x*.yaml"))
+from tests.matrix.compose import FILES, FOLDER, command_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
 
@@ -34,6 +32,9 @@ def test_compose_file(name):
     assert "/health" in vllm["healthcheck"]["test"][-1]
     assert "/root/.cache/vllm" in [volume["target"] for volume in vllm["volumes"]]
     assert Path(vllm["build"]["context"], vllm["build"]["dockerfile"]).is_file()
+    command, variables = command_of(name)
+    assert vllm["command"] == command
+    assert vllm["environment"].items() >= variables.items()
     served = parse_with_vllm(shlex.join(["vllm", "serve", *vllm["command"]]))
     assert f"-{served.tensor_parallel_size}x" in name
     assert served.speculative_config is None
