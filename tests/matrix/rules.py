@@ -44,7 +44,8 @@ def logged(report):
 
 def built_kernels(report, kind):
     layers = [one for one in report.layers if one["kind"] == _KINDS[kind] and one["kernel"] != "unquantized"]
-    return {(one["backend"], kernel_named(one["kernel"])) for one in layers if "Unquantized" not in one["class"]}
+    quantized = [one for one in layers if not one["class"].startswith(("Unquantized", "Dequant"))]
+    return {(one["backend"], kernel_named(one["kernel"])) for one in quantized}
 
 
 def _attention(report):

@@ -87,7 +87,8 @@ def make_planner(
     if kv_dtype == "auto" and (
         quantization.get("kv_cache_scheme") or quantization.get("quantization", {}).get("kv_cache_quant_algo")
     ):
-        kv_dtype = "fp8_e4m3" if str(quantization.get("quant_method")).startswith("modelopt") else "fp8"
+        # ModelOpt's hf_quant_config.json names no method.
+        kv_dtype = "fp8_e4m3" if str(quantization.get("quant_method", "modelopt")).startswith("modelopt") else "fp8"
 
     switches = {name: _is_on(name) for name in (*SWITCHES, AITER_MLA, SITU_ACTIVATIONS) if name in os.environ}
     deployment = Deployment.of(
