@@ -85,7 +85,9 @@ class Tile(NamedTuple):
         if not self.fits(rows, columns):
             raise ValueError(f"{self} does not divide a {rows} x {columns} matrix")
         # The stored order is that of the 16 x 16 matrix instruction.
-        amd = {"matrix_instr_nonkdim": 16, "extern_libs": (("vllm_kimi_fence", str(_FENCE)),)}
+        amd: dict[str, Any] = {"matrix_instr_nonkdim": 16}
+        if not layout.portable:
+            amd["extern_libs"] = (("vllm_kimi_fence", str(_FENCE)),)
         options = amd if layout.arch.is_amd else {"maxnreg": self.max_registers}
         return {
             "N": rows,
