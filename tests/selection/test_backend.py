@@ -194,3 +194,10 @@ def test_more_experts_than_routing_takes_go_to_stock():
     assert select(too_many).chosen.backend == "stock"
     with pytest.raises(PluginError, match="32769 experts on this rank"):
         select(too_many, backend="w4a8")
+
+
+def test_deep_gemm_has_no_situ_for_converted_experts():
+    kernels = [
+        select(layer("mxfp4", shape), "h100", backend="fp8-compute").chosen.kernel for shape in ("k2-tp8", "k3-tp8")
+    ]
+    assert kernels == ["deep-gemm", "triton"]

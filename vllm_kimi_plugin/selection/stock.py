@@ -156,4 +156,4 @@ def fp8_kernel(layer: Layer, deployment: Deployment) -> str:
         return "aiter" if deployment.aiter_for(layer) else "triton"
     if not layer.is_moe:
         return "cutlass"
-    return "deep-gemm" if deployment.deep_gemm and deployment.bfloat16 else "triton"
+    return "deep-gemm" if deployment.deep_gemm and deployment.bfloat16 and not layer.has_situ else "triton"
