@@ -44,7 +44,7 @@ def pretend_cluster() -> None:
 
     new_group = torch.distributed.new_group
     torch.distributed.new_group = lambda ranks=None, **_: new_group(ranks, backend="fake")
-    torch.distributed.all_gather_object = _gather_copies
+    torch.distributed.all_gather_object = _gather_copies  # type: ignore[assignment]
     parallel_state.in_the_same_node_as = _in_the_same_node
     MessageQueue.create_from_process_group = lambda *_, **_named: None
     for module, name in _LINKS.items():

@@ -21,7 +21,7 @@ _CUDA_PACKAGES = (
 _ROCM_PACKAGES = ("vllm._C", "vllm._C_stable_libtorch", "vllm._rocm_C", "amdsmi", "quark", "flash_attn", "mori")
 _AITER_PACKAGES = ("aiter", "flydsl")
 # vLLM tells what a library can do from the parameters of these functions.
-_PARAMETERS = {
+_PARAMETERS: dict[str, dict[str, tuple[str, ...]]] = {
     "flashinfer.mla": {"BatchMLAPagedAttentionWrapper.run": ("ckv_scale_arr",)},
     "flashinfer.msa_ops": {"msa_sparse_attention": ("out",), "msa_sparse_decode_attention": ("out",)},
     "aiter.mla": {"mla_decode_fwd": ("causal", "q_scale", "kv_scale")},
@@ -61,13 +61,17 @@ class _AnyOps(torch._ops._OpNamespace):
         return op
 
 
+def _answer(library: str, op: str, answer: object) -> None:
+    setattr(getattr(torch.ops, library), op, lambda *_: answer)
+
+
 def install_ops(gpu: Gpu) -> None:
     """Layers look their compiled ops up as they are built."""
     # These tell torch about every op that they find, so they have to find none.
     importlib.import_module("vllm._custom_ops")
     importlib.import_module("vllm._cpu_ops")
     torch.ops._C.__class__ = _AnyOps
-    torch.ops._C_cuda_utils.get_max_shared_memory_per_block_device_attribute = lambda _: gpu.arch.shared_memory_bytes
+    _answer("_C_cuda_utils", "get_max_shared_memory_per_block_device_attribute", gpu.arch.shared_memory_bytes)
 
 
 def install_rocm_packages(gpu: Gpu, aiter: bool) -> None:
@@ -90,8 +94,8 @@ def answer_for_hopper(gpu: Gpu, name: str) -> None:
     for query in ("scaled_mm_supports_block_fp8", "scaled_mm_supports_fp8", "group_gemm_supported"):
         setattr(_custom_ops, f"cutlass_{query}", lambda *_: True)
     _custom_ops.cutlass_scaled_mm_supports_fp4 = _custom_ops.mxfp4_experts_quant_supported = lambda *_: False
-    torch.ops._moe_C.moe_permute_unpermute_supported = lambda: True
-    torch.ops._flashkda_C.get_workspace_size = lambda *_: 0
+    _answer("_moe_C", "moe_permute_unpermute_supported", True)
+    _answer("_flashkda_C", "get_workspace_size", 0)
     hopper = SimpleNamespace(
         index=0, name=name, sm_version=90, sm_major=9, sm_minor=0, sm_count=gpu.units, is_ppu=False
     )
