@@ -61,6 +61,11 @@ class Overlay:
             states[self.name] = self._apply(module, is_covered)
         return states[self.name]
 
+    def state_in(self, module: ModuleType) -> str | None:
+        """None until it has been tried there."""
+        state: str | None = vars(module).get("_kimi_overlays", {}).get(self.name)
+        return state
+
 
 def source_of(function: Any) -> str:
     """Of a function or a Triton kernel."""

@@ -3,16 +3,27 @@
 import contextlib
 import gc
 import os
+import re
 from dataclasses import dataclass
 from unittest import mock
 
 import pytest
 
 from vllm_kimi_plugin.demo.compare import Answer
-from vllm_kimi_plugin.demo.server import parse_choices, serve
+from vllm_kimi_plugin.demo.server import serve
+from vllm_kimi_plugin.selection.gauges import choices_in
 
 PROMPT = "Keep it 4-bit."
 EXACT = 1e-4
+_CHOICE = re.compile(
+    r"vllm-kimi: (?P<kind>[\w ]+): format=(?P<format>\S+) "
+    r"backend=(?P<backend>\S+) kernel=(?P<kernel>.+?) \((?P<why>.*)\)"
+)
+
+
+def parse_choices(log):
+    """For the tests of the log itself."""
+    return [match.groupdict() for match in _CHOICE.finditer(log)]
 
 
 def settings_for(gpu="mi300x", backend="", kernels="", **variables):
@@ -41,8 +52,13 @@ class Engine:
     def log(self):
         return "\n".join(f"{record.levelname} {record.getMessage()}" for record in self.records)
 
+    def gauges(self):
+        from vllm_kimi_plugin.integration.gauges import worker_gauges
+
+        return worker_gauges()
+
     def choices(self):
-        return parse_choices(self.log())
+        return choices_in(self.gauges())
 
     def ask(self, prompt=PROMPT, new_tokens=2):
         from vllm import SamplingParams

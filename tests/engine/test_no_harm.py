@@ -52,6 +52,7 @@ def test_steps_aside_with_one_warning(tmp_path, moved):
         assert running.log().count("WARNING vllm-kimi: stepping aside") == 1
         assert "renamed_long_ago" in running.log()
         assert not running.choices()
+        assert running.gauges()["active"][0]["value"] == 0
 
 
 def test_stops_if_our_backend_was_asked_for(tiny, moved):

@@ -4,19 +4,33 @@ import re
 
 import pytest
 
-from tests.engine.engines import EXACT, PROMPT, backends, served
+from tests.engine.engines import EXACT, PROMPT, backends, parse_choices, served
 from tests.engine.rounding import with_w4a8_rounding
+from vllm_kimi_plugin.cli.check import server_report
 from vllm_kimi_plugin.demo.compare import ask
+
+
+def check_gauges(gauges, gpu, workers):
+    assert set(gauges) == {"active", "choice", "fallback", "self_check_error", "overlay"}
+    for samples in gauges.values():
+        assert {(one["engine"], one["rank"]) for one in samples} == {("0", str(rank)) for rank in range(workers)}
+    assert {(one["dry_run"], one["value"]) for one in gauges["active"]} == {(gpu, 1)}
+    assert {one["value"] for one in gauges["fallback"]} == {0}
+    assert all(0 < one["value"] < EXACT for one in gauges["self_check_error"])
+    assert ("nvfp4-global-scales", "applied", 1) in {
+        (one["name"], one["state"], one["value"]) for one in gauges["overlay"]
+    }
 
 
 @pytest.mark.parametrize(
     ("number_format", "gpu", "arguments", "workers", "start_method"),
     [
         ("mxfp4", "mi355x", [], 1, "fork"),
+        pytest.param("nvfp4", "mi300x", ["-tp=2", "--api-server-count=2"], 2, "fork", marks=pytest.mark.slow),
         ("nvfp4", "h100", ["--tensor-parallel-size=2"], 2, "spawn"),
-        ("int4", "mi300x", ["--tensor-parallel-size=2", "--enable-expert-parallel"], 2, "fork"),
+        ("int4", "mi300x", ["--tensor-parallel-size=2", "--enable-expert-parallel", "--disable-log-stats"], 2, "fork"),
     ],
-    ids=["mxfp4", "nvfp4-tp2", "int4-ep2"],
+    ids=["mxfp4", "two-api-servers", "nvfp4-tp2", "int4-ep2"],
 )
 def test_w4a16_equals_transformers_on_every_worker(tiny, number_format, gpu, arguments, workers, start_method):
     checkpoint = tiny(number_format)
@@ -24,7 +38,11 @@ def test_w4a16_equals_transformers_on_every_worker(tiny, number_format, gpu, arg
     with served(checkpoint.folder, *arguments, "--fail-on-environ-validation", **settings) as server:
         for prompt in ("a", "ab", PROMPT):
             assert ask(server, prompt, new_tokens=2).gaps(checkpoint.model).max() < EXACT
-        log, choices = server.log(), server.choices()
+        log, gauges, choices = server.log(), server.gauges(), server.choices()
+        report = server_report(server.url)
+    check_gauges(gauges, gpu, workers)
+    assert [sample["workers"] for sample in report["choice"]] == [workers] * 2
+    assert {tuple(choice.values()) for choice in choices} == {tuple(one.values()) for one in parse_choices(log)}
     assert backends(choices) == {(kind, number_format, "w4a16") for kind in ("MoE experts", "linear layers")}
     assert all("Triton kernels" in choice["why"] for choice in choices)
     assert len(choices) == 2 * workers

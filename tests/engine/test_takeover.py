@@ -86,11 +86,16 @@ def does_not_compile(_out):
     raise RuntimeError("ptxas failed")
 
 
+def fallbacks(running):
+    return backends(sample for sample in running.gauges()["fallback"] if sample["value"])
+
+
 def test_a_mismatch_moves_to_the_portable_variant(tiny, break_experts):
     break_experts(False, torch.Tensor.neg_)
     with engine(tiny("mxfp4").folder) as running:
         assert "WARNING vllm-kimi: the mxfp4/w4a8/gfx942/fast kernels for MoE experts FAILED" in running.log()
         layouts = [layer.quant_method.kernel.layout for layer in quantized_layers(running.model)]
+        assert fallbacks(running) == {("MoE experts", "mxfp4", "w4a8")}
     assert sum(layout.portable for layout in layouts) == 1
 
 
@@ -99,6 +104,8 @@ def test_two_failures_move_to_stock(tiny, break_experts):
     with engine(tiny("mxfp4").folder) as running:
         assert running.log().count("ptxas failed") == 2
         assert backends(running.choices()) == {("MoE experts", "mxfp4", "stock"), ("linear layers", "mxfp4", "w4a8")}
+        assert fallbacks(running) == {("MoE experts", "mxfp4", "stock")}
+        assert backends(running.gauges()["self_check_error"]) == {("linear layers", "mxfp4", "w4a8")}
 
 
 def test_a_failure_stops_start_up_if_the_backend_was_named(tiny, break_experts):

@@ -106,15 +106,15 @@ class Builder:
 
     def outcome(self, dialect, shape, **variables):
         """The kernel that was logged, and the one that the layer holds."""
-        from vllm_kimi_plugin.demo.server import parse_choices
         from vllm_kimi_plugin.integration import decisions
+        from vllm_kimi_plugin.selection.gauges import choices_in
 
         with self.model(dialect, **variables) as quant_config:
             try:
                 kernel = kernel_of(self.layer(quant_config, shape))
             except (AssertionError, NotImplementedError, ValueError) as error:
                 kernel = f"refuses: {error}"
-            return next(iter(parse_choices("\n".join(f"vllm-kimi: {line}" for line in decisions._lines))), {}), kernel
+            return next(iter(choices_in(decisions.gauges())), {}), kernel
 
 
 def _selections(builder, aiter_states):

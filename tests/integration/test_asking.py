@@ -1,7 +1,6 @@
 """The engine asks vLLM for its kernel, logs what was built, and moves on from a choice that vLLM refuses."""
 
 import builtins
-import json
 from dataclasses import replace
 from functools import partial
 
@@ -11,9 +10,7 @@ from tests.integration.on_gpu_platforms import CASES, Builder
 from tests.integration.planted import experts, rehearse_with, said
 from tests.matrix.rules import log_faults, logged
 from tests.matrix.stage import on_stage, rehearse
-from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.hardware import NAMED_GPUS
-from vllm_kimi_plugin.selection.choices import read_choices
 from vllm_kimi_plugin.selection.request import AITER
 from vllm_kimi_plugin.selection.stock import stock_kernel
 
@@ -66,16 +63,25 @@ def test_auto_replaces_the_emulation_that_a_switch_brings(model):
     assert "emulation" not in {choice["kernel"] for choice in logged(auto)}
 
 
+def _log_fallbacks():
+    from vllm_kimi_plugin.integration import decisions
+
+    def announce(*arguments, real=decisions.announce, **named):
+        real(*arguments, **named)
+        marked = [sample["backend"] for sample in decisions.gauges()["fallback"] if sample["value"]]
+        decisions.logger.info("vllm-kimi: fallbacks so far: %s", marked)
+
+    decisions.announce = announce
+
+
 @pytest.mark.parametrize("layout", ["-dp 2", "-dp 4 -ep"])
-def test_only_the_layers_that_aiter_refuses_move_on(layout, model, tmp_path):
+def test_only_the_layers_that_aiter_refuses_move_on(layout, model):
     """It takes no hash routing with data parallelism."""
-    path = tmp_path / "choices"
-    report = rehearse("mi300x", model("v4-mxfp4"), *layout.split(), **{settings.CHOICES_FILE: str(path)})
+    report = rehearse_with(_log_fallbacks, "mi300x", model("v4-mxfp4"), *layout.split())
     assert {backend for backend, _ in experts(report)} == {"w4a8", "stock"}
     assert said(report, "vLLM refused aiter")
     assert not list(log_faults(report))
-    assert read_choices(path) == logged(report)
-    assert {json.loads(line)["version"] for line in path.read_text().splitlines()} == {1}
+    assert said(report, "fallbacks so far")[-1].endswith("['w4a8']")
 
 
 def _break_flydsl(error_name):

@@ -8,11 +8,11 @@ import re
 import shlex
 from unittest import mock
 
+from tests.engine.engines import parse_choices
 from tests.matrix.cells import family_of
 from tests.matrix.stage import rehearse
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.cli.main import main
-from vllm_kimi_plugin.demo.server import parse_choices
 from vllm_kimi_plugin.dryrun.rehearsal.fixes import UNSURE
 
 # Without AITER, gfx942's sparse indexer builds, and raises in its first batch.

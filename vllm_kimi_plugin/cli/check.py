@@ -5,12 +5,16 @@ import os
 import platform
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from vllm_kimi_plugin import __version__, register, settings
 from vllm_kimi_plugin.cli.output import print_json, print_table, progress
+from vllm_kimi_plugin.demo.server import fetch
+from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.selection.gauges import PREFIX, Gauges, merge_workers, samples_of
 from vllm_kimi_plugin.tuning.profile import installed_versions
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
@@ -23,6 +27,38 @@ _LAYERS = {"int4": ("k2-tp8",), "mxfp4": ("k3-tp8", "v4-tp8"), "nvfp4": ("v4-tp8
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--portable", action="store_true", help="check the portable variant in place of the fast one")
+    parser.add_argument("--server", metavar="URL", help="add what a running server chose, from its /metrics")
+
+
+def server_report(address: str) -> Gauges:
+    """Without the model's name, which may be a private path. The address may be that of `/v1` or `/metrics`."""
+    url = address.strip().rstrip("/").removesuffix("/v1").removesuffix("/metrics")
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(url)
+        is_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username
+    except ValueError:
+        is_address = False
+    if not is_address:
+        raise PluginError("--server takes an address such as http://127.0.0.1:8000, with no user name")
+    page = fetch(f"{url}/metrics", seconds=30)
+    try:
+        gauges = merge_workers(samples_of(page, PREFIX))
+    except ValueError as error:
+        raise PluginError(f"{url}/metrics is not a page of Prometheus metrics: {error}") from error
+    if not gauges:
+        raise PluginError(f"{url} has no {PREFIX}* gauges. Does it run the plugin? VLLM_PLUGINS must allow vllm_kimi.")
+    return gauges
+
+
+def _print_server(gauges: Gauges) -> None:
+    rows = []
+    for name, samples in gauges.items():
+        for sample in samples:
+            labels = " ".join(f"{key}={text!r}" for key, text in sample.items() if isinstance(text, str))
+            rows.append((PREFIX + name, f"{sample['value']:.4g}", sample["workers"], labels))
+    print()
+    print_table(("Server's gauge", "Value", "Workers", "Labels"), rows)
 
 
 def _small(shape: Shape) -> Shape:
@@ -60,6 +96,7 @@ def _overlays() -> list[dict[str, str]]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    server = None if arguments.server is None else server_report(arguments.server)
     chosen = {name: os.environ[name] for name in (*settings.CHOICES, settings.DISABLED_OVERLAYS) if name in os.environ}
     dry_run = settings.read_settings().dry_run
     real_gpu = None if dry_run else detect_gpu()
@@ -96,6 +133,7 @@ def run(arguments: argparse.Namespace) -> int:
                 "settings": chosen,
                 "kernels": kernels,
                 "overlays": overlays,
+                "server": server,
                 "passed": passed,
             }
         )
@@ -112,5 +150,7 @@ def run(arguments: argparse.Namespace) -> int:
         ("Overlay", "Target", "State"),
         [(one["name"], one["target"].rpartition(".")[2], one["state"]) for one in overlays],
     )
+    if server:
+        _print_server(server)
     print("\nPASSED" if passed else "\nFAILED")
     return int(not passed)

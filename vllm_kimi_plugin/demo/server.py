@@ -1,45 +1,53 @@
-"""Run the real `vllm serve` on loopback."""
+"""Run the real `vllm serve` on loopback, and ask it."""
 
 import contextlib
+import http.client
 import json
-import os
-import re
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm_kimi_plugin.demo.processes import failure_of, started
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.selection.choices import read_choices
-from vllm_kimi_plugin.settings import CHOICES_FILE, LOOPBACK
+from vllm_kimi_plugin.selection.gauges import PREFIX, Gauges, choices_in, samples_of
+from vllm_kimi_plugin.settings import LOOPBACK
 
-_HOST = "127.0.0.1"
+HOST = "127.0.0.1"
 _PATIENCE_SECONDS = 900
-_CHOICES = "choices.jsonl"
-_CHOICE = re.compile(
-    r"vllm-kimi: (?P<kind>[\w ]+): format=(?P<format>\S+) "
-    r"backend=(?P<backend>\S+) kernel=(?P<kernel>.+?) \((?P<why>.*)\)"
-)
 
 # A proxy in the environment must not be asked for loopback.
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def parse_choices(log: str) -> list[dict[str, str]]:
-    """What the workers logged for each kind of layer."""
-    return [match.groupdict() for match in _CHOICE.finditer(log)]
+class RefusedError(PluginError):
+    """The server is well, and will not take this request."""
 
 
-def failure_of(log: str) -> str:
-    # A worker's error is far above the end of the log, which only says that the engine died.
-    return "\n".join(dict.fromkeys(re.findall(r"\w+Error: .*|Value error, .*", log)) or log.splitlines()[-20:])
+def fetch(url: str, body: Mapping[str, Any] | None = None, seconds: float = _PATIENCE_SECONDS) -> str:
+    """Posts the body, if there is one."""
+    data = None if body is None else json.dumps(body).encode()
+    try:
+        with _opener.open(
+            urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=seconds
+        ) as response:
+            return str(response.read().decode(errors="replace"))
+    except urllib.error.HTTPError as error:
+        message = error.read().decode(errors="replace")
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            message = json.loads(message)["error"]["message"]
+        if error.code == http.HTTPStatus.BAD_REQUEST:
+            raise RefusedError(" ".join(message.split())) from error
+        raise PluginError(f"{url} answered {error.code}: {' '.join(message.split())[:300]}") from error
+    except (OSError, http.client.HTTPException) as error:
+        raise PluginError(f"no answer from {url}: {getattr(error, 'reason', error)}") from error
 
 
 @dataclass(frozen=True)
@@ -51,21 +59,31 @@ class Server:
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
 
+    def gauges(self, name_starts: str = PREFIX) -> Gauges:
+        return samples_of(fetch(f"{self.url}/metrics"), name_starts)
+
     def choices(self) -> list[dict[str, str]]:
-        return read_choices(self.log_path.with_name(_CHOICES))
+        return choices_in(self.gauges())
+
+    def ask(self, route: str, **request: Any) -> Any:
+        return json.loads(fetch(self.url + route, request or None))
 
     def complete(self, **request: Any) -> dict[str, Any]:
-        body, headers = json.dumps(request).encode(), {"Content-Type": "application/json"}
-        post = urllib.request.Request(f"{self.url}/v1/completions", body, headers)
-        with _opener.open(post, timeout=_PATIENCE_SECONDS) as response:
-            choice: dict[str, Any] = json.load(response)["choices"][0]
+        choice: dict[str, Any] = self.ask("/v1/completions", **request)["choices"][0]
         return choice
+
+    def is_well(self) -> bool:
+        try:
+            fetch(f"{self.url}/health", seconds=30)
+        except PluginError:
+            return False
+        return True
 
     def wait_until_ready(self, seconds: Iterable[int]) -> None:
         for _ in seconds:
             if self.process.poll() is not None:
                 break
-            with contextlib.suppress(OSError), _opener.open(f"{self.url}/health", timeout=5):
+            if self.is_well():
                 return
             time.sleep(1)
         raise PluginError(f"vllm serve did not start: {failure_of(self.log())}")
@@ -73,43 +91,26 @@ class Server:
 
 def _free_port() -> int:
     with socket.socket() as probe:
-        probe.bind((_HOST, 0))
+        probe.bind((HOST, 0))
         return int(probe.getsockname()[1])
-
-
-def stop(process: subprocess.Popen[bytes]) -> None:
-    try:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(timeout=15)
-    finally:
-        # Workers outlive a server that is stopped while it starts.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 @contextlib.contextmanager
 def serve(
-    model: Path,
+    model: Path | str,
     arguments: Sequence[str],
     environment: Mapping[str, str],
     watch: Callable[[range], Iterable[int]] = iter,
+    log_path: Path | None = None,
 ) -> Iterator[Server]:
     """Yields once it answers. However the block ends, no process of the server's is left."""
-    port = _free_port()
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model.absolute())]
-    command += ["--host", _HOST, "--port", str(port), *arguments]
-    # An empty key keeps one that the user has set for their own server from locking us out.
-    variables = {**os.environ, **LOOPBACK, "VLLM_API_KEY": "", **environment}
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
-        variables[CHOICES_FILE] = str(Path(folder, _CHOICES))
-        process = subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-        )
-        try:
-            server = Server(process, f"http://{_HOST}:{port}", Path(log.name))
+    port, name = _free_port(), str(model.absolute()) if isinstance(model, Path) else model
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", name, *arguments]
+    # Last, so that they win. An empty key keeps one that the user has set for their own server from locking us out.
+    command += ["--host", HOST, "--port", str(port), "--api-key", ""]
+    with tempfile.TemporaryDirectory() as folder:
+        log_path = log_path or Path(folder, "log")
+        with started(command, {**LOOPBACK, **environment}, log_path) as process:
+            server = Server(process, f"http://{HOST}:{port}", log_path)
             server.wait_until_ready(watch(range(_PATIENCE_SECONDS)))
             yield server
-        finally:
-            stop(process)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,9 +11,9 @@ import torch
 from torch import Tensor
 
 from vllm_kimi_plugin import settings
-from vllm_kimi_plugin.demo.server import failure_of, stop
+from vllm_kimi_plugin.demo.processes import failure_of, started
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.selection.choices import read_choices
+from vllm_kimi_plugin.selection.gauges import choices_in
 
 
 def score(folder: Path, request: Mapping[str, Any], backend: str, dry_run: str | None) -> list[dict[str, str]]:
@@ -22,7 +21,6 @@ def score(folder: Path, request: Mapping[str, Any], backend: str, dry_run: str |
     folder.mkdir()
     (folder / "request.json").write_text(json.dumps(request))
     variables = {settings.BACKEND: backend, settings.NVFP4_BACKEND: "", settings.DRY_RUN: dry_run or ""}
-    variables[settings.CHOICES_FILE] = str(folder / "choices.jsonl")
     if dry_run:
         threads = os.environ.get("OMP_NUM_THREADS") or str(len(os.sched_getaffinity(0)))
         variables |= {
@@ -30,20 +28,15 @@ def score(folder: Path, request: Mapping[str, Any], backend: str, dry_run: str |
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "OMP_NUM_THREADS": threads,
         }
-    environment = {**os.environ, **settings.LOOPBACK, **variables, "VLLM_LOGGING_LEVEL": "INFO"}
+    environment = {**settings.LOOPBACK, **variables, "VLLM_LOGGING_LEVEL": "INFO"}
     command = [sys.executable, "-m", "vllm_kimi_plugin.integration.scoring", str(folder)]
-    with (folder / "log").open("wb") as log:
-        process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-        )
-        try:
-            failed = process.wait()
-        finally:
-            stop(process)
+    with started(command, environment, folder / "log") as process:
+        failed = process.wait()
     text = (folder / "log").read_text(errors="replace")
     if failed:
         raise PluginError(f"the engine failed with the {backend} backend: {failure_of(text)}")
-    choices = read_choices(folder / "choices.jsonl")
+    workers = json.loads((folder / "gauges.json").read_text())
+    choices = [choice for gauges in workers for choice in choices_in(gauges)]
     if backend in settings.OWN_BACKENDS and backend not in {choice["backend"] for choice in choices}:
         raise PluginError(f"no layer of this model runs on the {backend} backend, so there is nothing to compare")
     return choices

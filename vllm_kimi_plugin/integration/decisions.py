@@ -4,25 +4,53 @@ import hashlib
 import logging
 from collections.abc import Mapping
 
-from vllm_kimi_plugin.selection.choices import append_choice
-from vllm_kimi_plugin.settings import Backend, read_settings
+from vllm_kimi_plugin.selection.gauges import DEFINITIONS, Gauges
+from vllm_kimi_plugin.settings import Backend
 
 # Under vLLM's logger, for its handlers and format.
 logger = logging.getLogger("vllm.kimi_plugin")
 
 _lines: set[str] = set()
 _kernels: set[str] = set()
+_values: dict[str, dict[tuple[str, ...], float]] = {}
+"""By gauge, and then by its labels."""
 
 
-def announce(kind: str, number_format: str, backend: str, kernel: str, reason: str) -> None:
+def _keep_largest(gauge: str, labels: tuple[str, ...], value: float) -> None:
+    """Layers of several shapes may share their labels."""
+    values, labels = _values.setdefault(gauge, {}), tuple(map(str, labels))
+    values[labels] = max(float(value), values.get(labels, 0.0))
+
+
+def announce(
+    kind: str,
+    number_format: str,
+    backend: str,
+    kernel: str,
+    reason: str,
+    *,
+    fallback: bool = False,
+    speedup: float | None = None,
+) -> None:
     """Log a choice the first time that it is made. vLLM's `info_once` would log on one rank only."""
     line = f"{kind}: format={number_format} backend={backend} kernel={kernel} ({reason})"
     if line not in _lines:
         _lines.add(line)
         logger.info("vllm-kimi: %s", line)
-        if path := read_settings().choices_file:
-            choice = {"kind": kind, "format": number_format, "backend": backend, "kernel": kernel, "why": reason}
-            append_choice(path, choice)
+    for gauge, value in {"choice": 1, "fallback": fallback, "measured_speedup": speedup}.items():
+        if value is not None:
+            _keep_largest(gauge, (kind, number_format, backend, kernel, reason), value)
+
+
+def record_self_check(kind: str, number_format: str, backend: str, error: float) -> None:
+    _keep_largest("self_check_error", (kind, number_format, backend), error)
+
+
+def gauges() -> Gauges:
+    return {
+        name: [dict(zip(DEFINITIONS[name].labels, labels, strict=True), value=value) for labels, value in each.items()]
+        for name, each in _values.items()
+    }
 
 
 def warn_of_lost_groups(kind: str, number_format: str, backend: str, lost_by_layer: Mapping[str, int]) -> None:
@@ -48,3 +76,4 @@ def fingerprint() -> str:
 def forget() -> None:
     _lines.clear()
     _kernels.clear()
+    _values.clear()

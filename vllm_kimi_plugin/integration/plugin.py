@@ -9,7 +9,7 @@ from typing import Any
 from vllm import envs
 
 from vllm_kimi_plugin import __version__, settings
-from vllm_kimi_plugin.integration import compat, decisions
+from vllm_kimi_plugin.integration import compat, decisions, gauges
 from vllm_kimi_plugin.integration.after_import import after_import
 from vllm_kimi_plugin.integration.overlays import install_overlays
 
@@ -82,4 +82,6 @@ def install() -> None:
     after_import("vllm.models.deepseek_v4.quant_config", partial(_take_over_deepseek_v4, False))
     after_import("vllm.config.vllm", _add_preflight)
     after_import("vllm.v1.worker.worker_base", _add_handover)
+    after_import("vllm.v1.engine.core", gauges.add_to_engine)
+    after_import("vllm.v1.engine.core_client", gauges.add_to_client)
     install_overlays()

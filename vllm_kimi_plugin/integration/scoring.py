@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.integration.gauges import worker_gauges
+from vllm_kimi_plugin.selection.gauges import Gauges
 
 
 class LogitsRecorder:
@@ -16,6 +18,10 @@ class LogitsRecorder:
 
     get_model: Any
     rank: int
+
+    def plugin_gauges(self) -> Gauges:
+        """There is no API server to publish them."""
+        return worker_gauges()
 
     def record_logits(self) -> None:
         model = self.get_model()
@@ -50,6 +56,7 @@ def score(folder: Path, model: str, text: str, tokens: int, window: int, options
     ids = llm.get_tokenizer().encode(text, add_special_tokens=False)[: tokens + 1]
     if len(ids) < 3:
         raise PluginError("the text has fewer than 3 tokens")
+    (folder / "gauges.json").write_text(json.dumps(llm.collective_rpc("plugin_gauges")))
     llm.collective_rpc("record_logits")
     sampling = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
     # Each window starts with the last token of the one before, so every token is predicted once.

@@ -35,6 +35,7 @@ class _Choice(NamedTuple):
     candidate: Candidate
     kernel: Any
     """None if it is vLLM's."""
+    is_fallback: bool = False
 
     @property
     def is_ours(self) -> bool:
@@ -96,11 +97,11 @@ class Takeovers:
         if key not in self._verified:
             self._verified[key] = verified_kernel(layer, selection, deployment, module.params_dtype, ranks)
         if self._verified[key] is not None:
-            return _Choice(chosen, self._verified[key])
+            return _Choice(chosen, self._verified[key], self._verified[key].layout.portable)
         chosen = Candidate(
             Backend.STOCK, stock_kernel(layer, deployment), True, "the plugin's kernels failed their self-check"
         )
-        return _Choice(chosen, device.stand_in(layer, Backend.STOCK))
+        return _Choice(chosen, device.stand_in(layer, Backend.STOCK), is_fallback=True)
 
     def _resolve(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> _Choice:
         """The first candidate that every rank can build."""
@@ -125,7 +126,7 @@ class Takeovers:
         if stock and choice.is_untouched:
             stock.release_log()
         reasons = [chosen.reason, *(f"vLLM refused {name}: {refusal}" for name, refusal in refused.items())]
-        return choice._replace(candidate=replace(chosen, reason="; ".join(reasons)))
+        return _Choice(replace(chosen, reason="; ".join(reasons)), choice.kernel, choice.is_fallback or bool(refused))
 
     def _choice(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> _Choice:
         # vLLM's oracles also look at the router, and V4's first layers have another.
@@ -146,7 +147,15 @@ class Takeovers:
                 # For INT4, Humming learns of its activations only when it converts the weights.
                 is_pending = chosen.steered and (kernel, built.kernel) == ("humming-fp8", "humming")
                 kernel, reason = kernel if is_pending else built.kernel, f"{reason}; {built.class_name}"
-        decisions.announce(layer.kind, layer.format, chosen.backend, kernel, reason)
+        decisions.announce(
+            layer.kind,
+            layer.format,
+            chosen.backend,
+            kernel,
+            reason,
+            fallback=choice.is_fallback,
+            speedup=chosen.speedup,
+        )
 
     @contextmanager
     def _announcing(self, choice: _Choice, layer: Layer, module: Any) -> Iterator[None]:

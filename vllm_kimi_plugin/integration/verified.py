@@ -27,14 +27,14 @@ def _schedule(layer: Layer, deployment: Deployment, layout: Layout, dtype: torch
     return deployment.profile.schedule(layer.format, layer.shape, defaults) if as_tuned else defaults
 
 
-def _failure(layer: Layer, layout: Layout, schedule: tuple[Any, ...], dtype: torch.dtype) -> str | None:
+def _check(layer: Layer, layout: Layout, schedule: tuple[Any, ...], dtype: torch.dtype) -> float | str:
+    """The largest error, or why it failed."""
     device = Device.current
     try:
-        check_layer(layout, layer.shape, device.configs_to_check(schedule), dtype, device.torch_device)
+        return check_layer(layout, layer.shape, device.configs_to_check(schedule), dtype, device.torch_device)
     except Exception as error:  # Triton and its assemblers raise many kinds.
         logger.debug("vllm-kimi: self-check of %s", layout, exc_info=True)
         return f"{type(error).__name__}: {error}"
-    return None
 
 
 def verified_kernel(
@@ -45,7 +45,8 @@ def verified_kernel(
     for portable in (False, True):
         layout = Layout(FORMATS[layer.format], selection.chosen.backend, deployment.gpu.arch, portable)
         schedule, shape = _schedule(layer, deployment, layout, dtype), layer.shape
-        failure = _failure(layer, layout, schedule, dtype) if deployment.settings.self_check else None
+        result = _check(layer, layout, schedule, dtype) if deployment.settings.self_check else None
+        failure = result if isinstance(result, str) else None
         failures = [f"rank {rank}: {failure}" for rank, failure in ranks.gather(failure).items() if failure]
         if not failures:
             kernel = (
@@ -54,6 +55,8 @@ def verified_kernel(
                 else LinearKernel(layout, shape.outputs, schedule)
             )
             decisions.record_kernel(kernel.key)
+            if isinstance(result, float):
+                decisions.record_self_check(layer.kind, layer.format, layout.backend, result)
             return kernel
         message = f"the {layout} kernels for {layer.kind} FAILED THEIR SELF-CHECK ({failures[0]})"
         if selection.required:
