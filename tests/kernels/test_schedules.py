@@ -46,7 +46,7 @@ def test_each_height_at_its_edges(gpu, device):
 @pytest.mark.parametrize(
     ("number_format", "backend", "tile", "fused_sum"),
     [
-        (NVFP4, "w4a8", Tile(32, 256, 4, 1, unroll=2, ring=1), False),
+        (NVFP4, "w4a8", Tile(32, 256, 4, 2, unroll=2, ring=1), False),
         (MXFP4, "w4a8", Tile(16, 128, 8, 3, unroll=3), True),
         (INT4, "w4a16", Tile(32, 128, 4, 2, unroll=2), False),
     ],

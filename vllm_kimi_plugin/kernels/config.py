@@ -99,7 +99,8 @@ class Tile(NamedTuple):
             "RING": min(self.ring, columns // STEP // self.split_k),
             "STREAM": self.stream and layout.arch.is_amd,
             "num_warps": self.num_warps,
-            "num_stages": self.num_stages,
+            # Triton cannot pipeline a loop with a fence in it.
+            "num_stages": 1 if self.ring else self.num_stages,
             **layout.constants(),
             **options,
         }

@@ -79,11 +79,12 @@ def _short_down_kernel(
         next_slots = tl.load(slots_ptr + tl.minimum(start + BLOCK_M + offsets, end - 1))
         if RING:
             next_inputs = _load_inputs(inputs_ptr, start + BLOCK_M, end, K, BLOCK_M)
-        fence(AMD, PORTABLE)
+            fence(AMD, PORTABLE)
         total = empty_total(BLOCK_M, BLOCK_N, AMD)
         for step in tl.static_range(UNROLL):
             total = add_product(total, inputs[step], weights[step], AMD, NATIVE)
-        fence(AMD, PORTABLE)
+        if RING:
+            fence(AMD, PORTABLE)
         result = total * row_scales[None, :] if AMD else to_runs(total * row_scales[:, None], WARPS)
         scatter(
             out_ptr, result * factors[:, None], slots, start + offsets < end, first_column, columns, 0,
