@@ -18,6 +18,7 @@ LISTED = {word for what, *_ in ROWS for code in re.findall(r"`([^`]+)`", what) f
 
 # Of the plugin's own objects, and of Python's named tuples.
 NOT_VLLMS = {"is_due", "current", "k3_scheme", "_kimi_overlays", "_replace", "_asdict"}
+NOT_VLLMS |= {"units", "left_out", "failure", "is_busy"}
 # A function that changes something, and which of its arguments names that.
 SETTERS = {"setattr": 1, "delattr": 1, "overridden": 1, "set_env_var": 0, "register_quantization_config": 0}
 MUTATORS = {"insert", "append", "update", "setdefault", "pop"}

@@ -14,10 +14,11 @@ NVFP4_BACKEND = "VLLM_NVFP4_GEMM_BACKEND"
 DRY_RUN = "VLLM_KIMI_DRY_RUN"
 DRY_RUN_KERNELS = "VLLM_KIMI_DRY_RUN_KERNELS"
 SELF_CHECK = "VLLM_KIMI_SELF_CHECK"
+PRECISION = "VLLM_KIMI_PRECISION"
+MEASURE = "VLLM_KIMI_MEASURE"
 AITER_TABLES = "VLLM_KIMI_AITER_TABLES"
 DISABLED_OVERLAYS = "VLLM_KIMI_DISABLED_OVERLAYS"
 RECEIPT = "VLLM_KIMI_RECEIPT"
-CHOICES_FILE = "VLLM_KIMI_CHOICES_FILE"
 DATA_DIR = "VLLM_KIMI_DATA_DIR"
 
 
@@ -33,6 +34,7 @@ class Backend(StrEnum):
 
 
 AUTO = "auto"
+FP8, EXACT = "fp8", "exact"
 OWN_BACKENDS = (Backend.W4A8, Backend.W4A16, Backend.FP8_COMPUTE)
 BACKENDS = (AUTO, *Backend)
 STOCK_NVFP4_KERNELS = (
@@ -50,11 +52,13 @@ CHOICES: dict[str, tuple[str, ...]] = {
     NVFP4_BACKEND: BACKENDS + STOCK_NVFP4_KERNELS,
     DRY_RUN: tuple(NAMED_GPUS),
     DRY_RUN_KERNELS: ("interpreter", "reference", "emulator"),
-    SELF_CHECK: ("on", "off", "1", "0"),
+    SELF_CHECK: ("on", "strict", "off", "1", "0"),
+    PRECISION: (FP8, EXACT),
+    MEASURE: ("on", "off", "1", "0"),
     AITER_TABLES: ("predicted", "all", "measured", "off"),
 }
 OVERLAYS = ("v4-indexer-fnuz", "modelopt-fp8-fnuz", "nvfp4-global-scales")
-PATHS = (RECEIPT, DATA_DIR, CHOICES_FILE)
+PATHS = (RECEIPT, DATA_DIR)
 VARIABLES = (*CHOICES, DISABLED_OVERLAYS, *PATHS)
 
 LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -119,7 +123,10 @@ class Settings:
     aiter_tables: str = "predicted"
     disabled_overlays: frozenset[str] = frozenset()
     receipt: Path | None = None
-    choices_file: Path | None = None
+    precision: str = FP8
+    measure: bool = True
+    strict_self_check: bool = False
+    """Start-up stops where `auto` would fall back."""
 
     @property
     def names_a_backend(self) -> bool:
@@ -143,5 +150,7 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         aiter_tables=read_variable(AITER_TABLES, environ) or Settings.aiter_tables,
         disabled_overlays=_read_overlays(environ),
         receipt=_read_path(RECEIPT, environ),
-        choices_file=_read_path(CHOICES_FILE, environ),
+        precision=read_variable(PRECISION, environ) or Settings.precision,
+        measure=read_variable(MEASURE, environ) not in ("off", "0"),
+        strict_self_check=read_variable(SELF_CHECK, environ) == "strict",
     )

@@ -18,6 +18,9 @@ class FakeClock:
     def scratch_bytes(self, call):
         return 0
 
+    def share_held_by_others(self):
+        return 0.0
+
     def bytes_per_microsecond(self):
         return 1e6
 

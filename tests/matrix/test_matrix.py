@@ -47,7 +47,8 @@ def run_compose_file(name, model, folder):
     """With every layer, for it has to fit."""
     (_, *arguments), variables = compose.command_of(name)
     report = rehearse(compose.gpu_of(name), checkpoint(model, folder / "whole", short=False), *arguments, **variables)
-    faults = [*log_faults(report), *report.warnings] if report.starts else [report.traceback]
+    warnings = [line for line in report.warnings if "`auto` lowers precision" not in line]
+    faults = [*log_faults(report), *warnings] if report.starts else [report.traceback]
     return report, [f"{name}: {fault}" for fault in faults]
 
 

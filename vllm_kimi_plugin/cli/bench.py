@@ -80,7 +80,7 @@ def _timed(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         for routing in (arguments.routing if model in MOE_WORKLOADS else arguments.routing[:1])
         for tokens in arguments.tokens
     } - done
-    total, profile = len(left), load_profile(data_folder(), clock.gpu)
+    total, profile = len(left), load_profile(data_folder(), clock.gpu, clock.name)
     with open_peers(arguments.peers or installed_source(), clock.device, all_kernels=True) as peers_of:
         cases = benchmark(
             clock, layers, arguments.tokens, arguments.routing, peers_of, profile, done=done, out_of_time=out_of_time

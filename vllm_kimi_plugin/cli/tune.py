@@ -16,7 +16,7 @@ from vllm_kimi_plugin.selection.backend import select_backend
 from vllm_kimi_plugin.selection.obstacles import obstacle
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.selection.stock import REFUSES
-from vllm_kimi_plugin.settings import Backend, data_folder
+from vllm_kimi_plugin.settings import FP8, Backend, data_folder
 from vllm_kimi_plugin.tuning.profile import Profile, profile_path, record_measurement, user_profile
 
 
@@ -57,6 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     config, clock, machine = read_config(find_config(arguments.model)), Clock(), find_machine(None)
     planner, folder = make_planner(config, machine, backend="auto"), data_folder()
+    # It tunes w4a8, whatever precision this shell serves with.
+    planner.deployment = replace(planner.deployment, settings=replace(planner.deployment.settings, precision=FP8))
     parallelism = choose_fit(planner, machine, arguments).parallelism
     layers = [
         plan.layer for plan in planner.layers(parallelism) if not obstacle(Backend.W4A8, plan.layer, planner.deployment)
@@ -64,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not layers:
         raise PluginError("this model has no layer that the w4a8 kernels can run")
 
-    profile, results = user_profile(folder, clock.gpu), []
+    profile, results = user_profile(folder, clock.gpu, clock.name), []
     unmeasured = replace(planner.deployed(parallelism), profile=Profile())
     defaults = {(layer.format, layer.shape): select_backend(layer, unmeasured).chosen.name for layer in layers}
     with open_peers(arguments.peers, clock.device, all_kernels=False, defaults=defaults) as peers_of:
@@ -75,11 +77,11 @@ def run(arguments: argparse.Namespace) -> int:
             waiting = [tokens for tokens in TOKEN_BUCKETS if arguments.again or tokens not in done]
             for tokens in progress(waiting, f"{layer.format} {layer.kind}"):
                 done[tokens] = tuner.measure(tokens, done[tokens // 2].config if tokens // 2 in done else None)
-                record_measurement(folder, clock.gpu, layer.format, layer.shape, tokens, done[tokens])
+                record_measurement(folder, clock.gpu, layer.format, layer.shape, tokens, done[tokens], clock.name)
             peers = [peer.name for peer in tuner.peers]
             results.append(_result(layer, peers, profile, defaults[layer.format, layer.shape]))
 
-    path = profile_path(folder, clock.gpu)
+    path = profile_path(folder, clock.gpu, device_name=clock.name)
     if arguments.json:
         print_json({"profile": str(path), "layout": str(parallelism), "layers": results})
     else:

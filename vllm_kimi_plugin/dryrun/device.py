@@ -26,12 +26,16 @@ class DryRunDevice(Device):
     torch_device = "cpu"
     # The interpreter is slow.
     checked_token_counts = (1, 5)
+    racer = None
 
     def arch(self) -> Architecture:
         return self.gpu().arch
 
     def gpu(self) -> Gpu:
         return NAMED_GPUS[str(read_settings().dry_run)]
+
+    def name(self) -> str:
+        return str(read_settings().dry_run)
 
     def memory_bytes(self) -> int:
         return MEMORY_BYTES[str(read_settings().dry_run)]

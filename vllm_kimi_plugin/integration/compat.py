@@ -14,7 +14,7 @@ import vllm
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.integration.changes import ChangedError, shows_a_change
 from vllm_kimi_plugin.integration.decisions import logger
-from vllm_kimi_plugin.settings import read_settings
+from vllm_kimi_plugin.settings import SELF_CHECK, read_settings
 
 TESTED_VERSION = "0.35.0"
 HANDOVER = "kimi_plugin_handover"
@@ -61,6 +61,8 @@ def or_step_aside() -> Iterator[None]:
             cause += ". Unless this vLLM was patched, that is a bug of the plugin's; please report it"
         if read_settings().names_a_backend:
             raise PluginError(f"the backend that was asked for cannot run: {cause}") from error
+        if read_settings().strict_self_check:
+            raise PluginError(f"{SELF_CHECK}=strict allows no fallback: {cause}") from error
         if usable():
             logger.warning("vllm-kimi: stepping aside, so vLLM runs as it would without the plugin: %s", cause)
             logger.log(logging.WARNING if is_tested else logging.DEBUG, "vllm-kimi: this is where", exc_info=True)

@@ -1,5 +1,6 @@
 """Describe vLLM's engine to the selector."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.models.describe import describe_model, is_known
 from vllm_kimi_plugin.models.parts import Parallelism
-from vllm_kimi_plugin.selection.memory import Sizer, expanded
-from vllm_kimi_plugin.selection.request import SWITCHES, Deployment
+from vllm_kimi_plugin.selection.memory import Sizer, as_stored, expanded
+from vllm_kimi_plugin.selection.request import DECODE, PREFILL, SWITCHES, Deployment
 from vllm_kimi_plugin.settings import data_folder, read_settings
 from vllm_kimi_plugin.tuning.profile import load_profile
 
 _EXPANDED_BYTES = "kimi_plugin_expanded_bytes"
+_STORED_BYTES = "kimi_plugin_stored_bytes"
 
 
 def parallelism_of(config: Any) -> Parallelism:
@@ -49,26 +51,41 @@ def sizer_of(config: Any) -> Sizer | None:
 def note_size(config: Any, sizer: Sizer) -> None:
     """It travels to the workers with the config. There, a wrapped model's layers see only its text config."""
     setattr(config.model_config, _EXPANDED_BYTES, sizer.fullest(parallelism_of(config), expanded))
+    setattr(config.model_config, _STORED_BYTES, sizer.fullest(parallelism_of(config), as_stored))
 
 
 def vllm_switches() -> dict[str, bool]:
     return {name: getattr(envs, name) for name in SWITCHES}
 
 
-def describe_deployment(config: Any, gpu: Gpu | None) -> Deployment:
+def _phase(transfer: Any) -> str | None:
+    if transfer is None or transfer.is_kv_producer == transfer.is_kv_consumer:
+        return None
+    return PREFILL if transfer.is_kv_producer else DECODE
+
+
+def configured_deployment(config: Any, gpu: Gpu) -> Deployment:
+    """With no profile, and without importing a vendor's library."""
     device, settings = Device.current, read_settings()
-    if gpu is None:
-        return Deployment(None, settings)
     is_fused = config.compilation_config.pass_config.fuse_allreduce_rms
     return Deployment.of(
         gpu,
         settings,
         device.has_aiter(),
         vllm_switches(),
-        deep_gemm=device.has_deep_gemm(),
         bfloat16=config.model_config.dtype == torch.bfloat16,
         memory_bytes=device.memory_bytes(),
         expanded_bytes=getattr(config.model_config, _EXPANDED_BYTES, None),
-        profile=load_profile(data_folder(), gpu),
+        stored_bytes=getattr(config.model_config, _STORED_BYTES, 0),
+        memory_share=config.cache_config.gpu_memory_utilization,
+        phase=_phase(config.kv_transfer_config),
         fused_allreduce=bool(is_fused) and config.parallel_config.tensor_parallel_size > 1,
     )
+
+
+def describe_deployment(config: Any, gpu: Gpu | None) -> Deployment:
+    if gpu is None:
+        return Deployment(None, read_settings())
+    device = Device.current
+    profile = load_profile(data_folder(), gpu, device.name())
+    return replace(configured_deployment(config, gpu), deep_gemm=device.has_deep_gemm(), profile=profile)

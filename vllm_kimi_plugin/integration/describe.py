@@ -21,14 +21,29 @@ def _first_present(features: dict[str, object]) -> str | None:
     return next((name for name, present in features.items() if present), None)
 
 
-def _engine_features() -> dict[str, object]:
-    config = get_current_vllm_config()
+def _engine_features(config: Any = None) -> dict[str, object]:
+    config = config or get_current_vllm_config()
     return {
         "LoRA": config.lora_config is not None,
         "weight reload": config.weight_transfer_config is not None or envs.VLLM_RELOAD_MODE == "direct",
         "--monokernel": getattr(config.kernel_config, "monokernel", False),
         "weights saved in another kernel's layout": "sharded" in config.load_config.load_format,
     }
+
+
+def left_to_auto(config: Any, is_moe: bool) -> bool:
+    """Whether no option sends experts, or linear layers, to stock. As far as is known before a layer is built."""
+    parallel, kernels = config.parallel_config, config.kernel_config
+    options = getattr(config.model_config, "quantization_config", None)
+    if getattr(options, "moe" if is_moe else "linear", None) is not None or os.environ.get(HUMMING_INPUTS):
+        return False
+    if _first_present(_engine_features(config)):
+        return False
+    if not is_moe:
+        return kernels.linear_backend == "auto" and not kernels.linear_backend_per_quant
+    dispatches = parallel.enable_expert_parallel and parallel.data_parallel_size > 1
+    is_covered = not dispatches or parallel.all2all_backend in _COVERED_ALL2ALL
+    return kernels.moe_backend == "auto" and is_covered and not (parallel.enable_eplb or parallel.enable_elastic_ep)
 
 
 def _layer(

@@ -17,6 +17,8 @@ class Device:
     torch_device = "cuda"
     checked_token_counts = (1, 512)
     """For each MoE layer that is run against its checkpoint."""
+    racer: str | None = "vllm_kimi_plugin.integration.race_process"
+    """The program that measures at a first start. None where times mean nothing."""
 
     def arch(self) -> Architecture | None:
         """Unlike `gpu`, it does not initialize the device."""
@@ -30,6 +32,9 @@ class Device:
 
     def gpu(self) -> Gpu | None:
         return detect_gpu() if current_platform.is_cuda_alike() else None
+
+    def name(self) -> str:
+        return str(current_platform.get_device_name())
 
     def memory_bytes(self) -> int:
         return int(current_platform.get_device_total_memory())

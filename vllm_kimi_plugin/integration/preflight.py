@@ -15,6 +15,7 @@ from vllm_kimi_plugin.integration.configs.base import Takeover
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.deployment import describe_deployment, note_size, parallelism_of, sizer_of
 from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.first_start import measure_once
 from vllm_kimi_plugin.integration.ray_workers import hand_over
 from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.models.files import stored_bytes
@@ -154,8 +155,12 @@ def _is_a_drafts(config: Any) -> bool:
     return config.model_config is speculation.draft_model_config
 
 
+def _is_taken_over(method: str | None) -> bool:
+    return method is not None and issubclass(get_quantization_config(method), Takeover)
+
+
 def _warn_if_not_taken_over(method: str | None) -> None:
-    if method is None or not issubclass(get_quantization_config(method), Takeover):
+    if not _is_taken_over(method):
         logger.warning(
             "vllm-kimi: the backend that was asked for serves no layer: vLLM runs %s checkpoints itself",
             method or "unquantized",
@@ -180,6 +185,14 @@ def preflight(config: Any) -> None:
         _check_that_fp8_fits(config, sizer, settings)
         note_size(config, sizer)
         variables = _choose_attention(config, arch, sizer, settings)
+        # With AITER's switches set, and before the fusions are settled for the kernel that wins.
+        if (
+            is_covered
+            and settings.measure
+            and Device.current.racer
+            and _is_taken_over(config.model_config.quantization)
+        ):
+            measure_once(config, arch, sizer)
         if arch.is_amd:
             variables |= _keep_aiter_accurate(config, arch, sizer)
     hand_over(config, variables, tables)

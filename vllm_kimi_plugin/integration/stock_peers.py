@@ -1,4 +1,4 @@
-"""vLLM's kernels as contenders for `bench` and `tune`."""
+"""vLLM's kernels as contenders for `bench`, `tune` and a first start."""
 
 import json
 import os
@@ -36,7 +36,7 @@ from vllm_kimi_plugin.selection.aiter import precision_variables
 from vllm_kimi_plugin.selection.attention import AITER
 from vllm_kimi_plugin.selection.backend import Candidate, contenders
 from vllm_kimi_plugin.selection.request import Deployment, Layer
-from vllm_kimi_plugin.settings import Backend, Settings
+from vllm_kimi_plugin.settings import FP8, Backend, Settings
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Run
 from vllm_kimi_plugin.tuning.workloads import family_of
@@ -130,13 +130,15 @@ def _fresh_workspace(device: str) -> None:
     init_workspace_manager(torch.device(device))
 
 
-def stock_peers(problem: Problem, all_kernels: bool, default: str | None = None) -> list[Contender]:
+def stock_peers(
+    problem: Problem, all_kernels: bool, default: str | None = None, precision: str = FP8
+) -> list[Contender]:
     """Stock's default first, and `default` among them. Use them within `lone_engine`."""
     layer, device = usual_layer(problem), Device.current
     # Whether the whole model's expanded weights fit is for the selector to say, later.
     deployment = Deployment.of(
         device.gpu(),
-        Settings(),
+        Settings(precision=precision),
         device.has_aiter(),
         vllm_switches(),
         deep_gemm=device.has_deep_gemm(),
@@ -146,15 +148,14 @@ def stock_peers(problem: Problem, all_kernels: bool, default: str | None = None)
     if variables := precision_variables([layer], deployment, os.environ):
         os.environ.update(variables)
         compat.refresh_aiter_flags()
-    candidates = {
-        one.name: one for one in contenders(layer, deployment) if one.accepted and one.backend != Backend.W4A8
-    }
+    ours = Backend.W4A8, Backend.W4A16
+    candidates = {one.name: one for one in contenders(layer, deployment) if one.accepted and one.backend not in ours}
     # Asked for a dense kernel that the format lacks, vLLM would run its default without a word.
     has_marlin = layer.format == "nvfp4" and current_platform.is_cuda()
     for kernel in (_OTHER_KERNELS if layer.is_moe else ("marlin",) if has_marlin else ()) if all_kernels else ():
         candidates.setdefault(kernel, Candidate(Backend.STOCK, kernel, True, "", steered=True))
     # A checkpoint in another dialect than the usual one may get another kernel.
-    if default and default != Backend.W4A8:
+    if default and default not in ours:
         kernel = "flashinfer-cutlass" if default == "flashinfer" else default
         candidates.setdefault(default, Candidate(Backend.STOCK, kernel, True, "", steered=True))
     free_scratch = partial(_fresh_workspace, problem.device)

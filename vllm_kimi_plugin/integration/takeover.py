@@ -22,9 +22,10 @@ from vllm_kimi_plugin.integration.loading.ledger import Ledger
 from vllm_kimi_plugin.integration.loading.spot_check import SpotChecks
 from vllm_kimi_plugin.integration.loading.watch import watch_experts, watch_linear
 from vllm_kimi_plugin.integration.methods.build import Recorder, fp8_method, plugin_method, stock_method
+from vllm_kimi_plugin.integration.precision import PrecisionWarning
 from vllm_kimi_plugin.integration.ranks import Ranks
 from vllm_kimi_plugin.integration.temporary import undoer
-from vllm_kimi_plugin.integration.verified import verified_kernel
+from vllm_kimi_plugin.integration.verified import refuse_fallback, verified_kernel
 from vllm_kimi_plugin.selection.backend import Candidate, Selection, depends_on_stock, select_backend
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.selection.stock import REFUSES, stock_kernel
@@ -83,6 +84,7 @@ class Takeovers:
     is_watching: bool
     ledger: Ledger
     spot_checks: SpotChecks = field(default_factory=SpotChecks)
+    precision_warning: PrecisionWarning = field(default_factory=PrecisionWarning)
     _resolved: dict[tuple[object, ...], _Choice] = field(default_factory=dict)
     _verified: dict[tuple[Layer, str], Any] = field(default_factory=dict)
 
@@ -122,6 +124,7 @@ class Takeovers:
                 break
             if selection.required:
                 raise PluginError(f"{chosen.reason} cannot be met for the {layer.format} {layer.kind}: {refusal}")
+            refuse_fallback(deployment, f"vLLM refused {chosen.name} for the {layer.format} {layer.kind}: {refusal}")
             refused[chosen.name] = refusal
         if stock and choice.is_untouched:
             stock.release_log()
@@ -156,6 +159,7 @@ class Takeovers:
             fallback=choice.is_fallback,
             speedup=chosen.speedup,
         )
+        self.precision_warning.consider(layer, chosen, self.deployment)
 
     @contextmanager
     def _announcing(self, choice: _Choice, layer: Layer, module: Any) -> Iterator[None]:

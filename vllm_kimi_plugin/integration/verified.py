@@ -17,7 +17,13 @@ from vllm_kimi_plugin.kernels.selfcheck import check_layer
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.selection.backend import Selection
 from vllm_kimi_plugin.selection.request import Deployment, Layer
+from vllm_kimi_plugin.settings import SELF_CHECK
 from vllm_kimi_plugin.tuning.defaults import default_schedule
+
+
+def refuse_fallback(deployment: Deployment, cause: str) -> None:
+    if deployment.settings.strict_self_check:
+        raise PluginError(f"{SELF_CHECK}=strict allows no fallback: {cause}")
 
 
 def _schedule(layer: Layer, deployment: Deployment, layout: Layout, dtype: torch.dtype) -> tuple[Any, ...]:
@@ -61,6 +67,7 @@ def verified_kernel(
         message = f"the {layout} kernels for {layer.kind} FAILED THEIR SELF-CHECK ({failures[0]})"
         if selection.required:
             raise PluginError(f"{selection.chosen.reason} cannot be met: {message}.")
+        refuse_fallback(deployment, message)
         fallback = "vLLM's own kernels" if portable else "the slower portable variant"
         logger.warning("vllm-kimi: %s. Moving to %s. Please report this.", message, fallback)
     return None

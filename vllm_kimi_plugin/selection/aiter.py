@@ -27,7 +27,7 @@ def precision_variables(layers: Iterable[Layer], deployment: Deployment, users: 
             and isinstance(layer.scheme, Dialect)
             and layer.scheme.weight_only
         ):
-            return {SITU_ACTIVATIONS: "a16w4" if deployment.strict_precision else "a8w4"}
+            return {SITU_ACTIVATIONS: "a16w4" if deployment.strict_precision or deployment.is_exact else "a8w4"}
     return {}
 
 

@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import MXFP8
 from vllm_kimi_plugin.hardware import GFX942
+from vllm_kimi_plugin.selection.measured import measurements, verdicts
 from vllm_kimi_plugin.selection.obstacles import obstacle, uncovered
+from vllm_kimi_plugin.selection.precision import adds_rounding
 from vllm_kimi_plugin.selection.request import Deployment, Layer
-from vllm_kimi_plugin.selection.stock import fp8_kernel, is_tuned, stock_kernel, switchable_kernel
-from vllm_kimi_plugin.settings import AUTO, NVFP4_BACKEND, OWN_BACKENDS, STOCK_NVFP4_KERNELS, Backend
+from vllm_kimi_plugin.selection.stock import UNKNOWN, fp8_kernel, is_tuned, stock_kernel, switchable_kernel
+from vllm_kimi_plugin.settings import AUTO, NVFP4_BACKEND, OWN_BACKENDS, PRECISION, STOCK_NVFP4_KERNELS, Backend
+from vllm_kimi_plugin.tuning.profile import Times, mean_times
 
 _TUNE = "`vllm-kimi tune` may find a faster one"
 
@@ -22,6 +25,10 @@ class Candidate:
     reason: str
     steered: bool = False
     """The backend is stock, with a kernel that it would not pick itself."""
+    speedup: float | None = None
+    """Over stock's own kernel, if a measurement decided and timed both."""
+    lowers_precision: bool = False
+    """`auto` chose it, and it rounds more than the checkpoint asks for."""
 
     @property
     def name(self) -> str:
@@ -46,9 +53,17 @@ class _Options:
     layer: Layer
     deployment: Deployment
     refused: Mapping[str, str]
+    is_automatic: bool = True
+
+    def too_coarse(self, name: str) -> str | None:
+        is_ruled_out = (
+            self.is_automatic and self.deployment.is_exact and adds_rounding(name, self.layer, self.deployment)
+        )
+        return f"{PRECISION}=exact rules out its rounding" if is_ruled_out else None
 
     def ours(self, backend: Backend, reason: str, objection: str | None = None) -> Candidate:
-        objection = obstacle(backend, self.layer, self.deployment) or objection or self.refused.get(backend)
+        objection = obstacle(backend, self.layer, self.deployment) or self.too_coarse(backend) or objection
+        objection = objection or self.refused.get(backend)
         is_fp8 = backend == Backend.FP8_COMPUTE and self.deployment.gpu is not None
         kernel = fp8_kernel(self.layer, self.deployment) if is_fp8 else "plugin"
         return Candidate(backend, kernel, not objection, objection or reason)
@@ -58,7 +73,7 @@ class _Options:
 
     def switched(self, reason: str, objection: str | None = None) -> Iterator[Candidate]:
         if found := switchable_kernel(self.layer, self.deployment):
-            objection = found[1] or objection or self.refused.get(found[0])
+            objection = found[1] or self.too_coarse(found[0]) or objection or self.refused.get(found[0])
             yield Candidate(Backend.STOCK, found[0], not objection, objection or reason, steered=True)
 
 
@@ -70,9 +85,15 @@ def _too_large(deployment: Deployment) -> str | None:
     return None
 
 
+def _own_kernels(deployment: Deployment) -> Backend:
+    return Backend.W4A16 if deployment.is_exact else Backend.W4A8
+
+
 def _contenders(options: _Options, reason: str) -> list[Candidate]:
-    converted = options.ours(Backend.FP8_COMPUTE, reason, _too_large(options.deployment))
-    return [options.stock(reason), *options.switched(reason), converted, options.ours(Backend.W4A8, reason)]
+    stock, converted = options.stock(reason), options.ours(Backend.FP8_COMPUTE, reason, _too_large(options.deployment))
+    if objection := options.too_coarse(stock.name):
+        stock = replace(stock, accepted=False, reason=objection)
+    return [stock, *options.switched(reason), converted, options.ours(_own_kernels(options.deployment), reason)]
 
 
 def contenders(layer: Layer, deployment: Deployment, reason: str = "") -> list[Candidate]:
@@ -96,6 +117,11 @@ def _by_rule(options: _Options) -> Iterator[Candidate]:
         yield options.stock("the weights are 8-bit already")
         return
 
+    if has_tuned_default and options.too_coarse(stock := stock_kernel(layer, deployment)):
+        yield options.ours(Backend.W4A16, f"{PRECISION}=exact rules out the rounding of {stock}")
+        yield options.stock("no backend of the plugin's may run it")
+        return
+
     if not has_tuned_default:
         # Only this plugin reaches FlyDSL on gfx942, so nobody vouches for it there.
         is_ours_alone = arch == GFX942 and layer.format == "int4"
@@ -106,7 +132,7 @@ def _by_rule(options: _Options) -> Iterator[Candidate]:
         yield options.stock("no backend of the plugin's may run it")
         return
 
-    yield options.ours(Backend.W4A8, "", "it is not measured to be faster on this GPU")
+    yield options.ours(_own_kernels(deployment), "", "it is not measured to be faster on this GPU")
     if layer.format == "nvfp4":
         cost = (
             f"FP8 weights fit: {(deployment.expanded_bytes or 0) / 1e9:.1f} GB on this GPU in all, the converted ones "
@@ -117,15 +143,33 @@ def _by_rule(options: _Options) -> Iterator[Candidate]:
     yield options.stock(f"vLLM's own kernel; {_TUNE}")
 
 
+def _is_open(layer: Layer, deployment: Deployment) -> bool:
+    """Whether a measurement may decide."""
+    return layer.scheme.four_bit and not (layer.user_choice or uncovered(layer, deployment) or deployment.repeatable)
+
+
+def _deciding_times(layer: Layer, deployment: Deployment, default: str) -> Times:
+    """Of those that timed the rules' choice, the first that timed our kernels too, else the first."""
+    found = (times for times in measurements(layer, deployment) if default in mean_times(times))
+    return min(found, key=lambda times: _own_kernels(deployment) not in mean_times(times), default={})
+
+
+def _by_measurement(options: _Options, times: Times) -> Iterator[Candidate]:
+    candidates, means = _contenders(options, ""), mean_times(times)
+    stock_time = means.get(candidates[0].name)
+    yield from (one for one in candidates if not one.accepted and one.name in means)
+    allowed = {one.name: one for one in candidates if one.accepted}
+    for name, accepted, reason in verdicts(times, allowed, options.layer, options.deployment):
+        yield replace(allowed[name], accepted=accepted, reason=reason, speedup=stock_time and stock_time / means[name])
+
+
 def _automatic(options: _Options) -> Iterator[Candidate]:
     layer, deployment = options.layer, options.deployment
     ruled = list(_by_rule(options))
-    is_open = layer.scheme.four_bit and not (layer.user_choice or uncovered(layer, deployment) or deployment.repeatable)
-    if is_open and (ranking := deployment.profile.ranking(layer.format, layer.shape)):
+    if _is_open(layer, deployment) and measurements(layer, deployment):
         default = next(one for one in ruled if one.accepted)
-        if default.name in ranking:
-            measured = {one.name: one for one in _contenders(options, "measured fastest on this GPU")}
-            yield from (measured[name] for name in ranking if name in measured)
+        if times := _deciding_times(layer, deployment, default.name):
+            yield from _by_measurement(options, times)
         else:
             reason = f"{default.reason}; the measurement did not time {default.name}, so it decides nothing"
             ruled[ruled.index(default)] = replace(default, reason=reason)
@@ -162,6 +206,22 @@ def _is_for_others(layer: Layer, request: str) -> bool:
     return not layer.scheme.has_format or (request != Backend.FP8_COMPUTE and layer.format == MXFP8.name)
 
 
+def unmeasured_choice(layer: Layer, deployment: Deployment) -> list[str]:
+    """The contenders that a first start should race, the rules' choice first. Empty if there is nothing to learn."""
+    if deployment.settings.request_for(layer.format)[1] != AUTO or not _is_open(layer, deployment):
+        return []
+    assert deployment.gpu is not None
+    options, arch = _Options(layer, deployment, {}), deployment.gpu.arch
+    default = next(one.name for one in _by_rule(options) if one.accepted)
+    names = [one.name for one in _contenders(options, "") if one.accepted and one.name != UNKNOWN]
+    # Emulation stands no chance, but vLLM's generic Triton kernel does.
+    names = [name for name in names if name in (*OWN_BACKENDS, "triton") or is_tuned(name, layer, arch)]
+    ours, timed = _own_kernels(deployment), mean_times(_deciding_times(layer, deployment, default))
+    if len(names) < 2 or not {default, ours} <= set(names) or ours in timed:
+        return []
+    return sorted(names, key=lambda name: name != default)
+
+
 def depends_on_stock(layer: Layer, deployment: Deployment) -> bool:
     """Whether it is worth asking vLLM what it would pick."""
     request = deployment.settings.request_for(layer.format)[1]
@@ -177,7 +237,7 @@ def select_backend(layer: Layer, deployment: Deployment, refused: Mapping[str, s
     options = _Options(layer, deployment, refused or {})
     variable, request = deployment.settings.request_for(layer.format)
     if request != AUTO and not _is_for_others(layer, request):
-        return _named(options, variable, request)
+        return _named(replace(options, is_automatic=False), variable, request)
     if flydsl := _requested_flydsl(options):
         return Selection((flydsl,), required=True)
 
@@ -187,7 +247,8 @@ def select_backend(layer: Layer, deployment: Deployment, refused: Mapping[str, s
         candidates[candidate.name] = candidate
         if candidate.accepted:
             break
-    if request != AUTO:
-        reason = f"{candidate.reason}; {variable}={request} is for 4-bit layers"
-        candidates[candidate.name] = replace(candidate, reason=reason)
+    reason = candidate.reason + (f"; {variable}={request} is for 4-bit layers" if request != AUTO else "")
+    is_ours_to_say = not (layer.user_choice or uncovered(layer, deployment))
+    lowers = is_ours_to_say and adds_rounding(candidate.name, layer, deployment)
+    candidates[candidate.name] = replace(candidate, reason=reason, lowers_precision=lowers)
     return Selection(tuple(candidates.values()))

@@ -7,12 +7,13 @@ from typing import Any
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
-from vllm_kimi_plugin.settings import Settings
+from vllm_kimi_plugin.settings import EXACT, Settings
 from vllm_kimi_plugin.tuning.profile import Profile
 
 AITER = "VLLM_ROCM_USE_AITER"
 SWITCHES = (AITER, f"{AITER}_MOE", f"{AITER}_LINEAR", "VLLM_STRICT_QUANT_SCHEME", "VLLM_BATCH_INVARIANT")
 """The variables of vLLM's that a deployment depends on."""
+PREFILL, DECODE = "prefill", "decode"
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,12 @@ class Deployment:
     profile: Profile = field(default_factory=Profile, compare=False)
     fused_allreduce: bool = False
     """vLLM's `fuse_allreduce_rms` pass is on."""
+    stored_bytes: int = 0
+    """As `expanded_bytes`, with the weights as the checkpoint has them."""
+    memory_share: float | None = None
+    """`--gpu-memory-utilization`, if it is not the default."""
+    phase: str | None = None
+    """PREFILL or DECODE, for a server that leaves the other to another."""
 
     @classmethod
     def of(
@@ -87,6 +94,10 @@ class Deployment:
             repeatable=switches.get("VLLM_BATCH_INVARIANT", False),
             **facts,
         )
+
+    @property
+    def is_exact(self) -> bool:
+        return self.settings.precision == EXACT
 
     def aiter_for(self, layer: Layer) -> bool:
         return self.aiter_moe if layer.is_moe else self.aiter_linear

@@ -1,11 +1,14 @@
-"""Measurements that `auto` follows: the user's from `vllm-kimi tune`, then those that ship."""
+"""Measurements that `auto` follows: the user's, from `vllm-kimi tune` or a first start, then those that ship."""
 
 import json
 import logging
 import math
+import os
+import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,16 +17,22 @@ from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels import REVISION
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, Config, MoEConfig, Tile, parse_config
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape, Shape
-from vllm_kimi_plugin.settings import Backend
+from vllm_kimi_plugin.settings import CHOICES, PRECISION, Backend
 from vllm_kimi_plugin.storage import locked, write_atomically
 
 FORMAT_VERSION = 2
-"""Version 1 has shorter configs, and `parse_config` gives the missing fields their defaults."""
+"""Version 1 has no card and no races. Its configs are shorter, and `parse_config` fills them up."""
+UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+"""What a file that is no profile may raise."""
+_CARD = re.compile(r"\b(?:g?h\d{2,3}|mi\d{3}[ax])\b(?: (?:nvl|pcie)\b)?")
 _MOST_UNSORTED_SLOTS = 2**16 - 1
 """The longest second axis of a CUDA grid."""
 SHIPPED = Path(str(resources.files("vllm_kimi_plugin.tuning_tables"))) / "profiles"
 
 logger = logging.getLogger("vllm.kimi_plugin")
+
+Times = dict[int, dict[str, float]]
+"""Microseconds by token count, then by contender. Each contender has a time at each count."""
 
 
 class Measurement(NamedTuple):
@@ -39,24 +48,40 @@ class Profile:
     """By format and shape, then by token bucket."""
     outdated: set[tuple[str, Shape]] = field(default_factory=set)
     """Layers that were timed with earlier kernels of ours. Only the other contenders' times still hold."""
+    races: dict[tuple[str, Shape, str], Times] = field(default_factory=dict)
+    """Those of first starts, by format, shape and VLLM_KIMI_PRECISION."""
+
+    def tuned_times(self, number_format: str, shape: Shape) -> Times:
+        """Empty until every bucket is measured."""
+        buckets = self.layers.get((number_format, shape), {})
+        if len(buckets) < len(TOKEN_BUCKETS):
+            return {}
+        void = (Backend.W4A8,) if (number_format, shape) in self.outdated else ()
+        times = [measurement.microseconds for measurement in buckets.values()]
+        names = [name for name in times[0] if name not in void and all(name in one for one in times)]
+        return {tokens: {name: one.microseconds[name] for name in names} for tokens, one in buckets.items()}
 
     def ranking(self, number_format: str, shape: Shape) -> list[str]:
         """Fastest first, by the geometric mean over the buckets. Empty until a race is complete."""
-        buckets = self.layers.get((number_format, shape), {})
-        if len(buckets) < len(TOKEN_BUCKETS):
-            return []
-        times = [measurement.microseconds for measurement in buckets.values()]
-        names = [name for name in times[0] if all(name in one for one in times)]
-        if (number_format, shape) in self.outdated:
-            names = [name for name in names if name != Backend.W4A8]
-        return (
-            sorted(names, key=lambda name: statistics.geometric_mean(one[name] for one in times)) if names[1:] else []
-        )
+        means = mean_times(self.tuned_times(number_format, shape))
+        return sorted(means, key=means.__getitem__) if len(means) > 1 else []
 
     def schedule(self, number_format: str, shape: Shape, defaults: Sequence[Any]) -> tuple[Any, ...]:
         buckets = {} if (number_format, shape) in self.outdated else self.layers.get((number_format, shape), {})
         pairs = zip(TOKEN_BUCKETS, defaults, strict=True)
         return tuple(buckets[tokens].config if tokens in buckets else default for tokens, default in pairs)
+
+
+def mean_times(times: Times) -> dict[str, float]:
+    """Geometric, so that each token count weighs the same."""
+    names = next(iter(times.values()), ())
+    return {name: statistics.geometric_mean(one[name] for one in times.values()) for name in names}
+
+
+def card_of(device_name: str) -> str | None:
+    """Such as "h100-nvl" or "mi325x". torch, NVML and AMD SMI each spell the rest of a name in their own way."""
+    found = _CARD.search(re.sub(r"[\W_]+", " ", device_name.lower()))
+    return found[0].replace(" ", "-") if found else None
 
 
 def installed_versions() -> dict[str, str]:
@@ -65,24 +90,41 @@ def installed_versions() -> dict[str, str]:
     return {name: found.version for name in names for found in metadata.distributions(name=name)}
 
 
-def _key(gpu: Gpu) -> dict[str, Any]:
-    return {"arch": gpu.arch.name, "kernel_revision": REVISION, "units": gpu.units, "versions": installed_versions()}
+def _key(gpu: Gpu, device_name: str = "", revision: int = REVISION) -> dict[str, Any]:
+    key = {"arch": gpu.arch.name, "kernel_revision": revision, "units": gpu.units, "versions": installed_versions()}
+    return {**key, "card": card} if (card := card_of(device_name)) else key
 
 
-def profile_path(folder: Path, gpu: Gpu, revision: int = REVISION) -> Path:
-    versions = "-".join(f"{name}{version}" for name, version in installed_versions().items())
-    return folder / "profiles" / f"{gpu.arch.name}-{gpu.units}-r{revision}-{versions}.json"
+def _prefix(key: Mapping[str, Any]) -> str:
+    return "-".join(str(key[name]) for name in ("arch", "units", "card") if name in key)
 
 
-def save_profile(folder: Path, gpu: Gpu, profile: Profile) -> None:
+def path_for(folder: Path, key: Mapping[str, Any]) -> Path:
+    versions = "-".join(f"{name}{version}" for name, version in key["versions"].items())
+    return folder / "profiles" / f"{_prefix(key)}-r{key['kernel_revision']}-{versions}.json"
+
+
+def profile_path(folder: Path, gpu: Gpu, revision: int = REVISION, device_name: str = "") -> Path:
+    """A profile that names no card counts for every card with that architecture and those units."""
+    return path_for(folder, _key(gpu, device_name, revision))
+
+
+def to_json(key: Mapping[str, Any], profile: Profile) -> str:
     rows = [
         {"format": name, "shape": shape, "tokens": tokens, "config": config, "us": microseconds}
         for (name, shape), buckets in profile.layers.items()
         for tokens, (config, microseconds) in buckets.items()
     ]
-    write_atomically(
-        profile_path(folder, gpu), json.dumps({"version": FORMAT_VERSION, **_key(gpu), "measurements": rows})
-    )
+    races = [
+        {"format": name, "shape": shape, "precision": precision, "us": times}
+        for (name, shape, precision), times in profile.races.items()
+    ]
+    return json.dumps({"version": FORMAT_VERSION, **key, "measurements": rows, "races": races})
+
+
+def save_profile(folder: Path, gpu: Gpu, profile: Profile, device_name: str = "") -> None:
+    key = _key(gpu, device_name)
+    write_atomically(path_for(folder, key), to_json(key, profile))
 
 
 def suits(config: Config, shape: Shape, tokens: int) -> bool:
@@ -96,78 +138,120 @@ def suits(config: Config, shape: Shape, tokens: int) -> bool:
     return not config.unsorted or (config.down.stacks_splits and tokens * shape.top_k <= _MOST_UNSORTED_SLOTS)
 
 
+def _parse_shape(sizes: Sequence[Any]) -> Shape:
+    if len(sizes) == len(LinearShape._fields):
+        return LinearShape(*sizes)
+    experts, top_k, hidden, intermediate, activation, ranks = sizes
+    return MoEShape(experts, top_k, hidden, intermediate, Activation(*activation), ranks)
+
+
+def _check_times(tokens: int, microseconds: Mapping[str, float]) -> None:
+    if tokens not in TOKEN_BUCKETS or not all(0 < time < math.inf for time in microseconds.values()):
+        raise ValueError("a token count or a time is out of range")
+
+
 def _parse_row(row: Mapping[str, Any]) -> tuple[Shape, Measurement]:
-    sizes, config = row["shape"], parse_config(row["config"])
-    shape: Shape
-    if isinstance(config, MoEConfig):
-        experts, top_k, hidden, intermediate, activation, ranks = sizes
-        shape = MoEShape(experts, top_k, hidden, intermediate, Activation(*activation), ranks)
-    else:
-        shape = LinearShape(*sizes)
+    shape, config = _parse_shape(row["shape"]), parse_config(row["config"])
     if not suits(config, shape, row["tokens"]):
         raise ValueError(f"{config} does not suit {shape}")
-    if row["tokens"] not in TOKEN_BUCKETS or not all(0 < time < math.inf for time in row["us"].values()):
-        raise ValueError("a token count or a time is out of range")
+    _check_times(row["tokens"], row["us"])
     return shape, Measurement(config, row["us"])
+
+
+def _parse_race(race: Mapping[str, Any]) -> Times:
+    times = {int(tokens): microseconds for tokens, microseconds in race["us"].items()}
+    for tokens, microseconds in times.items():
+        _check_times(tokens, microseconds)
+    if len(set(map(frozenset, times.values()))) != 1 or race["precision"] not in CHOICES[PRECISION]:
+        raise ValueError("a race lacks times, or has an unknown precision")
+    return times
+
+
+def parse_profile(stored: Mapping[str, Any], key: Mapping[str, Any]) -> Profile:
+    """Raises one of UNREADABLE if it is corrupt or was measured with anything but `key`."""
+    if stored["version"] not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"its version is {stored['version']}, and the newest known here is {FORMAT_VERSION}")
+    for name, value in key.items():
+        if stored[name] != value:
+            raise ValueError(f"its {name} is {stored[name]}, not {value}")
+    profile = Profile()
+    for row in stored["measurements"]:
+        shape, measurement = _parse_row(row)
+        profile.layers.setdefault((row["format"], shape), {})[row["tokens"]] = measurement
+    for race in stored.get("races", ()):
+        profile.races[race["format"], _parse_shape(race["shape"]), race["precision"]] = _parse_race(race)
+    if stored["kernel_revision"] != REVISION:
+        profile.outdated.update(profile.layers)
+    return profile
 
 
 def read_profile(path: Path, key: Mapping[str, Any]) -> Profile:
     """Empty, with a warning, if the file is corrupt or was measured with anything but `key`."""
-    profile = Profile()
     try:
-        stored = json.loads(path.read_bytes())
-        if stored["version"] not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(f"its version is {stored['version']}, and the newest known here is {FORMAT_VERSION}")
-        for name, value in key.items():
-            if stored[name] != value:
-                raise ValueError(f"its {name} is {stored[name]}, not {value}")
-        for row in stored["measurements"]:
-            shape, measurement = _parse_row(row)
-            profile.layers.setdefault((row["format"], shape), {})[row["tokens"]] = measurement
-        if stored["kernel_revision"] != REVISION:
-            profile.outdated.update(profile.layers)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        return parse_profile(json.loads(path.read_bytes()), key)
+    except UNREADABLE as error:
         logger.warning(
             "vllm-kimi: ignoring the profile %s (%s: %s). Run `vllm-kimi tune`.", path, type(error).__name__, error
         )
         return Profile()
-    return profile
 
 
-def user_profile(folder: Path, gpu: Gpu) -> Profile:
-    path = profile_path(folder, gpu)
+def user_profile(folder: Path, gpu: Gpu, device_name: str = "") -> Profile:
+    key = _key(gpu, device_name)
+    path = path_for(folder, key)
     # Reading one for other versions yields only the warning that says so.
-    found = set(path.parent.glob(f"{gpu.arch.name}-{gpu.units}-*.json"))
-    others = sorted(found - {profile_path(folder, gpu, revision) for revision in range(1, REVISION)})
-    return read_profile(path if path in others else others[-1], _key(gpu)) if others else Profile()
+    found = set(path.parent.glob(f"{_prefix(key)}-r*.json"))
+    others = sorted(found - {profile_path(folder, gpu, revision, device_name) for revision in range(1, REVISION)})
+    return read_profile(path if path in others else others[-1], key) if others else Profile()
 
 
-def record_measurement(folder: Path, gpu: Gpu, name: str, shape: Shape, tokens: int, measurement: Measurement) -> None:
-    """Other GPUs of this machine may be tuning other layers into the same file."""
-    path = profile_path(folder, gpu)
+@contextmanager
+def updating(folder: Path, key: Mapping[str, Any]) -> Iterator[Profile]:
+    """Other GPUs may be measuring other layers into the same file. One that cannot be read is set aside."""
+    path = path_for(folder, key)
     with locked(path):
-        profile = read_profile(path, _key(gpu)) if path.exists() else Profile()
-        if path.exists() and not profile.layers:
+        profile = read_profile(path, key) if path.exists() else Profile()
+        if path.exists() and not (profile.layers or profile.races):
             path.replace(path.with_suffix(".ignored"))
+        yield profile
+        write_atomically(path, to_json(key, profile))
+
+
+def record_measurement(
+    folder: Path, gpu: Gpu, name: str, shape: Shape, tokens: int, measurement: Measurement, device_name: str = ""
+) -> None:
+    with updating(folder, _key(gpu, device_name)) as profile:
         profile.layers.setdefault((name, shape), {})[tokens] = measurement
-        save_profile(folder, gpu, profile)
 
 
-def _shipped_profiles(gpu: Gpu) -> Iterator[Profile]:
-    for path in sorted(SHIPPED.glob(f"{gpu.arch.name}-*.json")):
-        yield read_profile(path, {"arch": gpu.arch.name, "kernel_revision": REVISION})
+def record_race(folder: Path, gpu: Gpu, device_name: str, race: tuple[str, Shape, str], times: Times) -> None:
+    with updating(folder, _key(gpu, device_name)) as profile:
+        profile.races[race] = times
 
 
-def _earlier_profiles(folder: Path, gpu: Gpu) -> Iterator[Profile]:
-    for revision in range(1, REVISION):
-        if (path := profile_path(folder, gpu, revision)).exists():
-            yield read_profile(path, {**_key(gpu), "kernel_revision": revision})
+def _shipped_profiles(gpu: Gpu, device_name: str) -> Iterator[Profile]:
+    # Those that name the card come last, and so win.
+    for card in dict.fromkeys((None, card_of(device_name))):
+        for path in sorted(SHIPPED.glob(f"{gpu.arch.name}-*.json")):
+            if card_of(path.name) == card:
+                yield read_profile(path, {"arch": gpu.arch.name, "kernel_revision": REVISION})
 
 
-def load_profile(folder: Path, gpu: Gpu) -> Profile:
+def _earlier_profiles(folder: Path, gpu: Gpu, device_names: Sequence[str]) -> Iterator[Profile]:
+    for key in (_key(gpu, name, revision) for revision in range(1, REVISION) for name in device_names):
+        if os.path.exists(path := path_for(folder, key)):
+            yield replace(read_profile(path, key), races={})
+
+
+def load_profile(folder: Path, gpu: Gpu, device_name: str = "") -> Profile:
+    names = ("", device_name) if card_of(device_name) else ("",)
+    # Once there is one for these versions, those for others are not worth a warning.
+    current = [name for name in names if os.path.exists(profile_path(folder, gpu, device_name=name))] or names
+    users = (user_profile(folder, gpu, name) for name in current)
     merged = Profile()
-    for profile in (*_earlier_profiles(folder, gpu), *_shipped_profiles(gpu), user_profile(folder, gpu)):
+    for profile in (*_earlier_profiles(folder, gpu, names), *_shipped_profiles(gpu, device_name), *users):
         merged.layers.update(profile.layers)
+        merged.races.update(profile.races)
         merged.outdated = merged.outdated - profile.layers.keys() | profile.outdated
     if merged.outdated:
         logger.warning(

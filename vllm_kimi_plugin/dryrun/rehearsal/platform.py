@@ -71,6 +71,7 @@ def pretend(gpu_name: str, aiter: bool = True) -> None:
     """For the rest of this process. Call it before anything has asked vLLM for its platform."""
     for variable in ("VLLM_TARGET_DEVICE", settings.DRY_RUN):
         os.environ.pop(variable, None)
+    os.environ[settings.MEASURE] = "off"
     # With no device visible, vLLM keeps Triton though it finds no driver.
     os.environ.update(settings.LOOPBACK, **dict.fromkeys(_VISIBILITY, ""))
 

@@ -52,6 +52,11 @@ class Clock:
         call()
         return torch.cuda.max_memory_allocated() - before
 
+    def share_held_by_others(self) -> float:
+        """Of the GPU's memory: all but this process's tensors."""
+        free, total = torch.cuda.mem_get_info()
+        return (total - free - torch.cuda.memory_reserved()) / total
+
     def bytes_per_microsecond(self) -> float:
         """Read and written, by a large copy. Of random bytes like the weights', since zeros draw less power."""
         source = torch.randint(256, (2 * self.rotation_bytes,), dtype=torch.uint8, device=self.device)

@@ -21,6 +21,8 @@ from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import Batch, Problem
 
 Run = Callable[[Batch], Tensor]
+WRONG_RESULT = "its result is"
+"""How that failure begins."""
 
 
 class Timing(NamedTuple):
@@ -43,15 +45,19 @@ class Contender:
     def copies(self) -> list[Run]:
         return []
 
+    def calls(self, batches: Sequence[Batch]) -> list[Callable[[], Tensor]]:
+        """Once it has been timed."""
+        return [partial(run, batch) for run, batch in zip(itertools.cycle(self.copies), batches)]
+
     def time(self, clock: Clock, problem: Problem, batches: Sequence[Batch]) -> Timing:
         # Experts rotate by their routes; a dense layer needs copies.
         wanted = len(batches) if isinstance(problem.shape, LinearShape) else 1
         try:
             self.copies += [self.load() for _ in range(wanted - len(self.copies))]
-            calls = [partial(run, batch) for run, batch in zip(itertools.cycle(self.copies), batches)]
+            calls = self.calls(batches)
             error = problem.error(batches[0], calls[0]())
             if error > self.allowed_error:
-                return Timing(failure=f"its result is {error:.1%} off")
+                return Timing(failure=f"{WRONG_RESULT} {error:.1%} off")
             self.free_scratch()
             scratch_bytes = clock.scratch_bytes(calls[0])
             return Timing(clock.microseconds(calls), error, scratch_bytes)

@@ -1,7 +1,7 @@
 """Search tile configs, one change at a time, and race the best against the peers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.profile import Measurement, logger, suits
 from vllm_kimi_plugin.tuning.timing.clock import Clock
+from vllm_kimi_plugin.tuning.timing.precompile import precompile
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, plugin_contender
 
@@ -89,8 +90,8 @@ def descend(start: Config, cost: Callable[[Config], float], around: Callable[[Co
 class Tuner:
     def __init__(self, clock: Clock, problem: Problem, peers: Sequence[Contender]) -> None:
         self.clock, self.problem, self.peers = clock, problem, peers
-        layout = Layout(problem.format, Backend.W4A8, clock.gpu.arch)
-        self.schedule = list(default_schedule(clock.gpu, layout, DTYPE, problem.shape))
+        self.layout = Layout(problem.format, Backend.W4A8, clock.gpu.arch)
+        self.schedule = list(default_schedule(clock.gpu, self.layout, DTYPE, problem.shape))
         self.ours = plugin_contender(problem, clock.gpu, Backend.W4A8, self.schedule)
 
     def measure(self, tokens: int, previous: Config | None) -> Measurement:
@@ -103,8 +104,13 @@ class Tuner:
             self.schedule[bucket] = config
             return self.ours.time(clock, problem, batches).us or math.inf
 
-        start = min([default, *([previous] if previous and tokens <= _MOST_SPLIT_TOKENS else [])], key=cost)
-        best = descend(start, cost, lambda config: neighbours(config, problem.shape, tokens, clock.gpu.arch.is_amd))
+        def compiled(configs: Iterable[Config]) -> Iterator[Config]:
+            listed = list(configs)
+            precompile(problem.shape, self.layout, [(config, tokens) for config in listed])
+            return iter(listed)
+
+        start = min(compiled([default, *([previous] if previous and tokens <= _MOST_SPLIT_TOKENS else [])]), key=cost)
+        best = descend(start, cost, lambda one: compiled(neighbours(one, problem.shape, tokens, clock.gpu.arch.is_amd)))
         # Timed again, because the least of many noisy times flatters the winner.
         self.schedule[bucket] = best
         timings = {one.name: one.time(clock, problem, batches) for one in (self.ours, *self.peers)}

@@ -1,0 +1,31 @@
+"""Tell the user that `auto` has lowered precision."""
+
+import os
+
+from vllm.distributed import get_world_group
+
+from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
+from vllm_kimi_plugin.selection.backend import Candidate
+from vllm_kimi_plugin.selection.request import Deployment, Layer
+from vllm_kimi_plugin.settings import PRECISION, normalize
+
+
+class PrecisionWarning:
+    """One for a model, from its first rank."""
+
+    is_due = True
+
+    def consider(self, layer: Layer, chosen: Candidate, deployment: Deployment) -> None:
+        if not (self.is_due and chosen.lowers_precision):
+            return
+        # The selector does not know that the user has told AITER to keep 16 bits.
+        if layer.has_situ and chosen.name == "aiter" and normalize(os.getenv(SITU_ACTIVATIONS, "")) in ("a16w4", "0"):
+            return
+        self.is_due = False
+        advice = "cannot be met: nothing else may run them" if deployment.is_exact else "keeps the checkpoint's"
+        if get_world_group().is_first_rank:
+            logger.warning(
+                "vllm-kimi: `auto` lowers precision: it multiplies in FP8, first the %s %s on %s. %s=exact %s.",
+                layer.format, layer.kind, chosen.name, PRECISION, advice,
+            )  # fmt: skip

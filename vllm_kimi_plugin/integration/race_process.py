@@ -1,0 +1,141 @@
+"""Race kernels in a process of its own, which may crash, hang or keep GPU memory without harm to the server."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.kernels.shapes import Shape
+from vllm_kimi_plugin.settings import Backend
+from vllm_kimi_plugin.tuning.profile import Times
+
+if TYPE_CHECKING:
+    from vllm_kimi_plugin.tuning.timing.problem import Problem
+    from vllm_kimi_plugin.tuning.timing.race import Contender
+
+SECONDS = 170
+_GRACE_SECONDS = 4
+_PR_SET_PDEATHSIG = 1
+_REQUEST, _OUTCOME = "request", "outcome"
+
+
+class Race(NamedTuple):
+    format: str
+    shape: Shape
+    precision: str
+    names: tuple[str, ...]
+    """Of the contenders, the rules' choice first."""
+
+
+@dataclass
+class Outcome:
+    units: int | None = None
+    times: dict[Race, Times] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    failure: str | None = None
+    is_busy: bool = False
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    """Gently at first: a build of AITER's that is killed leaves a lock, for which the server would then wait."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, number)
+        # A process that is stuck in the driver does not even die.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_GRACE_SECONDS)
+
+
+def race_apart(module: str, races: Sequence[Race], environment: Mapping[str, str], log: Path) -> Outcome:
+    """`module` calls `main`. The races that it finished count, however it ends."""
+    with tempfile.TemporaryDirectory(prefix="vllm-kimi-") as scratch, log.open("wb") as output:
+        Path(scratch, _REQUEST).write_bytes(pickle.dumps(list(races)))
+        # -P: a checkpoint's own modules must not be importable just because it is the working directory.
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, scratch],
+            env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True,
+        )  # fmt: skip
+        try:
+            status = child.wait(SECONDS)
+            ending = (
+                f"its process died of {signal.strsignal(-status)}" if status < 0 else f"its process ended with {status}"
+            )
+        except subprocess.TimeoutExpired:
+            ending = f"it was not done within {SECONDS} seconds"
+        finally:
+            _stop(child)
+        saved = Path(scratch, _OUTCOME)
+        outcome = Outcome(**pickle.loads(saved.read_bytes())) if saved.exists() else Outcome()
+    if len(outcome.times) < len(races):
+        outcome.failure = outcome.failure or ending
+    return outcome
+
+
+@contextlib.contextmanager
+def open_peers(device: str) -> Iterator[Callable[[Race, "Problem"], list["Contender"]]]:
+    from vllm_kimi_plugin.integration.stock_peers import lone_engine, stock_peers
+
+    with lone_engine(device):
+        yield lambda race, problem: stock_peers(problem, False, race.names[0], race.precision)
+
+
+def _run(races: Sequence[Race], outcome: Outcome, save: Callable[[], None]) -> None:
+    import torch
+
+    from vllm_kimi_plugin.tuning.timing import first_race
+    from vllm_kimi_plugin.tuning.timing.clock import Clock
+    from vllm_kimi_plugin.tuning.timing.problem import Problem
+
+    try:
+        clock = Clock()
+        outcome.units = clock.gpu.units
+        first_race.check_idle(clock)
+        with open_peers(clock.device) as peers_of:
+            for race in races:
+                print(f"Racing {race}", flush=True)
+                problem = Problem(FORMATS[race.format], race.shape, clock.device)
+                ours = Backend.W4A16 if Backend.W4A16 in race.names else Backend.W4A8
+                peers = [peer for peer in peers_of(race, problem) if peer.name in race.names]
+                if not peers:
+                    raise PluginError(f"vLLM offers none of {', '.join(race.names)} for a lone layer")
+                outcome.times[race], left_out = first_race.race(clock, problem, ours, peers, race.names[0])
+                outcome.left_out += left_out.values()
+                save()
+                del problem, peers
+                gc.collect()
+                torch.cuda.empty_cache()
+    except Exception as error:
+        outcome.failure = str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
+        outcome.is_busy = isinstance(error, first_race.BusyError)
+        save()
+        raise
+
+
+def main(scratch: str) -> None:
+    # It must not outlive a server that is killed, and keep the GPU.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    signal.alarm(SECONDS + 2 * _GRACE_SECONDS)
+    outcome = Outcome()
+
+    def save() -> None:
+        partial = Path(scratch, "partial")
+        partial.write_bytes(pickle.dumps(vars(outcome)))
+        partial.replace(Path(scratch, _OUTCOME))
+
+    _run(pickle.loads(Path(scratch, _REQUEST).read_bytes()), outcome, save)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

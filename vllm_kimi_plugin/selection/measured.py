@@ -1,0 +1,84 @@
+"""What a race of kernels says. docs/selection.md has the thresholds."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from vllm_kimi_plugin.selection.memory import MEMORY_SHARE
+from vllm_kimi_plugin.selection.request import DECODE, Deployment, Layer
+from vllm_kimi_plugin.selection.stock import is_tuned
+from vllm_kimi_plugin.settings import OWN_BACKENDS, Backend
+from vllm_kimi_plugin.tuning.profile import Times, mean_times
+
+_LEAST_SPEEDUP = 1.05
+_MOST_SLOWDOWN = 1.10
+_MOST_DECODE_TOKENS = 256
+
+
+class Verdict(NamedTuple):
+    name: str
+    accepted: bool
+    reason: str
+
+
+def _of_phase(times: Times, phase: str | None) -> Times:
+    is_decode = phase == DECODE
+    return {tokens: one for tokens, one in times.items() if not phase or (tokens <= _MOST_DECODE_TOKENS) == is_decode}
+
+
+def measurements(layer: Layer, deployment: Deployment) -> list[Times]:
+    """`tune`'s, then a first start's, at the token counts that this server sees. Each has two contenders or more."""
+    profile = deployment.profile
+    # `tune` does not time w4a16, and lets AITER round activations.
+    tuned = {} if deployment.is_exact else profile.tuned_times(layer.format, layer.shape)
+    raced = profile.races.get((layer.format, layer.shape, deployment.settings.precision), {})
+    found = (_of_phase(times, deployment.phase) for times in (tuned, raced))
+    return [times for times in found if len(mean_times(times)) > 1]
+
+
+def cache_cost(deployment: Deployment) -> float:
+    """The share of the room for the KV cache that `fp8-compute`'s larger weights take."""
+    room = deployment.memory_bytes * (deployment.memory_share or MEMORY_SHARE) - deployment.stored_bytes
+    growth = (deployment.expanded_bytes or 0) - deployment.stored_bytes
+    return max(growth, 0) / room if room > max(growth, 0) else 1.0
+
+
+def _against_vendor(name: str, vendor: str, times: Times) -> str | None:
+    means = mean_times(times)
+    if (speedup := means[vendor] / means[name]) < _LEAST_SPEEDUP:
+        return f"it is only {speedup:.2f} times as fast as {vendor}"
+    slowdown, tokens = max((one[name] / one[vendor], tokens) for tokens, one in times.items())
+    return f"it is {slowdown - 1:.0%} slower than {vendor} at {tokens} tokens" if slowdown > _MOST_SLOWDOWN else None
+
+
+def verdicts(times: Times, names: Collection[str], layer: Layer, deployment: Deployment) -> Iterator[Verdict]:
+    """On those of `names` that were timed, fastest first."""
+    assert deployment.gpu is not None
+    means, arch = mean_times(times), deployment.gpu.arch
+    order = sorted((name for name in means if name in names), key=means.__getitem__)
+    vendor = next((name for name in order if name not in OWN_BACKENDS and is_tuned(name, layer, arch)), None)
+    objections = {name: _against_vendor(name, vendor, times) for name in order if vendor and name in OWN_BACKENDS}
+    # What would run in its place.
+    four_bit = next((name for name in order if name != Backend.FP8_COMPUTE and not objections.get(name)), None)
+    figures = {}
+    if Backend.FP8_COMPUTE in order and four_bit:
+        speedup, cost = means[four_bit] / means[Backend.FP8_COMPUTE], cache_cost(deployment)
+        figures[Backend.FP8_COMPUTE.value] = both = (
+            f"{speedup:.2f} times as fast as {four_bit}, with {cost:.0%} less room for the KV cache"
+        )
+        # A server that is short of cache does as much more as it has more of it.
+        if speedup * (1 - cost) < 1 or objections.get(Backend.FP8_COMPUTE):
+            objections[Backend.FP8_COMPUTE] = "; ".join(
+                filter(None, (f"it is {both}", objections.get(Backend.FP8_COMPUTE)))
+            )
+
+    where, passed_over = f"on this GPU{f' for {deployment.phase}' if deployment.phase else ''}", list[str]()
+    for place, name in enumerate(order):
+        if objection := objections.get(name):
+            passed_over.append(f"not {name}: {objection}")
+            yield Verdict(name, False, objection)
+        elif passed_over:
+            yield Verdict(name, True, "; ".join([f"measured {where}", *passed_over]))
+        else:
+            leads = (f"{means[other] / means[name]:.2f} times as fast as {other}" for other in order[place + 1 :])
+            lead = figures.get(name) or ", ".join(leads)
+            yield Verdict(name, True, f"measured fastest {where}{lead and f': {lead}'}")

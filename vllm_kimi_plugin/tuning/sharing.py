@@ -1,0 +1,103 @@
+"""List the profiles of a data folder, and carry them to another."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.hardware import ARCHITECTURES
+from vllm_kimi_plugin.kernels import REVISION
+from vllm_kimi_plugin.storage import read_text, write_atomically
+from vllm_kimi_plugin.tuning.profile import (
+    UNREADABLE,
+    Profile,
+    card_of,
+    installed_versions,
+    parse_profile,
+    path_for,
+    updating,
+)
+
+FORMAT_VERSION = 1
+"""Of an exported file. The profiles in it keep their own."""
+_WORD = re.compile(r"[\w.+!-]{1,64}", re.ASCII)
+
+
+class Stored(NamedTuple):
+    content: Mapping[str, Any]
+    key: dict[str, Any]
+    profile: Profile
+
+    @property
+    def objection(self) -> str | None:
+        """Why a server here, on the GPU that it names, would not follow all of it."""
+        if self.key["versions"] != installed_versions():
+            return "it is for other versions"
+        return None if self.key["kernel_revision"] == REVISION else "it is for other kernels of the plugin's"
+
+
+def _parse(content: Mapping[str, Any]) -> Stored:
+    """The key becomes a file's name, so it is held to what a key can be."""
+    key = {name: content[name] for name in ("arch", "kernel_revision", "units", "versions")}
+    if key["arch"] not in ARCHITECTURES:
+        raise ValueError(f"its arch is {key['arch']!r}")
+    if not all(type(key[name]) is int and 0 < key[name] < 2**16 for name in ("kernel_revision", "units")):
+        raise ValueError("its units or its kernel revision are out of range")
+    if not all(_WORD.fullmatch(word) for pair in key["versions"].items() for word in pair):
+        raise ValueError(f"its versions are {key['versions']!r}")
+    if key["versions"] == installed_versions():
+        key["versions"] = installed_versions()  # In the order of the file's name, which a JSON tool may have changed.
+    if "card" in content:
+        if card_of(content["card"]) != content["card"]:
+            raise ValueError(f"its card is {content['card']!r}")
+        key["card"] = content["card"]
+    return Stored(content, key, parse_profile(content, {}))
+
+
+def _explained(error: Exception) -> str:
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+
+
+def stored_profiles(folder: Path) -> Iterator[tuple[Path, Stored | str]]:
+    """For a file that cannot be read, the reason."""
+    for path in sorted((folder / "profiles").glob("*.json")):
+        try:
+            yield path, _parse(json.loads(path.read_bytes()))
+        except UNREADABLE as error:
+            yield path, _explained(error)
+
+
+def export_profiles(profiles: list[Stored], path: Path) -> None:
+    write_atomically(path, json.dumps({"version": FORMAT_VERSION, "profiles": [one.content for one in profiles]}))
+
+
+def read_export(path: Path) -> list[Stored]:
+    """An exported file, or a single profile."""
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+        if "profiles" not in content:
+            return [_parse(content)]
+        if content["version"] != FORMAT_VERSION:
+            raise ValueError(f"its version is {content['version']}, and the newest known here is {FORMAT_VERSION}")
+        return [_parse(one) for one in content["profiles"]]
+    except UNREADABLE as error:
+        raise PluginError(f"{path} holds no valid profiles, so nothing was imported: {_explained(error)}") from error
+
+
+def import_profile(folder: Path, stored: Stored) -> tuple[Path, str]:
+    """Its measurements replace the same ones here, and the others stay. Returns the file, and what became of it."""
+    path = path_for(folder, stored.key)
+    if stored.key["kernel_revision"] != REVISION:
+        if path.exists():
+            return path, "kept"  # The release that wrote it may still read it.
+        write_atomically(path, json.dumps(stored.content))
+        return path, "added"
+    outcome = "merged" if path.exists() else "added"
+    with updating(folder, stored.key) as profile:
+        for layer, buckets in stored.profile.layers.items():
+            profile.layers.setdefault(layer, {}).update(buckets)
+        profile.races.update(stored.profile.races)
+    return path, outcome
