@@ -28,6 +28,12 @@ class Layer:
     """The value of that option, if it names a kernel."""
     stock: str | None = None
     """The kernel that vLLM picked when it was asked. Without a GPU it cannot be, and the kernel is predicted."""
+    padded_dispatch: str | None = None
+    """The all-to-all backend, if it hands the experts padded buffers."""
+
+    @property
+    def is_batched(self) -> bool:
+        return self.padded_dispatch == "deepep_low_latency"
 
     @property
     def is_moe(self) -> bool:
