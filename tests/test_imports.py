@@ -8,8 +8,8 @@ import pytest
 import vllm_kimi_plugin
 
 PACKAGE = Path(vllm_kimi_plugin.__file__).parent
-LAYERS = ["__init__", "cli", "evaluation", "demo", "dryrun", "integration", "overlays", "selection", "tuning"]
-LAYERS += ["tuning_tables", "models", "kernels", "formats", "storage", "settings", "hardware", "errors"]
+LAYERS = ["__init__", "cli", "comparison", "evaluation", "demo", "dryrun", "integration", "overlays", "selection"]
+LAYERS += ["tuning", "tuning_tables", "models", "kernels", "formats", "storage", "settings", "hardware", "errors"]
 KNOW_VLLM = {"dryrun", "integration", "overlays"}
 
 

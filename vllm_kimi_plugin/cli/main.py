@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from vllm_kimi_plugin import __version__
-from vllm_kimi_plugin.cli import bench, check, demo, plan, profile, rehearse, tables, tune
+from vllm_kimi_plugin.cli import bench, check, compare, demo, plan, profile, rehearse, tables, tune
 from vllm_kimi_plugin.cli import eval as evaluate
 from vllm_kimi_plugin.errors import PluginError
 
@@ -15,6 +15,7 @@ _COMMANDS = {
     "demo": demo,
     "plan": plan,
     "rehearse": rehearse,
+    "compare": compare,
     "check": check,
     "bench": bench,
     "tune": tune,

@@ -22,6 +22,13 @@ def progress(items: Iterable[_Item], description: str, total: int | None = None)
     return bar
 
 
+def say(line: str) -> None:
+    """To standard error, above any bar."""
+    from tqdm import tqdm
+
+    tqdm.write(line, sys.stderr)
+
+
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     lines = [headings, *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

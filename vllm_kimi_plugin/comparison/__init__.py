@@ -1,0 +1,1 @@
+"""A live server without the plugin's choices and with them: speed, accuracy and a report."""

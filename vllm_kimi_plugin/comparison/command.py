@@ -1,0 +1,114 @@
+"""The user's `vllm serve` command, and what each side adds to it."""
+
+import argparse
+import hashlib
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.hardware import GFX950, Architecture
+from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
+from vllm_kimi_plugin.selection.request import AITER
+from vllm_kimi_plugin.storage import read_text
+
+BASELINE, PLUGIN = SIDES = ("baseline", "plugin")
+
+_SECRETS = ("api-key", "hf-token")
+_NOT_ON_LOOPBACK = ("uds", "ssl-keyfile", "ssl-certfile", "headless", "grpc")
+_READ = ("config", "tokenizer", "tokenizer-mode", "trust-remote-code", "enable-auto-tool-choice", "nnodes")
+_SHOWN_VARIABLES = (*settings.CHOICES, settings.DISABLED_OVERLAYS)
+
+
+def _flags_in(words: Sequence[str]) -> dict[str, list[str]]:
+    """Those that matter here, with their values. vLLM's own parser takes a quarter of a minute to import."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in (*_SECRETS, *_NOT_ON_LOOPBACK, *_READ):
+        parser.add_argument(f"--{name}", dest=name, nargs="*", action="extend", default=argparse.SUPPRESS)
+    dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
+    return vars(parser.parse_known_args(dashed)[0])
+
+
+def _flags_in_file(path: Path) -> dict[str, list[str]]:
+    import yaml
+
+    try:
+        entries = yaml.safe_load(read_text(path)) or {}
+    except yaml.YAMLError as error:
+        raise PluginError(f"{path} is not YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(entries, dict):
+        raise PluginError(f"{path} must map flags of vllm serve to their values")
+    return {str(key).replace("_", "-"): [str(value)] for key, value in entries.items() if value}
+
+
+@dataclass(frozen=True)
+class Command:
+    model: str
+    arguments: tuple[str, ...]
+    flags: Mapping[str, list[str]]
+    """With those of a `--config` file."""
+
+    @classmethod
+    def parse(cls, words: Sequence[str]) -> "Command":
+        words = words[2:] if list(words[:2]) == ["vllm", "serve"] else words
+        if not words or words[0].startswith("-"):
+            raise PluginError("name the MODEL first, as in `vllm-kimi compare -- MODEL --tensor-parallel-size 8`")
+        flags = _flags_in(words[1:])
+        if flags.get("config"):
+            flags = {**_flags_in_file(Path(flags["config"][-1])), **flags}
+        refused = [name for name in _NOT_ON_LOOPBACK if name in flags]
+        if refused := refused + ["nnodes"] * (flags.get("nnodes", [])[-1:] not in ([], ["1"])):
+            raise PluginError(f"compare serves plain HTTP on this machine's loopback, so leave --{refused[0]} out")
+        return cls(words[0], tuple(words[1:]), flags)
+
+    def __str__(self) -> str:
+        """Fit to pass on."""
+        secrets = {value for name in _SECRETS for value in self.flags.get(name, ())}
+        words = []
+        for word in (self.model, *self.arguments):
+            flag, _, value = word.partition("=")
+            words.append("HIDDEN" if word in secrets else f"{flag}=HIDDEN" if value and value in secrets else word)
+        return shlex.join(["vllm", "serve", *words])
+
+    def tokenizer_arguments(self) -> list[str]:
+        """For `vllm bench`."""
+        values = {"tokenizer": [self.model], **self.flags}
+        named = [f"--{name}={values[name][-1]}" for name in ("tokenizer", "tokenizer-mode") if values.get(name)]
+        return named + ["--trust-remote-code"] * ("trust-remote-code" in values)
+
+
+@dataclass(frozen=True)
+class Side:
+    command: Command
+    variables: Mapping[str, str]
+
+    def describe(self) -> dict[str, Any]:
+        """`digest` covers the rest of what could change a result, which may be private."""
+        variables = {**os.environ, **self.variables}
+        tuning = {name: variables[name] for name in sorted(variables) if name.startswith(("VLLM_", "AITER_"))}
+        tuning.pop("VLLM_API_KEY", None)
+        flags = sorted((name, values) for name, values in self.command.flags.items() if name not in _SECRETS)
+        shown = {name: value for name, value in tuning.items() if name in _SHOWN_VARIABLES or name.startswith(AITER)}
+        return {
+            "command": str(self.command),
+            "variables": {name: value for name, value in shown.items() if value},
+            "digest": hashlib.sha256(repr((tuning, flags)).encode()).hexdigest()[:16],
+        }
+
+
+def make_sides(words: Sequence[str], baseline_flags: str, arch: Architecture, has_aiter: bool) -> dict[str, Side]:
+    """The baseline has what vLLM's recipes switch on, unless the user has set it. Overlays apply to both."""
+    try:
+        extra = shlex.split(baseline_flags)
+    except ValueError as error:
+        raise PluginError(f"cannot split --baseline-flags into words: {error}") from error
+    recipes = {AITER: "1", **({SITU_ACTIVATIONS: "a8w4"} if arch == GFX950 else {})} if has_aiter else {}
+    stock = {settings.BACKEND: settings.Backend.STOCK.value, settings.NVFP4_BACKEND: "", settings.AITER_TABLES: "off"}
+    stock |= {name: value for name, value in recipes.items() if name not in os.environ}
+    plugin = Side(Command.parse(words), {})
+    return {BASELINE: Side(Command.parse([*words, *extra]), stock), PLUGIN: plugin}
