@@ -73,6 +73,9 @@ class _Options:
 
     def switched(self, reason: str, objection: str | None = None) -> Iterator[Candidate]:
         if found := switchable_kernel(self.layer, self.deployment):
+            if dispatch := self.layer.padded_dispatch:
+                # vLLM pairs it with the dispatch only once the weights are loaded, too late for another choice.
+                objection = f"it is not known to take --all2all-backend={dispatch}"
             objection = found[1] or self.too_coarse(found[0]) or objection or self.refused.get(found[0])
             yield Candidate(Backend.STOCK, found[0], not objection, objection or reason, steered=True)
 
@@ -144,8 +147,9 @@ def _by_rule(options: _Options) -> Iterator[Candidate]:
 
 
 def _is_open(layer: Layer, deployment: Deployment) -> bool:
-    """Whether a measurement may decide."""
-    return layer.scheme.four_bit and not (layer.user_choice or uncovered(layer, deployment) or deployment.repeatable)
+    """Whether a measurement may decide. None is of tokens that come batched by expert."""
+    is_settled = layer.user_choice or uncovered(layer, deployment) or deployment.repeatable or layer.is_batched
+    return layer.scheme.four_bit and not is_settled
 
 
 def _deciding_times(layer: Layer, deployment: Deployment, default: str) -> Times:
