@@ -54,6 +54,13 @@ def test_bench_checks_each_peer_and_reports_those_that_cannot_run(cli, fake_gpu,
         assert row["peers"][row["stock"]]["failure"]
 
 
+def test_bench_times_w4a16_when_asked(cli, fake_gpu, monkeypatch):
+    monkeypatch.setitem(workloads.WORKLOADS, "k2-mlp-down-tp8", LinearShape(128, 256))
+    (row,) = cli("bench", "--model=k2-mlp-down-tp8", "--tokens=1", "--peers=none", "--backend=w4a16")
+    assert row["peers"]["w4a16"]["error"] < 0.005 < row["error"]
+    assert row["stock"] != "w4a16"
+
+
 def test_the_deadline_falls_between_peers_and_resume_finishes(cli, fake_gpu, monkeypatch, tmp_path):
     loaded = []
 

@@ -14,7 +14,7 @@ from vllm_kimi_plugin.cli.planning import positive
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
-from vllm_kimi_plugin.settings import data_folder
+from vllm_kimi_plugin.settings import Backend, data_folder
 from vllm_kimi_plugin.storage import read_text, write_atomically
 from vllm_kimi_plugin.tuning.profile import load_profile
 from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS, WORKLOADS, formats_of
@@ -27,6 +27,13 @@ _Case = tuple[str, str, str, int]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", nargs="+", choices=FORMATS, help="default: those that each model is published in")
+    parser.add_argument(
+        "--backend",
+        nargs="+",
+        choices=(Backend.W4A8, Backend.W4A16),
+        default=[Backend.W4A8],
+        help="default: w4a8. On a GPU, w4a8 is always timed, and w4a16 joins its peers",
+    )
     timed = parser.add_argument_group("on a GPU")
     timed.add_argument(
         "--model", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME", help=", ".join(WORKLOADS)
@@ -83,7 +90,15 @@ def _timed(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     total, profile = len(left), load_profile(data_folder(), clock.gpu, clock.name)
     with open_peers(arguments.peers or installed_source(), clock.device, all_kernels=True) as peers_of:
         cases = benchmark(
-            clock, layers, arguments.tokens, arguments.routing, peers_of, profile, done=done, out_of_time=out_of_time
+            clock,
+            layers,
+            arguments.tokens,
+            arguments.routing,
+            peers_of,
+            profile,
+            done=done,
+            out_of_time=out_of_time,
+            with_w4a16=Backend.W4A16 in arguments.backend,
         )
         for row in progress(cases, "Timing", total):
             rows[_case(row)] = row

@@ -53,7 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"takes --tokens (default: {' '.join(map(str, _EXECUTED_TOKENS))})",
     )
     static.add_argument("--arch", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
-    static.add_argument("--backend", nargs="+", choices=("w4a8", "w4a16"), default=["w4a8"], help="default: w4a8")
     static.add_argument(
         "--every-shape", action="store_true", help="each config at every shape that uses it, not just the shortest K"
     )

@@ -30,6 +30,7 @@ def benchmark(
     *,
     done: Container[tuple[str, str, str, int]] = (),
     out_of_time: Callable[[], bool] = lambda: False,
+    with_w4a16: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """One row for each case. `layers` holds names of workloads and of formats.
 
@@ -44,13 +45,18 @@ def benchmark(
         )
         ours = plugin_contender(problem, clock.gpu, Backend.W4A8, profile.schedule(name, problem.shape, defaults))
         peers, is_moe = peers_of(problem), isinstance(problem.shape, MoEShape)
+        stock = peers[0].name if peers else None
+        if with_w4a16:
+            exact = default_schedule(
+                clock.gpu, Layout(problem.format, Backend.W4A16, clock.gpu.arch), DTYPE, problem.shape
+            )
+            peers = [*peers, plugin_contender(problem, clock.gpu, Backend.W4A16, exact)]
         for routing, tokens in itertools.product(routings if is_moe else routings[:1], token_counts):
             if (workload, name, routing, tokens) in done:
                 continue
             batches = problem.batches(tokens, routing, clock.rotation_bytes)
             timing = ours.time(clock, problem, batches)
             others = {peer.name: late if out_of_time() else peer.time(clock, problem, batches) for peer in peers}
-            stock = next(iter(others), None)
             stock_us = others[stock].us if stock else None
             yield {
                 "gpu": clock.name,
