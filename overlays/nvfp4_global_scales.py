@@ -14,6 +14,7 @@ _CLASSES = {
     f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_nvfp4": (
         "CompressedTensorsW4A4Nvfp4MoEMethod"
     ),
+    f"{_QUANTIZATION}.quark.quark_moe": "QuarkNvfp4MoEMethod",
 }
 
 
@@ -32,7 +33,8 @@ def _merge_scales(method: Any, layer: Any) -> None:
     if not method.moe.is_act_and_mul or method.nvfp4_backend.name == "HUMMING":
         return
     divides = hasattr(layer, "w13_weight_global_scale")
-    names = ("weight_global_scale", "input_global_scale") if divides else ("weight_scale_2", "input_scale")
+    input_name = "input_scale_2" if hasattr(layer, "w2_input_scale_2") else "input_scale"
+    names = ("weight_global_scale", "input_global_scale") if divides else ("weight_scale_2", input_name)
     stored: Tensor = getattr(layer, f"w13_{names[0]}").data
     if stored.dim() != 2 or torch.equal(stored[:, 0], stored[:, 1]):
         return

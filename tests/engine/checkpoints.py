@@ -42,15 +42,27 @@ def packed_by_its_tool(folder, dialect, dialect_of=None, **quantization):
     for index, name in enumerate(sorted(filter(re.compile(MLP_WEIGHTS).search, tensors))):
         module = name.removesuffix(".weight")
         matrix = packed.load(dialect_of(module) if dialect_of else dialect)[1][index % 3]
-        modules[module] = parts = packed.sized(matrix, *tensors[name].shape, generator)
+        modules[module] = parts = packed.sized(matrix, *tensors.pop(name).shape, generator)
         values[name] = parts.pop("value")
         tensors.update({f"{module}.{part}": tensor for part, tensor in parts.items()})
-    ignore = (
-        {"exclude": ["lm_head", "re:.*self_attn.*"]} if "quark" in dialect else {"ignore": ["lm_head", "*self_attn*"]}
-    )
+    attention = "*self_attn*" if "modelopt" in dialect else "re:.*self_attn.*"
+    ignore = {"exclude" if "quark" in dialect else "ignore": ["lm_head", attention]}
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {**packed.load(dialect)[0], **ignore, **quantization}
     return TinyCheckpoint(save(folder, config, tensors), reference_model(values), modules)
+
+
+def add_mtp_layer(config, tensors):
+    """A copy of the last layer, as DeepSeek-V3's checkpoints have one more."""
+    config["num_nextn_predict_layers"], hidden, draft = 1, config["hidden_size"], "model.layers.2"
+    for name in [name for name in tensors if name.startswith("model.layers.1.")]:
+        tensors[name.replace("model.layers.1", draft)] = tensors[name].clone()
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        tensors[f"{draft}.{name}.weight"] = torch.ones(hidden).bfloat16()
+    # It goes by the new token alone, as this model mostly does. So some of its guesses are right.
+    tensors[f"{draft}.eh_proj.weight"] = torch.eye(hidden, 2 * hidden).bfloat16()
+    tensors[f"{draft}.shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    config["quantization_config"]["ignore"] += ["re:.*shared_head.*"]
 
 
 def wrap_as_k25(config, tensors):

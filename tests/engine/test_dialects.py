@@ -18,7 +18,14 @@ def assert_exact(folder, model, number_format, options=None, **settings):
 
 @pytest.mark.parametrize(
     ("dialect", "number_format", "gpu"),
-    [("modelopt-nvfp4", "nvfp4", "mi355x"), ("quark-mxfp4", "mxfp4", "h100"), ("quark-w4a8", "int4", "mi300x")],
+    [
+        ("modelopt-nvfp4", "nvfp4", "mi355x"),
+        ("quark-mxfp4", "mxfp4", "h100"),
+        ("quark-w4a8", "int4", "mi300x"),
+        ("llmc-w4afp8", "int4", "mi355x"),
+        pytest.param("llmc-w4a16-g64", "int4", "h100", marks=pytest.mark.slow),
+        pytest.param("quark-nvfp4", "nvfp4", "mi300x", marks=pytest.mark.slow),
+    ],
 )
 def test_on_the_kernels(tmp_path, dialect, number_format, gpu):
     checkpoint = packed_by_its_tool(tmp_path, dialect)

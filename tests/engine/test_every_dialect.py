@@ -28,6 +28,11 @@ DIALECTS = {
     "k3": ("mxfp4", "weight_packed weight_scale"),
     "v4": ("mxfp4", "weight scale"),
     "v4-nvfp4": ("nvfp4", "weight weight_scale weight_scale_2 input_scale"),
+    "quark-nvfp4": ("nvfp4", "weight weight_scale weight_scale_2 input_scale_2"),
+    "llmc-w4a16": ("int4", "weight_packed weight_scale weight_shape"),
+    "llmc-w4a16-g64": ("int4", "weight_packed weight_scale weight_shape"),
+    "llmc-w4afp8": ("int4", "weight weight_scale"),
+    "llmc-w4afp8-packed": ("int4", "weight_packed weight_scale weight_shape"),
 }
 BACKENDS = ("auto", "w4a8", "w4a16", "fp8-compute", "stock")
 GPUS = ("h200", "mi300x", "mi355x")

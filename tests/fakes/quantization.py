@@ -39,11 +39,17 @@ def _spec(dtype, qscheme, dynamic=False, **others):
 
 _NVFP4 = _numbers("float", 4, "tensor_group", 16)
 _MX = {"group_size": 32, "scale_format": "e8m0", "ch_axis": -1}
+_FP8_SCALES = _spec("fp8_e4m3", "per_tensor", is_scale_quant=True)
 _E8M0 = {"scale_dtype": "torch.uint8"}
 _V4 = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
 
 CONFIGS = {
     "int4": compressed("pack-quantized", _numbers("int", 4, "group", 32)),
+    "int4-g64": compressed("pack-quantized", _numbers("int", 4, "group", 64)),
+    "int4-g128": compressed("pack-quantized", _numbers("int", 4, "group", 128)),
+    "w4afp8": compressed(
+        "pack-quantized", _numbers("int", 4, "group", 128), _numbers("float", 8, "token", dynamic=True)
+    ),
     "mxfp4": compressed("mxfp4-pack-quantized", _numbers("float", 4, "group", 32, **_E8M0)),
     "nvfp4-a16": compressed("nvfp4-pack-quantized", _NVFP4),
     "nvfp4": compressed("nvfp4-pack-quantized", _NVFP4, {**_NVFP4, "dynamic": "local"}),
@@ -64,6 +70,10 @@ CONFIGS = {
     "modelopt-nvfp4-a16": modelopt("W4A16_NVFP4"),
     "modelopt-mxfp8": modelopt("MXFP8"),
     "quark-mxfp4": quark(_spec("fp4", "per_group", **_MX), _spec("fp4", "per_group", True, **_MX)),
+    "quark-nvfp4": quark(
+        [_spec("fp4", "per_group", group_size=16, ch_axis=-1), _FP8_SCALES],
+        [_spec("fp4", "per_group", True, group_size=16, ch_axis=-1), _FP8_SCALES],
+    ),
     "quark-w4a8": quark(
         [_spec("fp8_e4m3", "per_tensor"), _spec("int4", "per_channel", ch_axis=0)],
         _spec("fp8_e4m3", "per_tensor", True),

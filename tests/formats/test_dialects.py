@@ -5,6 +5,7 @@ import torch
 
 from tests.fakes.quantization import CONFIGS, modelopt
 from tests.formats import packed
+from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Uncovered
 from vllm_kimi_plugin.formats.dialects.lookup import scheme_of
 from vllm_kimi_plugin.formats.dialects.read import read_weight
@@ -16,7 +17,9 @@ def scheme(quantization, name=EXPERT):
     return scheme_of({"quantization_config": quantization}, [name], is_expert=True)
 
 
-@pytest.mark.parametrize("name", ["modelopt-nvfp4", "modelopt-mxfp8", "quark-mxfp4", "quark-w4a8"])
+@pytest.mark.parametrize(
+    "name", ["modelopt-nvfp4", "modelopt-mxfp8", "quark-mxfp4", "quark-nvfp4", "quark-w4a8", *packed.LLM_COMPRESSOR]
+)
 def test_reads_what_the_tool_packed(name):
     config, matrices = packed.load(name)
     dialect = scheme(config)
@@ -43,6 +46,12 @@ def changed(name, path, value):
         ("modelopt-nvfp4", ["quant_algo"], "W4A8_AWQ"),
         ("quark-mxfp4", ["global_quant_config", "weight", "group_size"], 16),
         ("quark-mxfp4", ["algo_config"], [{"name": "rotation"}]),
+        ("quark-nvfp4", ["global_quant_config", "weight", 0, "group_size"], 32),
+        ("quark-nvfp4", ["global_quant_config", "weight", 1, "is_scale_quant"], False),
+        ("int4-g128", ["config_groups", "group_0", "weights", "symmetric"], False),
+        ("int4-g128", ["config_groups", "group_0", "weights", "actorder"], "group"),
+        ("int4-g128", ["format"], "marlin-24"),
+        ("w4afp8", ["config_groups", "group_0", "input_activations"], {"type": "int", "num_bits": 8, "dynamic": True}),
         ("quark-w4a8", ["global_quant_config", "weight", 1, "symmetric"], False),
         ("quark-w4a8", ["export", "pack_method"], "order"),
         ("int4", ["transform_config"], {"config_groups": {}}),
@@ -53,6 +62,19 @@ def test_other_variants_name_their_field(name, path, value):
     assert isinstance(found, Uncovered)
     assert found.four_bit
     assert path[-1] in found.reason
+
+
+def test_ordering_by_activations_during_calibration_alone_changes_nothing():
+    ordered = changed("int4-g128", ["config_groups", "group_0", "weights", "actorder"], "static")
+    assert scheme(ordered) == scheme(CONFIGS["int4-g128"])
+
+
+@pytest.mark.parametrize("value", [-128, -9, 8, 127])
+def test_unpacked_codes_that_outgrow_4_bits_are_an_error(value):
+    config, [tensors, *_] = packed.load("llmc-w4afp8")
+    tensors["weight"][-1, -1] = value
+    with pytest.raises(PluginError, match=f"4 bits, but .* {value}"):
+        read_weight(scheme(config), tensors, [len(tensors["weight"])])
 
 
 def test_layer_1_is_not_layer_10():

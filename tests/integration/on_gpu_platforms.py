@@ -29,7 +29,7 @@ CASES = [
 # By a part of the class's name. The first match counts.
 _KERNELS = [
     ("KimiMoE", "plugin"), ("KimiLinear", "plugin"), ("Emulation", "emulation"), ("Humming", "humming"),
-    ("Marlin", "marlin"),
+    ("Marlin", "marlin"), ("Machete", "machete"),
     ("Flydsl", "flydsl"), ("AiterInt4", "flydsl"), ("Aiter", "aiter"), ("QuarkW4A8", "aiter"), ("DeepG", "deep-gemm"),
     ("FlashInfer", "flashinfer"), ("Cutlass", "cutlass"), ("Triton", "triton"), ("DotScaled", "triton"),
     ("Torch", "torch"),

@@ -80,6 +80,7 @@ def nvfp4_results(builder):
     for dialect, activation in (
         ("modelopt-nvfp4", Activation()),
         ("nvfp4", Activation()),
+        ("quark-nvfp4", Activation()),
         ("nvfp4", Activation(limit=3.0)),
     ):
         with builder.model(dialect, VLLM_KIMI_BACKEND="stock") as quant_config:

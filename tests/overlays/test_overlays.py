@@ -23,8 +23,8 @@ def test_vllm_is_wrong_without_each_overlay_and_right_with_it():
     assert before[1] == (pytest.approx(0.3, abs=0.05), "torch.float8_e4m3fn", 1)
     assert after[1] == (0, "torch.float8_e4m3fnuz", 2)
 
-    assert before[2] == pytest.approx([0.7311] * 3, abs=1e-4)
-    assert after[2] == pytest.approx([2.9242, 2.9242, 3 * 0.73106], abs=1e-4)
+    assert before[2] == pytest.approx([0.7311] * 4, abs=1e-4)
+    assert after[2] == pytest.approx([2.9242, 2.9242, 2.9242, 3 * 0.73106], abs=1e-4)
 
 
 def test_the_setting_knows_every_overlay():

@@ -5,11 +5,29 @@ On a GPU the engine asks vLLM. The predictions here are for `plan` and the dry r
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
 from vllm_kimi_plugin.hardware import GFX942, GFX950, Architecture
-from vllm_kimi_plugin.kernels.shapes import STEP, Activation, MoEShape
+from vllm_kimi_plugin.kernels.shapes import STEP, Activation, LinearShape, MoEShape
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 
 EMULATION, REFUSES, UNKNOWN = "emulation", "refuses", "unknown"
 _PREDICTED_DIALECTS = ("nvfp4", "mxfp4", "int4", "mxfp8")
+
+
+def _is_w4afp8(layer: Layer) -> bool:
+    scheme = layer.scheme
+    is_int4 = layer.format == "int4" and layer.source == "compressed-tensors"
+    return is_int4 and isinstance(scheme, Dialect) and not scheme.weight_only
+
+
+def _is_refused(layer: Layer, dialect: Dialect, arch: Architecture) -> bool:
+    """For the checkpoint's groups or activations, whatever the kernel."""
+    shape = layer.shape
+    widths = (shape.hidden, shape.intermediate) if isinstance(shape, MoEShape) else (shape.inputs,)
+    if _is_w4afp8(layer):
+        multiple = 256 if layer.is_moe else dialect.group_size
+        return arch.is_amd or dialect.group_size != 128 or any(width % multiple for width in widths)
+    if layer.format == "nvfp4" and layer.source == "quark":
+        return dialect.weight_only
+    return dialect.scale_repeats > 1 and any(width % dialect.group_size for width in widths)
 
 
 def _hopper_experts(layer: Layer, shape: MoEShape) -> str:
@@ -17,7 +35,9 @@ def _hopper_experts(layer: Layer, shape: MoEShape) -> str:
         return "flashinfer" if shape.expert_parallel > 1 and not layer.has_situ else "triton"
     if layer.format == "fp8-channel":
         return "triton" if layer.source == "quark" else "cutlass"
-    if layer.source == "quark":
+    if _is_w4afp8(layer):
+        return "cutlass"
+    if layer.source == "quark" and layer.format != "nvfp4":
         return REFUSES if layer.format == "int4" else "humming" if layer.has_situ else "flashinfer"
     if layer.format == "mxfp4":
         return {"compressed-tensors": "marlin", "deepseek-v4": "humming-fp8"}.get(str(layer.source), "humming")
@@ -27,6 +47,9 @@ def _hopper_experts(layer: Layer, shape: MoEShape) -> str:
 def _hopper_linear(layer: Layer) -> str:
     if layer.source == "quark" and layer.format == "int4":
         return REFUSES
+    if isinstance(layer.scheme, Dialect) and layer.scheme.scale_repeats > 1:
+        assert isinstance(layer.shape, LinearShape)
+        return "humming" if layer.shape.outputs % STEP else "cutlass" if _is_w4afp8(layer) else "machete"
     return {"fp8-block": "deep-gemm", "fp8-channel": "cutlass"}.get(layer.format, "humming")
 
 
@@ -71,10 +94,10 @@ def _if_batch_invariant(kernel: str, layer: Layer, dialect: Dialect, arch: Archi
     if layer.format == "mxfp8" and kernel == "aiter":
         return "triton" if arch == GFX950 else EMULATION
     if not layer.is_moe:
-        is_int4 = layer.format == "int4" and layer.source == "compressed-tensors"
+        is_int4 = layer.format == "int4" and layer.source == "compressed-tensors" and dialect.weight_only
         return EMULATION if is_int4 or (layer.format == "nvfp4" and not dialect.weight_only) else kernel
     if layer.format != "mxfp4":
-        return kernel
+        return "humming" if kernel == "cutlass" else kernel
     if layer.source == "deepseek-v4" and arch.is_amd:
         return REFUSES
     return {"flashinfer": "humming", "aiter": EMULATION}.get(kernel, kernel) if layer.source == "quark" else kernel
@@ -92,6 +115,8 @@ def _if_strict(kernel: str, layer: Layer, dialect: Dialect, arch: Architecture) 
 
 
 def stock_kernel(layer: Layer, deployment: Deployment) -> str:
+    if isinstance(layer.scheme, Dialect) and layer.scheme.unpacked:
+        return REFUSES  # vLLM builds a layer for packed weights, and fails only as it loads these.
     if layer.stock:
         return layer.stock
     is_known = layer.format in (
@@ -100,6 +125,8 @@ def stock_kernel(layer: Layer, deployment: Deployment) -> str:
     if deployment.gpu is None or not is_known or layer.uncovered_feature or layer.user_choice:
         return layer.user_kernel or UNKNOWN
     arch = deployment.gpu.arch
+    if isinstance(layer.scheme, Dialect) and _is_refused(layer, layer.scheme, arch):
+        return REFUSES
     kernel = _by_default(layer, deployment, arch)
     if deployment.repeatable and isinstance(layer.scheme, Dialect):
         kernel = _if_batch_invariant(kernel, layer, layer.scheme, arch)
@@ -125,7 +152,7 @@ def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | 
     shape, gpu = layer.shape, deployment.gpu
     if gpu is None or not isinstance(shape, MoEShape) or isinstance(layer.scheme, Uncovered):
         return None
-    is_plain_int4 = layer.format == "int4" and layer.source == "compressed-tensors"
+    is_plain_int4 = layer.format == "int4" and layer.source == "compressed-tensors" and not _is_w4afp8(layer)
     obstacles = {"VLLM_BATCH_INVARIANT needs a repeatable kernel": deployment.repeatable}
     if not gpu.arch.is_amd:
         kernel = "humming-fp8" if is_plain_int4 or layer.source == "kimi-k3" else None
@@ -138,6 +165,7 @@ def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | 
         obstacles["AITER is off or not installed"] = not deployment.aiter_moe
         obstacles["it needs bfloat16"] = not deployment.bfloat16
         if is_plain_int4:
+            obstacles["it takes groups of 32 only"] = layer.scheme.group_size != 32
             obstacles["it takes plain SwiGLU only"] = shape.activation != Activation()
             obstacles["it is not known to take expert parallelism"] = shape.expert_parallel > 1
             obstacles["its results are reported to be wrong with fuse_allreduce_rms on"] = deployment.fused_allreduce

@@ -1,4 +1,4 @@
-"""Matrices as ModelOpt and Quark packed them. See make.py."""
+"""Matrices as ModelOpt, Quark and llm-compressor packed them. See make.py and llm_compressor.py."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,8 @@ import torch
 from safetensors import safe_open
 
 from tests.fakes.quantization import CONFIGS
+
+LLM_COMPRESSOR = ("llmc-w4a16", "llmc-w4a16-g64", "llmc-w4afp8", "llmc-w4afp8-packed")
 
 
 def load(dialect):
@@ -32,4 +34,5 @@ def sized(matrix, rows, columns, generator):
             else tensor[picked, : tensor.shape[1] * columns // all_columns].contiguous()
         )
 
-    return {name: resize(tensor) for name, tensor in matrix.items()}
+    shape = torch.tensor([rows, columns])
+    return {name: shape if name == "weight_shape" else resize(tensor) for name, tensor in matrix.items()}

@@ -45,32 +45,43 @@ def modelopt():
 
 
 @torch.no_grad()
-def quark(name, scheme):
-    from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
+def llama():
+    """The matrices are its up projections."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": COLUMNS, "intermediate_size": ROWS, "num_hidden_layers": len(GAINS), "vocab_size": 8}
     model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2)).eval()
     for layer, matrix in zip(model.model.layers, matrices(), strict=True):
         layer.mlp.up_proj.weight.copy_(matrix)
+    return model
+
+
+def stored_matrices(stored, values):
+    return [
+        {"value": value, **{key.rpartition(".")[2]: one for key, one in stored.items() if f".{i}.mlp.up_proj." in key}}
+        for i, value in enumerate(values)
+    ]
+
+
+@torch.no_grad()
+def quark(name, scheme):
+    from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
+
     config = LLMTemplate.get("llama").get_config(scheme, exclude_layers=["lm_head", "*self_attn*", "*down_proj"])
     quantizer = ModelQuantizer(config)
-    model = quantizer.quantize_model(model, torch.utils.data.DataLoader([torch.arange(8)]))
+    model = quantizer.quantize_model(llama(), torch.utils.data.DataLoader([torch.arange(8)]))
     modules = [layer.mlp.up_proj for layer in model.model.layers]
     values = [module.get_quant_weight(module.weight).clone() for module in modules]
     with tempfile.TemporaryDirectory() as folder:
         export_safetensors(quantizer.freeze(model), folder)
         stored = load_file(Path(folder, "model.safetensors"))
         config = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
-    packed = [
-        {"value": value, **{key.rpartition(".")[2]: one for key, one in stored.items() if f".{i}.mlp.up_proj." in key}}
-        for i, value in enumerate(values)
-    ]
-    save(name, packed, config)
+    save(name, stored_matrices(stored, values), config)
 
 
 if __name__ == "__main__":
     modelopt()
     quark("quark-mxfp4", "mxfp4")
+    quark("quark-nvfp4", "nvfp4")
     quark("quark-w4a8", "int4_fp8")
     quark("quark-w8a8", "ptpc_fp8")

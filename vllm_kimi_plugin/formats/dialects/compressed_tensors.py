@@ -18,6 +18,9 @@ from vllm_kimi_plugin.formats.dialects.dialect import (
 
 SOURCE = "compressed-tensors"
 _INT4 = Dialect(INT4, SOURCE, "weight_packed", "int32", unused=("weight_shape",))
+# llm-compressor does not pack weights whose activations are FP8, unless it is told to.
+_UNPACKED_INT4 = Dialect(INT4, SOURCE, codes_type="int8", unpacked=True)
+_INT4_GROUPS = (32, 64, 128)
 _MXFP4 = Dialect(MXFP4, SOURCE, "weight_packed")
 _MXFP8 = Dialect(MXFP8, SOURCE, codes_type="float8_e4m3fn")
 _NVFP4 = Dialect(
@@ -36,12 +39,12 @@ KIMI_K3 = Dialect(MXFP4, "kimi-k3")
 def _unsupported_field(scheme: Mapping[str, Any], dialect: Dialect) -> str | None:
     weights, inputs = scheme["weights"], scheme.get("input_activations")
     strategy, storage = {
-        INT4: ("group", "pack-quantized"),
+        INT4: ("group", "int-quantized" if dialect.unpacked else "pack-quantized"),
         MXFP4: ("group", "mxfp4-pack-quantized"),
         MXFP8: ("group", "mxfp8-quantized"),
         NVFP4: ("tensor_group", "nvfp4-pack-quantized"),
     }[dialect.format]
-    if weights.get("group_size") != dialect.format.group_size:
+    if weights.get("group_size") != dialect.group_size:
         return f"group_size={weights.get('group_size')}"
     if (weights.get("strategy") or "group") != strategy:
         return f"strategy={weights['strategy']}"
@@ -53,9 +56,16 @@ def _unsupported_field(scheme: Mapping[str, Any], dialect: Dialect) -> str | Non
         return f"format={scheme.get('format')}"
     if scheme.get("output_activations"):
         return "output_activations"
-    if inputs and (dialect.format == INT4 or not inputs.get("dynamic")):
+    is_fp8 = inputs and (inputs.get("type"), inputs.get("num_bits"), inputs.get("strategy")) == ("float", 8, "token")
+    if inputs and not (inputs.get("dynamic") and (is_fp8 or dialect.format != INT4)):
         return "these input_activations"
     return None
+
+
+def _int4_dialect(scheme: Mapping[str, Any]) -> Dialect:
+    dialect = _UNPACKED_INT4 if scheme.get("format") == "int-quantized" else _INT4
+    group_size = scheme["weights"].get("group_size")
+    return replace(dialect, scale_repeats=int(group_size) // INT4.group_size) if group_size in _INT4_GROUPS else dialect
 
 
 def classify(scheme: Mapping[str, Any]) -> Scheme:
@@ -64,7 +74,8 @@ def classify(scheme: Mapping[str, Any]) -> Scheme:
     name, strategy = f"{'int' if weights['type'] == 'int' else 'fp'}{weights['num_bits']}", weights.get("strategy")
     if name == "fp8" and strategy != "group":
         return {"block": FP8_BLOCK, "channel": FP8_CHANNEL}.get(strategy, FP8_TENSOR)
-    dialect = {"int4": _INT4, "fp4": _NVFP4 if strategy == "tensor_group" else _MXFP4, "fp8": _MXFP8}.get(name)
+    fp4 = _NVFP4 if strategy == "tensor_group" else _MXFP4
+    dialect = {"int4": _int4_dialect(scheme), "fp4": fp4, "fp8": _MXFP8}.get(name)
     if dialect is None:
         return Uncovered(name, "the weights are not 4-bit", weights["num_bits"])
     if field := _unsupported_field(scheme, dialect):

@@ -15,9 +15,11 @@ NATIVE = Dialect(MXFP4, "deepseek-v4", codes_type="int8", weight_only=False)
 
 def experts_scheme(config: Mapping[str, Any], prefix: str) -> Scheme:
     """`config` is the model's whole config. vLLM numbers the MTP layers after the others."""
-    if config.get("expert_dtype", "fp4") != "fp4":
-        return FP8_BLOCK
+    # vLLM flattens V4.1's config like this.
+    config = {**(config.get("text_config") or {}), **config}
     quantization = config.get("quantization_config") or {}
+    if config.get("expert_dtype", quantization.get("expert_dtype", "fp4")) != "fp4":
+        return FP8_BLOCK
     if str(quantization.get("moe_quant_algo")).upper() != "NVFP4":
         return NATIVE
     name = re.sub(r".*?(?=(layers|mtp)\.\d)", "", prefix, count=1)

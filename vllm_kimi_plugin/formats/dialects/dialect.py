@@ -1,6 +1,6 @@
 """The tensors that one quantized matrix has in a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from vllm_kimi_plugin.formats import NumberFormat
@@ -25,6 +25,10 @@ class Dialect:
     """Stored beside the weights, such as the input scale that FP4 activations would need."""
     weight_only: bool = True
     """The checkpoint asks for no rounding of activations."""
+    scale_repeats: int = 1
+    """How many of the format's groups share a scale in the checkpoint. Loading gives each its own copy."""
+    unpacked: bool = False
+    """Each 4-bit code has a signed byte to itself. Loading packs them."""
     has_format: ClassVar[bool] = True
 
     @property
@@ -36,8 +40,18 @@ class Dialect:
         return self.format.codes_per_byte == 2
 
     @property
+    def group_size(self) -> int:
+        """In the checkpoint, and in vLLM's kernels."""
+        return self.format.group_size * self.scale_repeats
+
+    @property
     def codes_per_element(self) -> int:
-        return self.format.codes_per_byte * (4 if self.codes_type == "int32" else 1)
+        return 1 if self.unpacked else self.format.codes_per_byte * (4 if self.codes_type == "int32" else 1)
+
+    @property
+    def loaded(self) -> "Dialect":
+        """That of a layer's parameters, which hold what `read.as_loaded` makes of the checkpoint's tensors."""
+        return replace(self, scale_repeats=1, unpacked=False, codes_type="uint8" if self.unpacked else self.codes_type)
 
     @property
     def needed(self) -> tuple[str, ...]:

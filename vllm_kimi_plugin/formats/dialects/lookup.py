@@ -7,6 +7,8 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects import compressed_tensors, deepseek_v4, modelopt, quark
 from vllm_kimi_plugin.formats.dialects.dialect import FP8_BLOCK, FP8_TENSOR, Scheme
 
+_K3_TYPES = ("kimi_k3", "kimi_k31")
+
 
 def quantization_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return config.get("quantization_config") or config.get("text_config", {}).get("quantization_config") or {}
@@ -19,7 +21,7 @@ def scheme_of(config: Mapping[str, Any], names: Sequence[str], is_expert: bool) 
     if not quantization:
         return None
     # vLLM renames the methods of K3, V4 and ModelOpt as it reads their configs.
-    if config.get("model_type") == "kimi_k3" and quantization.get("format") == "mxfp4-pack-quantized":
+    if config.get("model_type") in _K3_TYPES and quantization.get("format") == "mxfp4-pack-quantized":
         return compressed_tensors.kimi_k3_scheme(quantization) if is_expert else None
     if method == compressed_tensors.SOURCE:
         return compressed_tensors.scheme_of(quantization, names)

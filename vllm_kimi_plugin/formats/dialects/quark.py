@@ -6,7 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from vllm_kimi_plugin.formats import INT4, MXFP4
+from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.dialects.dialect import (
     FP8_BLOCK,
     FP8_CHANNEL,
@@ -19,6 +19,7 @@ from vllm_kimi_plugin.formats.dialects.dialect import (
 
 SOURCE = "quark"
 _MXFP4 = Dialect(MXFP4, SOURCE, unused=("input_scale",))
+_NVFP4 = Dialect(NVFP4, SOURCE, tensor_scale="weight_scale_2", unused=("input_scale", "input_scale_2"))
 # FP8 with one scale, then INT4 with one for each row.
 _W4A8 = Dialect(
     INT4,
@@ -33,6 +34,7 @@ _W4A8 = Dialect(
 
 _STAGES: dict[tuple[tuple[str, str], ...], Scheme] = {
     (("fp4", "per_group"),): _MXFP4,
+    (("fp4", "per_group"), ("fp8_e4m3", "per_tensor")): _NVFP4,
     (("fp8_e4m3", "per_tensor"), ("int4", "per_channel")): _W4A8,
     (("fp8_e4m3", "per_tensor"),): FP8_TENSOR,
     (("fp8_e4m3", "per_channel"),): replace(FP8_CHANNEL, source=SOURCE),
@@ -56,6 +58,10 @@ def classify(config: Mapping[str, Any], layer: Mapping[str, Any]) -> Scheme | No
     if scheme is _W4A8:
         needed = {"symmetric": True, "ch_axis": 0, "pack_method": "reorder"}
     found = {**config["export"], **last}
+    if scheme is _NVFP4:
+        # The second stage rounds the scales of the first, whose groups count.
+        needed = {"group_size": 16, "ch_axis": -1, "is_scale_quant": True}
+        found |= {field: stages[0].get(field) for field in ("group_size", "ch_axis")}
     for field, value in {**needed, "weight_format": "real_quantized"}.items():
         if found.get(field) != value:
             return unsupported(scheme, f"{field}={found.get(field)}")

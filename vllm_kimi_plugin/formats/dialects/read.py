@@ -5,12 +5,32 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, interleave_nibbles
 
 
+def _pack_codes(values: Tensor) -> Tensor:
+    """From -8 ... 7 to the codes 0 ... 15, two to a byte."""
+    codes = values.to(torch.int8).view(torch.uint8) + 8
+    if codes.max() > 15:
+        low, high = map(int, values.aminmax())
+        raise PluginError(f"the config says 4 bits, but a weight tensor has values from {low} to {high}")
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def as_loaded(dialect: Dialect, name: str, tensor: Tensor, device: str | None = None) -> Tensor:
+    """One of a checkpoint's tensors in the dialect `dialect.loaded`. `device` is where to do the heavy part."""
+    if name == dialect.scales and dialect.scale_repeats > 1:
+        return tensor.repeat_interleave(dialect.scale_repeats, -1)
+    if name == dialect.codes and dialect.unpacked:
+        return _pack_codes(tensor.to(device))
+    return tensor
+
+
 def read_weight(dialect: Dialect, tensors: Mapping[str, Tensor], part_rows: Sequence[int]) -> QuantizedWeight:
     """From matrices fused along their rows. The tensor scale has one entry for each part."""
+    tensors = {name: as_loaded(dialect, name, tensor) for name, tensor in tensors.items()}
     codes = tensors[dialect.codes]
     if dialect.signed_interleaved:
         # Flipping the sign bit adds 8. The constant is 0x88888888 as an int32.

@@ -35,7 +35,7 @@ class LinearCheck:
     def keep_weight(self) -> None:
         """Before it is repacked."""
         if self.is_due:
-            dialect = self.method.dialect
+            dialect = self.method.dialect.loaded
             tensors = {name: getattr(self.module, name).data for name in dialect.needed}
             self.weight = read_weight(dialect, tensors, self.method.part_rows)
 

@@ -4,22 +4,24 @@ The large ones keep the checkpoint's names, because vLLM offloads again by name 
 """
 
 from collections.abc import Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
-from vllm_kimi_plugin.formats.dialects.read import read_weight
+from vllm_kimi_plugin.formats.dialects.read import as_loaded, read_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
+from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 
 
 def checkpoint_tensors(
     dialect: Dialect, leading: tuple[int, ...], part_rows: Sequence[int], columns: int, dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    """Blank ones, for matrices fused along their rows."""
-    rows = (*leading, sum(part_rows))
+    """Blank ones, for matrices fused along their rows. Load them through `converting`."""
+    dialect, rows = dialect.loaded, (*leading, sum(part_rows))
     codes_dtype = getattr(torch, dialect.codes_type)
     tensors = {dialect.codes: torch.zeros(*rows, columns // dialect.codes_per_element, dtype=codes_dtype)}
     if dialect.scales:
@@ -30,6 +32,18 @@ def checkpoint_tensors(
     if dialect.row_scale:
         tensors[dialect.row_scale] = torch.ones(rows, dtype=torch.float32)
     return tensors
+
+
+def converting(dialect: Dialect, name: str, load: Any) -> Any:
+    """vLLM's loader, behind `as_loaded`. So the slice that vLLM cuts for a rank may end within a group."""
+    if dialect == dialect.loaded:
+        return load
+
+    @wraps(load)
+    def loader(param: Any, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return load(param, as_loaded(dialect, name, loaded_weight, Device.current.torch_device), *args, **kwargs)
+
+    return loader
 
 
 def _discard(*_arguments: Any, **_named: Any) -> bool:
@@ -55,7 +69,7 @@ def add_experts(
         for name, tensor in checkpoint_tensors(dialect, (experts,), part_rows, columns, dtype).items():
             put(layer, {prefix + name: tensor})
             parameter = getattr(layer, prefix + name)
-            parameter.weight_loader = loader
+            parameter.weight_loader = converting(dialect, name, loader)
             parameter.quant_method = {dialect.tensor_scale: "tensor", dialect.row_scale: "channel"}.get(name, "group")
         add_unused(layer, prefix, dialect)
 
@@ -69,7 +83,7 @@ def take(layer: Any, prefix: str, dialect: Dialect, part_rows: Sequence[int] | N
     for name in dialect.needed:
         delattr(layer, prefix + name)
     rows, parts = tensors[dialect.codes].shape[-2], 2 if prefix == "w13_" else 1
-    weight = read_weight(dialect, tensors, part_rows or [rows // parts] * parts)
+    weight = read_weight(dialect.loaded, tensors, part_rows or [rows // parts] * parts)
     return weight if prefix else weight[None]
 
 

@@ -42,7 +42,7 @@ def _checked(tensor: Tensor, where: str, dialect: Dialect, name: str, rows: int 
     elif name == dialect.scales:
         stored = {"uint8": (torch.uint8, torch.float8_e8m0fnu), "float8_e4m3fn": (torch.float8_e4m3fn,)}
         dtypes = stored.get(str(dialect.format.scale_type), _FLOATS)
-        shape = rows, columns // dialect.format.group_size
+        shape = rows, columns // dialect.group_size
     elif name == dialect.row_scale:
         shape = (rows,)
 

@@ -30,11 +30,12 @@ class DialectLinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        dialect, loader = self.dialect, extra_weight_attrs["weight_loader"]
+        dialect = self.dialect
         tensors = parameters.checkpoint_tensors(
             dialect, (), output_partition_sizes, input_size_per_partition, params_dtype
         )
         for name, data in tensors.items():
+            loader = parameters.converting(dialect, name, extra_weight_attrs["weight_loader"])
             if name == dialect.tensor_scale:
                 parameter = PerTensorScaleParameter(data=data, weight_loader=loader)
             elif name == dialect.row_scale:
