@@ -9,9 +9,10 @@ import torch
 
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.kernels.batched import batched_config
 from vllm_kimi_plugin.kernels.config import config_for
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.offline import compile_launch, linear_launches, moe_launches, specialize
+from vllm_kimi_plugin.kernels.offline import batched_launches, compile_launch, linear_launches, moe_launches, specialize
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
 
@@ -41,7 +42,11 @@ def compile_variants(gpu_name):
         ("int4", "w4a16", False, "k3-tp8", 1, torch.float16),
     ]:
         layout = Layout(FORMATS[number_format], backend, gpu.arch, portable)
-        for launch in _launches(gpu, layout, workload, tokens, dtype):
+        shape = MOE_WORKLOADS[workload]
+        config = batched_config(default_schedule(gpu, layout, dtype, shape), 16)
+        # tuning/test_batched.py compiles the GEMMs that follow it.
+        compacting = batched_launches(shape, layout, config, 16, 256, dtype)[0]
+        for launch in [*_launches(gpu, layout, workload, tokens, dtype), compacting]:
             compiled = compile_launch(launch, gpu.arch)
             permutes = any(name in compiled.asm["ttir"] for name in ("prmt.b32", "llvm.amdgcn.perm"))
             results.append((launch.kernel.__name__, str(layout), compiled.metadata.shared, permutes))

@@ -86,7 +86,17 @@ def down(
     else:
         dtype = torch.float32 if tile.split_k > 1 else out.dtype
         target = out.new_empty(tokens, top_k, tile.split_k, columns, dtype=dtype)
-    topk_weights, sums = topk_weights.contiguous(), {"TOP_K": top_k, "COLUMNS": columns, "FUSED_SUM": fused_sum}
+    down_products(target, hidden, weight, routing, topk_weights.contiguous(), top_k, layout, config)
+    if not fused_sum:
+        sum_parts(out, target, routing.ranks)
+
+
+def down_products(
+    target: Tensor, hidden: Operand, weight: PackedWeight, routing: Routing, topk_weights: Tensor, top_k: int,
+    layout: Layout, config: MoEConfig,
+) -> None:  # fmt: skip
+    """Each row's result goes to its slot's place in `target`, or with the fused sum to its token's."""
+    tile, sums = config.down, {"TOP_K": top_k, "COLUMNS": target.shape[-1], "FUSED_SUM": config.fused_sum}
     if tile.holds(weight.size[1]):
         short_down(target, hidden, weight, routing, topk_weights, layout, config, sums)
     else:
@@ -97,5 +107,3 @@ def down(
             TILES_PER_BLOCK=tiles_per_block, REPEAT=tile.repeat, HEIGHTS=tile.heights,
             **sums, **tile.arguments(layout, *weight.size),
         )  # fmt: skip
-    if not fused_sum:
-        sum_parts(out, target, routing.ranks)

@@ -133,6 +133,15 @@ def gate_up(
 
     With `Choices`, a slot's row is the slot itself, and holds garbage if no expert here takes it.
     """
+    rows = routing.slot_count if isinstance(routing, Choices) else len(routing.slots)
+    return gate_up_of(make_operand(x, layout), x, rows // len(x), weight, routing, activation, layout, tile)
+
+
+def gate_up_of(
+    operand: Operand, x: Tensor, top_k: int, weight: PackedWeight, routing: Routing | Choices, activation: Activation,
+    layout: Layout, tile: Tile,
+) -> Operand:  # fmt: skip
+    """From the `operand` that was made of `x`. A slot's input is that operand's row `slot // top_k`."""
     outputs, inputs = weight.size
     placing: tuple[Any, ...]
     if isinstance(routing, Choices):
@@ -150,8 +159,8 @@ def gate_up(
     else:
         out = x.new_empty(rows, outputs // 2, dtype=hidden_dtype)
     launch(
-        kernel, (outputs // tile.block_n, blocks, tile.split_k), out, *make_operand(x, layout), *weight, *placing,
-        TOP_K=rows // len(x), **heights, **gating, **tile.arguments(layout, outputs, inputs),
+        kernel, (outputs // tile.block_n, blocks, tile.split_k), out, *operand, *weight, *placing,
+        TOP_K=top_k, **heights, **gating, **tile.arguments(layout, outputs, inputs),
     )  # fmt: skip
     if tile.split_k == 1:
         return make_operand(out, layout, row_count, wide_half)

@@ -30,12 +30,12 @@ def record_hidden() -> Iterator[list[tuple[int, Reader]]]:
         _recorded.reset(token)
 
 
-def _keep(tokens: int, read: Reader) -> None:
-    if (pieces := _recorded.get()) is not None:
-        pieces.append((tokens, read))
+def _keep(tokens: int | Tensor, read: Reader) -> None:
+    if (pieces := _recorded.get()) is not None and tokens:
+        pieces.append((int(tokens), read))
 
 
-def offer_hidden(tokens: int, read: Reader) -> None:
+def offer_hidden(tokens: int | Tensor, read: Reader) -> None:
     """In a layer that is replayed, `read` must be a `partial` that holds its tensors."""
     submit(Offer(_keep, (tokens, read), lambda: _recorded.get() is not None))
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_kimi_plugin.kernels.batched import batched_config, batched_moe, expert_chunks
 from vllm_kimi_plugin.kernels.choices import Choices
 from vllm_kimi_plugin.kernels.config import MoEConfig, config_for, parse_config, token_chunks
 from vllm_kimi_plugin.kernels.down import down
@@ -72,6 +73,12 @@ class MoEKernel(LayerKernel):
     ) -> None:
         torch.ops.vllm_kimi.moe.default(out, x, list(w13), list(w2), topk_weights, topk_ids, expert_map, self.key)
 
+    def batched(
+        self, out: Tensor, x: Tensor, w13: PackedWeight, w2: PackedWeight, counts: Tensor, tokens: int, top_k: int
+    ) -> None:
+        """As `batched_moe`, where all ranks together sent at most `tokens`, each to `top_k` experts."""
+        torch.ops.vllm_kimi.batched_moe.default(out, x, list(w13), list(w2), counts, tokens, top_k, self.key)
+
 
 @cache
 def _parse(key: str) -> tuple[Layout, Activation, list[Any]]:
@@ -103,4 +110,22 @@ def _moe_op(
         run_planned(_piece, key, *piece, expert_map, *w13, *w2)
 
 
+def _batched_piece(key: str, out: Tensor, x: Tensor, counts: Tensor, *packed: Tensor) -> None:
+    tokens, top_k, kernel_key = key.split(" ", 2)
+    layout, activation, schedule = _parse(kernel_key)
+    w13, w2, config = PackedWeight(*packed[:3]), PackedWeight(*packed[3:]), batched_config(schedule, int(tokens))
+    batched_moe(out, x, w13, w2, counts, int(tokens), int(top_k), activation, layout, config)
+
+
+def _batched_op(
+    out: Tensor, x: Tensor, w13: list[Tensor], w2: list[Tensor], counts: Tensor, tokens: int, top_k: int, key: str
+) -> None:
+    # With one plan for each power of two, start-up can launch every kernel that a batch will.
+    key = f"{1 << max(tokens - 1, 0).bit_length()} {top_k} {key}"
+    whole, chunks = (out, x, counts.int(), *w13, *w2), expert_chunks(x, PackedWeight(*w2))
+    for chunk in chunks:
+        run_planned(_batched_piece, key, *(whole if len(chunks) == 1 else [tensor[chunk] for tensor in whole]))
+
+
 define_op("moe", _moe_op, lambda *_arguments: None, mutates=("out",))
+define_op("batched_moe", _batched_op, lambda *_arguments: None, mutates=("out",))

@@ -10,6 +10,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from vllm_kimi_plugin.hardware import Architecture
 from vllm_kimi_plugin.kernels.assembly import without_race
+from vllm_kimi_plugin.kernels.batched import batched_moe
 from vllm_kimi_plugin.kernels.config import MoEConfig, Tile
 from vllm_kimi_plugin.kernels.launch import Launch, Step, record_launches, record_steps
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -37,6 +38,18 @@ def moe_launches(
     shape: MoEShape, layout: Layout, config: MoEConfig, tokens: int, dtype: torch.dtype = torch.bfloat16
 ) -> list[Launch]:
     return [step for step in moe_steps(shape, layout, config, tokens, dtype)[0] if isinstance(step, Launch)]
+
+
+def batched_launches(
+    shape: MoEShape, layout: Layout, config: MoEConfig, tokens: int, capacity: int, dtype: torch.dtype = torch.bfloat16
+) -> list[Launch]:
+    with torch.device("meta"), record_launches() as launches:
+        out, x = (torch.empty(shape.local_experts, capacity, shape.hidden, dtype=dtype) for _ in range(2))
+        w13 = PackedWeight.empty(layout, shape.local_experts, *shape.gate_up, dtype, "meta")
+        w2 = PackedWeight.empty(layout, shape.local_experts, *shape.down, dtype, "meta")
+        counts = torch.empty(shape.local_experts, dtype=torch.int32)
+        batched_moe(out, x, w13, w2, counts, tokens, shape.top_k, shape.activation, layout, config)
+    return launches
 
 
 def linear_launches(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_kimi_plugin.formats.random import random_weight
+from vllm_kimi_plugin.kernels.batched_check import try_batched
 from vllm_kimi_plugin.kernels.bounds import MismatchError
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -73,9 +74,17 @@ def _token_counts(config: MoEConfig, top_k: int) -> list[int]:
 
 
 def check_moe(
-    layout: Layout, shape: MoEShape, configs: Iterable[MoEConfig], dtype: torch.dtype, device: torch.device | str
+    layout: Layout,
+    shape: MoEShape,
+    configs: Iterable[MoEConfig],
+    dtype: torch.dtype,
+    device: torch.device | str,
+    batched: bool = False,
 ) -> float:
-    """Return the largest error, or raise. The layer has its real size, and its first and last experts have weights."""
+    """Return the largest error, or raise. The layer has its real size, and its first and last experts have weights.
+
+    With `batched`, each config runs in that format too.
+    """
     generator, configs = torch.Generator(device).manual_seed(0), list(dict.fromkeys(configs))
     expert_map = _random_map(shape, generator)
     for block_m in {config.gate_up.block_m for config in configs}:
@@ -97,6 +106,9 @@ def check_moe(
         x = experts.inputs(tokens, dtype, generator)
         with _naming(config):
             errors.append(experts.try_kernel(partial(_run, kernel, packed, expert_map), x, weights, ids))
+            if batched and not config.unsorted:
+                buffer = x.new_empty(shape.local_experts, tokens * shape.top_k // 3 + 1, shape.hidden)
+                errors.append(try_batched(kernel, packed, experts, places, buffer, tokens, shape.top_k, generator))
     return max(errors)
 
 
@@ -117,8 +129,13 @@ def check_linear(
 
 
 def check_layer(
-    layout: Layout, shape: Shape, configs: Iterable[Any], dtype: torch.dtype, device: torch.device | str
+    layout: Layout,
+    shape: Shape,
+    configs: Iterable[Any],
+    dtype: torch.dtype,
+    device: torch.device | str,
+    batched: bool = False,
 ) -> float:
     if isinstance(shape, MoEShape):
-        return check_moe(layout, shape, configs, dtype, device)
+        return check_moe(layout, shape, configs, dtype, device, batched)
     return check_linear(layout, shape, configs, dtype, device)

@@ -59,3 +59,8 @@ def variant_token_counts(
                 counts.setdefault(variant(tokens), tokens)
     # One token more than a piece shows both the largest offsets and the step to the next piece.
     return tuple(sorted({*counts.values(), min(largest_batch, piece + 1)}))
+
+
+def batched_token_counts(fewest: int, most: int) -> list[int]:
+    """The batched format rounds its tokens up to a power of two, and has one plan for each."""
+    return [1 << power for power in range((fewest - 1).bit_length(), (most - 1).bit_length() + 1)]
