@@ -50,14 +50,14 @@ def _discard(*_arguments: Any, **_named: Any) -> bool:
     return True
 
 
-def add_unused(layer: Any, prefix: str, dialect: Dialect) -> None:
+def add_unused(layer: Any, prefix: str, dialect: Dialect, experts: int = 1) -> None:
     """vLLM's loaders want a parameter for every tensor of the checkpoint.
 
     These stay, since in a reload their tensors may come after the layer is converted.
     """
     for name in dialect.unused:
-        # An empty tensor cannot be pinned for offloading.
-        put(layer, {prefix + name: torch.zeros(1)})
+        # An empty tensor cannot be pinned for offloading, and EPLB cuts every parameter by expert.
+        put(layer, {prefix + name: torch.zeros(experts)})
         parameter = getattr(layer, prefix + name)
         parameter.weight_loader, parameter.weight_loader_numel = _discard, 0
 
@@ -71,7 +71,7 @@ def add_experts(
             parameter = getattr(layer, prefix + name)
             parameter.weight_loader = converting(dialect, name, loader)
             parameter.quant_method = {dialect.tensor_scale: "tensor", dialect.row_scale: "channel"}.get(name, "group")
-        add_unused(layer, prefix, dialect)
+        add_unused(layer, prefix, dialect, experts)
 
 
 def take(layer: Any, prefix: str, dialect: Dialect, part_rows: Sequence[int] | None = None) -> QuantizedWeight:
