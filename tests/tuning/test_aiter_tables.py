@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,14 +10,23 @@ import pytest
 from tests.cli.test_plan import write_model
 from tests.data import DATA, needs_data
 from tests.engine.checkpoints import changed, wrap_as_k25
+from vllm_kimi_plugin.cli.main import main
 from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model
 from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
-from vllm_kimi_plugin.tuning.aiter_tables.merge import SHIPPED, merge
+from vllm_kimi_plugin.tuning.aiter_tables.merge import SHIPPED, STATES, merge
 from vllm_kimi_plugin.tuning.aiter_tables.predict import Predictor, generate
 from vllm_kimi_plugin.tuning.aiter_tables.shapes import fp8_shapes
-from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, COLUMNS, KINDS, Key, look_up, read_tables
+from vllm_kimi_plugin.tuning.aiter_tables.table import (
+    BLOCK_SCALE,
+    COLUMNS,
+    KINDS,
+    PRESHUFFLED,
+    Key,
+    look_up,
+    read_tables,
+)
 
 REAL = Aiter(DATA / "aiter")
 PREDICTED = read_tables([SHIPPED / "predicted" / f"{BLOCK_SCALE.stem}.csv"])
@@ -94,8 +104,12 @@ def test_predictions_agree_with_the_tuner():
 
 
 @needs_data
-def test_rows_from_another_cu_count_are_opt_in():
-    assert [bool(merge(KINDS[1], REAL, "gfx942", mode).predicted) for mode in ("predicted", "all")] == [False, True]
+def test_v4s_decode_gemms_have_rows_on_mi300x_and_larger_ones_are_opt_in():
+    default, everything = (merge(PRESHUFFLED, REAL, "gfx942", mode) for mode in ("predicted", "all"))
+    for n, k in fp8_shapes(describe_model(CATALOG["v4"]), PRESHUFFLED):
+        keys = [Key("gfx942", 304, m, n, k) for m in range(1, 600)]
+        assert [default.state(one) for one in keys] == ["predicted"] * 512 + ["missing"] * 87
+        assert {everything.state(one) for one in keys} == {"predicted"}
 
 
 def test_the_users_rows_win_then_aiters(aiter_with, cli, tmp_path):
@@ -129,6 +143,34 @@ def test_a_measured_row_is_never_shadowed(aiter_with, measured):
 def test_a_kernel_that_aiter_lacks_is_dropped(aiter_with):
     merged = merge(BLOCK_SCALE, aiter_with(names=NAMES[:1]), "gfx942", "predicted")
     assert {row["kernelName"] for row in merged.predicted.values()} == {NAMES[0]}
+
+
+@pytest.mark.parametrize(("target", "is_built"), [("gfx950,256", True), ("gfx942,80", False)])
+def test_only_the_images_targets_have_their_kernels_built(aiter_with, target, is_built):
+    aiter = aiter_with(line(1, name=NAMES[1]).replace("gfx942,304", target), names=NAMES[:1])
+    predicted = merge(BLOCK_SCALE, aiter, "gfx942", "predicted").predicted
+    assert {row["kernelName"] for row in predicted.values()} == set(NAMES[: 1 + is_built])
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_a_built_module_says_which_kernels_there_are(aiter_with, cli, tmp_path, is_moved):
+    aiter = aiter_with()
+    folder = tmp_path / "jit" if is_moved else aiter.package / "jit"
+    os.environ.update({"AITER_JIT_DIR": str(folder)} if is_moved else {})
+    folder.mkdir()
+    # The second is there only as a symbol, like the kernel for a miss.
+    (folder / "module_gemm_a8w8_blockscale.so").write_text(f"\0{NAMES[0]}\0_Z99{NAMES[1]}IftEv\0")
+    (tmp_path / "rows.csv").write_text("\n".join([HEADER, line(1, 128, name=NAMES[1])]))
+    cli("tables", "import", tmp_path / "rows.csv")
+
+    def kernels_and_warnings():
+        with mock.patch("vllm_kimi_plugin.tuning.aiter_tables.merge.logger") as logger:
+            predicted = merge(BLOCK_SCALE, aiter, "gfx942", "predicted").predicted
+        return {row["kernelName"] for row in predicted.values()}, logger.warning.call_count
+
+    assert kernels_and_warnings() == ({NAMES[0]}, 1)
+    os.environ["AITER_REBUILD"] = "1"
+    assert kernels_and_warnings() == (set(NAMES), 0)
 
 
 def test_a_large_m_fallback_is_left_in_place(aiter_with):
@@ -204,32 +246,61 @@ def test_a_bad_row_gets_its_line_and_nothing_is_imported(cli, tmp_path, bad, cau
     assert not imported_path(BLOCK_SCALE).exists()
 
 
+# Like AITER's, it writes the shapes that worked and then fails for the others.
 TUNER = f"""
-import sys
+import os, sys
 options, name = sys.argv[1:], {NAMES[0]!r}
 name = name.replace("scale_", "scale_bpreshuffle_") if "--preshuffle" in options else name
 shapes = open(options[1]).read().split()[1:]
-rows = [f"gfx942,304,{{shape}},ck,8,0,7,{{name}},1,1,0" for shape in shapes]
+done = [shape for shape in shapes if int(shape.split(",")[0]) <= int(os.environ.get("LARGEST_M", 2**14))]
+rows = [f"gfx942,304,{{shape}},ck,8,0,7,{{name}},1,1,0" for shape in done]
 open(options[3], "w").write("\\n".join([{HEADER!r}, *rows]))
+sys.exit(done != shapes)
 """
 
 
-def test_tuning_fills_the_gaps(aiter_with, cli, tmp_path):
-    checkout = aiter_with().package.parent
-    options = [write_model(tmp_path / "model"), "--gpu=mi300x", "--aiter", checkout, "--tensor-parallel-size=8"]
+@pytest.fixture
+def tuning(aiter_with, tmp_path):
+    """The options of `tables`, and a function that puts the tuner in a folder beside AITER's package."""
+    root = aiter_with().package.parent
+
+    def add_tuner(folder):
+        tuner = Path(root, folder, "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_tune.py")
+        tuner.parent.mkdir(parents=True)
+        tuner.write_text(TUNER)
+
+    return [
+        str(write_model(tmp_path / "model")),
+        "--gpu=mi300x",
+        f"--aiter={root}",
+        "--tensor-parallel-size=8",
+    ], add_tuner
+
+
+@pytest.mark.parametrize("folder", [".", "aiter_meta"], ids=["checkout", "wheel"])
+def test_tuning_fills_the_gaps(tuning, cli, folder):
+    options, add_tuner = tuning
 
     def states():
-        return {
-            state
-            for shape in cli("tables", "coverage", *options)
-            for state in ("measured", "predicted", "missing")
-            if shape[state]
-        }
+        return {state for shape in cli("tables", "coverage", *options) for state in STATES if shape[state]}
 
     assert states() == {"predicted", "missing"}
     assert "checkout" in cli("tables", "tune", *options, fails=True)
-    tuner = Path(checkout, "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_tune.py")
-    tuner.parent.mkdir(parents=True)
-    tuner.write_text(TUNER)
+    add_tuner(folder)
     assert [one["table"] for one in cli("tables", "tune", *options)] == ["blockscale", "bpreshuffle"]
     assert states() == {"measured"}
+
+
+@pytest.mark.parametrize(("largest", "finished"), [(0, 0), (4096, 13)])
+def test_shapes_that_fail_do_not_cost_the_others(tuning, cli, capsys, monkeypatch, largest, finished):
+    options, add_tuner = tuning
+    add_tuner(".")
+    monkeypatch.setenv("LARGEST_M", str(largest))
+    assert main(["tables", "tune", *options, "--json"]) == 1
+    out, error = capsys.readouterr()
+    assert error.count("ended with status 1") == 2
+    assert {len(shape["measured"]) for shape in cli("tables", "coverage", *options)} == {finished}
+
+    monkeypatch.delenv("LARGEST_M")
+    again = cli("tables", "tune", *options)
+    assert [(one["rows"], one["failed"]) for one in again] == [(one["failed"], 0) for one in json.loads(out)]

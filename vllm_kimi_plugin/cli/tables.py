@@ -19,9 +19,7 @@ from vllm_kimi_plugin.tuning.aiter_tables.imports import import_table, imported_
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
 from vllm_kimi_plugin.tuning.aiter_tables.merge import STATES, merge
 from vllm_kimi_plugin.tuning.aiter_tables.shapes import COVERED_MODELS, TENSOR_SIZES, fp8_shapes
-from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, POWERS_OF_TWO, PRESHUFFLED, Key, to_csv
-
-_TUNER = "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_tune.py"
+from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, POWERS_OF_TWO, PRESHUFFLED, Key, Kind, read_tables, to_csv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,10 +74,16 @@ def _coverage(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             yield {"table": kind.name, "N": n, "K": k, **states}
 
 
+def _run_tuner(tuner: Path, kind: Kind, gaps: list[dict[str, int]], output: Path) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        write_atomically(Path(folder, "gaps.csv"), to_csv(gaps, ()))
+        options = ["--preshuffle"] if kind == PRESHUFFLED else ["--libtype", "both"]
+        command = [sys.executable, str(tuner), "-i", f"{folder}/gaps.csv", "-o", str(output), *options]
+        return subprocess.run(command, cwd=tuner.parents[2], stdout=2).returncode
+
+
 def _tune(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    checkout, coverage = _aiter(arguments.aiter).package.absolute().parent, list(_coverage(arguments))
-    if not (checkout / _TUNER).is_file():
-        raise PluginError(f"{checkout} has no {_TUNER}; give --aiter a checkout of the installed version")
+    coverage, tuner = list(_coverage(arguments)), _aiter(arguments.aiter).tuner()
     for kind in KINDS:
         shapes = [one for one in coverage if one["table"] == kind.name]
         gaps = [
@@ -90,14 +94,18 @@ def _tune(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         # Not a temporary file: it may hold hours of work by the time that something goes wrong.
         output = data_folder().absolute() / "aiter" / f"tuner-output-{kind.name}.csv"
         output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory() as folder:
-            write_atomically(Path(folder, "gaps.csv"), to_csv(gaps, ()))
-            options = ["--preshuffle"] if kind == PRESHUFFLED else ["--libtype", "both"]
-            command = [sys.executable, _TUNER, "-i", f"{folder}/gaps.csv", "-o", str(output), *options]
-            if status := subprocess.run(command, cwd=checkout, stdout=2).returncode:
-                raise PluginError(f"AITER's tuner ended with status {status}; what it finished is in {output}")
-        yield {"table": kind.name, "rows": import_table(output, kind)[1], "file": str(imported_path(kind))}
-        output.unlink()
+        status = _run_tuner(tuner, kind, gaps, output)
+        # It fails if a single shape does, but has written the others.
+        done = {(key.m, key.n, key.k) for key in read_tables(filter(Path.exists, [output]))}
+        rows = import_table(output, kind)[1] if done else 0
+        output.unlink(missing_ok=True)
+        if failed := [gap for gap in gaps if tuple(gap.values()) not in done]:
+            print(
+                f"AITER's tuner ended with status {status}, and left {len(failed)} of {len(gaps)} {kind.name} GEMMs "
+                "unmeasured, such as M={M} N={N} K={K}. Another run tries only those.".format(**failed[0]),
+                file=sys.stderr,
+            )
+        yield {"table": kind.name, "rows": rows, "failed": len(failed), "file": str(imported_path(kind))}
 
 
 def _import(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -125,4 +133,4 @@ def run(arguments: argparse.Namespace) -> int:
         print_table(
             list(rows[0]), [[len(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows]
         )
-    return 0
+    return int(any(row.get("failed") for row in rows))

@@ -6,6 +6,7 @@ merge into a file that all processes share.
 
 import hashlib
 import logging
+import math
 import os
 from dataclasses import dataclass
 from importlib import resources
@@ -29,7 +30,12 @@ from vllm_kimi_plugin.tuning.aiter_tables.table import (
 SHIPPED = Path(str(resources.files("vllm_kimi_plugin.tuning_tables"))) / "aiter"
 SAME_UNITS, OTHER_UNITS = "predicted", "predicted_from_other_cu_count"
 STATES = ("measured", "predicted", "fallback", "missing")
-_FOLDERS = {"predicted": (SAME_UNITS,), "all": (SAME_UNITS, OTHER_UNITS)}
+_LARGEST_DECODE = 512
+"""Up to here few tiles fill any GPU, so the best one depends little on how many units it has."""
+_LARGEST_M = {
+    "predicted": {SAME_UNITS: math.inf, OTHER_UNITS: _LARGEST_DECODE},
+    "all": {SAME_UNITS: math.inf, OTHER_UNITS: math.inf},
+}
 
 logger = logging.getLogger("vllm.kimi_plugin")
 
@@ -91,6 +97,24 @@ def _place(rows: Table, measured: Table, fallback_from: int | None) -> Table:
     return placed
 
 
+def _shipped(kind: Kind, mode: str) -> Table:
+    rows: Table = {}
+    for folder, largest in _LARGEST_M.get(mode, {}).items():
+        table = read_tables(filter(Path.exists, [SHIPPED / folder / f"{kind.stem}.csv"]))
+        rows |= {key: row for key, row in table.items() if key.m <= largest}
+    return rows
+
+
+def _warn_of_unbuilt_kernels(kind: Kind, gfx: str, users: Table, own: Table, built: set[str]) -> None:
+    # CK Tile's kernels are in another module, which AITER builds from its rows too.
+    tiled = {row.get("kernelName") for key, row in own.items() if key.gfx == gfx and row.get("libtype") == "cktile"}
+    yours = (row for key, row in users.items() if key.gfx == gfx and row.get("libtype") in ("ck", "cktile"))
+    if unknown := {row.get("kernelName") for row in yours} - built - tiled:
+        logger.warning(
+            "vllm-kimi: your %s rows name %d kernels that AITER has only after AITER_REBUILD=1", kind.name, len(unknown)
+        )
+
+
 def merge(kind: Kind, aiter: Aiter, gfx: str, mode: str) -> Merged:
     """`mode` is a value of VLLM_KIMI_AITER_TABLES."""
     named = [Path(path) for path in os.environ.get(kind.variable, "").split(os.pathsep) if path.strip()]
@@ -99,19 +123,13 @@ def merge(kind: Kind, aiter: Aiter, gfx: str, mode: str) -> Merged:
     users, own = read_tables([*paths, *filter(Path.exists, [imported_path(kind)])]), aiter.table(kind)
     measured = {**own, **users}
 
-    # Only kernels that AITER's tables name for an architecture are compiled for it.
-    compiled = {row.get("kernelName") for key, row in own.items() if key.gfx == gfx}
-    if unknown := {row.get("kernelName") for key, row in users.items() if key.gfx == gfx} - compiled:
-        logger.warning(
-            "vllm-kimi: your %s rows name %d kernels that AITER has only after AITER_REBUILD=1", kind.name, len(unknown)
-        )
-    shipped = read_tables(
-        filter(Path.exists, (SHIPPED / folder / f"{kind.stem}.csv" for folder in _FOLDERS.get(mode, ())))
-    )
+    built = aiter.ck_kernels(kind, own)
+    if users:
+        _warn_of_unbuilt_kernels(kind, gfx, users, own, built)
     usable = {
         key: row
-        for key, row in shipped.items()
-        if key.gfx == gfx and row["kernelName"] in compiled and suits(kind, row, key)
+        for key, row in _shipped(kind, mode).items()
+        if key.gfx == gfx and row["kernelName"] in built and suits(kind, row, key)
     }
     fallback_from = aiter.fallback_from(kind, gfx)
     return Merged(kind, users, measured, _place(usable, measured, fallback_from), fallback_from)

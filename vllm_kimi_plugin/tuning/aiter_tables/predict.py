@@ -9,7 +9,7 @@ from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model
 from vllm_kimi_plugin.tuning.aiter_tables import shapes
-from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter, suits
+from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter, is_ck, suits
 from vllm_kimi_plugin.tuning.aiter_tables.merge import OTHER_UNITS, SAME_UNITS
 from vllm_kimi_plugin.tuning.aiter_tables.table import (
     DISTINCT_SIZES,
@@ -36,7 +36,7 @@ def _features(key: Key) -> tuple[float, ...]:
 class Predictor:
     def __init__(self, kind: Kind, table: Table, gfx: str, units: int) -> None:
         """Learns from GPUs of this size, or failing that from others of the architecture."""
-        rows = {key: row for key, row in table.items() if key.gfx == gfx and row.get("libtype") == "ck"}
+        rows = {key: row for key, row in table.items() if key.gfx == gfx and is_ck(row)}
         same = {key: row for key, row in rows.items() if key.units == units}
         # Some shapes have a row for every M, and would outvote the rest.
         self.rows = [(key, row) for key, row in (same or rows).items() if key.m.bit_count() == 1]
