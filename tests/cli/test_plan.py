@@ -63,8 +63,10 @@ def test_real_models(cli, name, options, fits, gigabytes):
     assert plan["fits"] == fits == (plan["smallest"]["gpus"] <= plan["gpus"])
     assert plan["weight_bytes"] == pytest.approx(gigabytes * 1e9, rel=0.03)
     assert plan["weight_bytes"] / plan["gpus"] <= plan["weight_bytes_per_gpu"] < plan["peak_bytes_per_gpu"] + 1
-    served = parse_with_vllm(" ".join([plan["command"], *plan["options"].values()]))
-    assert served.tensor_parallel_size * served.pipeline_parallel_size == plan["gpus"]
+    assert len(plan["commands"]) == plan["nodes"] * fits
+    for command in plan["commands"]:
+        served = parse_with_vllm(" ".join([command, *plan["options"].values()]))
+        assert served.tensor_parallel_size * served.pipeline_parallel_size == plan["gpus"]
 
 
 @pytest.mark.parametrize(
@@ -129,11 +131,19 @@ def test_imports_nothing_heavy(tmp_path):
         ({}, "--gpu mi300x --no-aiter", "AITER, which is not installed"),
         ({"name": "v3.2"}, "--gpu mi355x --no-aiter", "AITER, which is not installed"),
         ({}, "--gpu h200 --tensor-parallel-size 16", "8 output groups do not divide by 16"),
-        ({"model_type": "mamba"}, "--gpu h200", "model_type='mamba'"),
+        ({}, "--gpu h200 --tensor-parallel-size 4 --decode-context-parallel-size 8", "DCP 8 does not divide TP 4"),
+        ({}, "--gpu h200 --gpus 8 --data-parallel-size 3", "no layout of 8 GPUs"),
+        ({"max_position_embeddings": 4096}, "--gpu h200 --max-model-len 4097", "more than this model's 4096"),
+        ({}, "--gpu h200 --users 10", "needs --max-model-len"),
+        ({}, "--gpu h200 --max-num-seqs 64 --max-num-batched-tokens 32", "less than --max-num-seqs 64"),
+        ({}, "--gpu h200 --fp8-dense", "no 16-bit attention or shared experts"),
+        ({"num_nextn_predict_layers": 0}, "--gpu h200 --speculative", "no draft layers"),
+        ({"model_type": "mamba"}, "--gpu h200 --speculative", "model_type='mamba'"),
+        ({"model_type": "mamba"}, "--gpu mi300x --no-aiter", "takes AITER to be installed"),
         ({"hidden_size": "big"}, "--gpu h200", "hidden_size"),
         ({"num_hidden_layers": 10**9}, "--gpu h200", "num_hidden_layers"),
         ({"compress_ratios": 4}, "--gpu h200", "wrong kind"),
-        ({"quantization_config": {"quant_method": "gguf"}}, "--gpu h200", "quant_method='gguf'"),
+        ({"quantization_config": {"quant_method": "gguf"}}, "--gpu h200 --fp8-dense", "quant_method='gguf'"),
         ({"quantization_config": {"quant_method": "quark"}}, "--gpu h200", "lacks 'global_quant_config'"),
     ],
 )

@@ -13,11 +13,13 @@ from tests.matrix.cells import family_of
 from tests.matrix.stage import rehearse
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.cli.main import main
+from vllm_kimi_plugin.dryrun.rehearsal import series
 from vllm_kimi_plugin.dryrun.rehearsal.fixes import UNSURE
+from vllm_kimi_plugin.errors import PluginError
 
 # Without AITER, gfx942's sparse indexer builds, and raises in its first batch.
 _DIES_LATER = re.compile(r"on gfx942\. ROCM\w+SPARSE\w*: it needs AITER")
-_UNKNOWN_TO_PLAN = "cannot size a model with model_type="
+_UNKNOWN_TO_PLAN = "plan would only rehearse it"
 _KINDS = {"MoE experts": "moe", "linear layers": "linear"}
 # By a part of the class's name. The first match counts. The plugin has its own way to tell, which this checks.
 _KERNELS = [
@@ -79,6 +81,9 @@ def log_faults(report):
     for backend in re.findall(r"attention: backend=(\w+)", "\n".join(report.log)):
         if backend not in _attention(report):
             yield f"attention: logged {backend}, built {_attention(report)}"
+    for size in re.findall(r"attention: .*block_size=(\d+)", "\n".join(report.log)):
+        if int(size) != report.block_size:
+            yield f"attention: logged blocks of {size}, built {report.block_size}"
     for kind in _KINDS:
         said, built = _kernels(logged(report), kind), built_kernels(report, kind)
         # Of a format that the plugin leaves alone it says nothing.
@@ -89,7 +94,12 @@ def log_faults(report):
 
 def _plan(arguments, variables):
     output = io.StringIO()
-    with mock.patch.dict(os.environ, variables), contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(series, "rehearsals", side_effect=PluginError(_UNKNOWN_TO_PLAN)),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+    ):
         status = main(["plan", "--json", *arguments])
     return output.getvalue().strip() if status else json.loads(output.getvalue())
 

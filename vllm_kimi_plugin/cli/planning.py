@@ -11,13 +11,15 @@ from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.lookup import quantization_of
 from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS, Gpu, detect_gpu
-from vllm_kimi_plugin.models.describe import describe_model
+from vllm_kimi_plugin.models.describe import describe_model, longest_sequence
+from vllm_kimi_plugin.models.parts import Draft
 from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
 from vllm_kimi_plugin.selection.attention import AITER_MLA, AttentionRequest
 from vllm_kimi_plugin.selection.layouts import GPUS_PER_NODE
 from vllm_kimi_plugin.selection.memory import Sizer
-from vllm_kimi_plugin.selection.plan import MOST_GPUS, Fit, Planner
+from vllm_kimi_plugin.selection.plan import Fit, Planner
 from vllm_kimi_plugin.selection.request import SWITCHES, Deployment
+from vllm_kimi_plugin.selection.search import GPU_COUNTS
 from vllm_kimi_plugin.tuning.profile import load_profile
 
 
@@ -74,13 +76,16 @@ def make_planner(
     dtype: str = "auto",
     kv_dtype: str = "auto",
     is_speculative: bool = False,
+    draft: Draft | None = None,
 ) -> Planner:
     """vLLM's and the plugin's variables count as they would for `vllm serve`."""
-    model, chosen = describe_model(config), settings.read_settings()
+    model, chosen = describe_model(config, machine.gpu.arch.is_amd), settings.read_settings()
+    if draft:
+        model = model.with_draft(draft)
     if backend:
         chosen = replace(chosen, backend=backend, nvfp4_backend=None)
     if is_speculative and not model.speculative_method:
-        raise PluginError("this checkpoint has no draft layers for speculative decoding")
+        raise PluginError("this checkpoint has no draft layers for speculative decoding, and no recipe names a draft")
     if dtype == "auto":
         dtype = "float16" if "float16" in (config.get("dtype"), config.get("torch_dtype")) else "bfloat16"
     quantization = quantization_of(config)
@@ -98,7 +103,7 @@ def make_planner(
         switches,
         bfloat16=dtype == "bfloat16",
         memory_bytes=machine.memory_bytes,
-        profile=load_profile(settings.data_folder(), machine.gpu),
+        profile=load_profile(settings.data_folder(), machine.gpu, machine.name),
     )
     attention = AttentionRequest(
         machine.gpu.arch, model.attention, model.heads, model.is_moe, kv_dtype,
@@ -108,15 +113,14 @@ def make_planner(
         may_switch=chosen.backend != settings.Backend.STOCK and not deployment.repeatable,
     )  # fmt: skip
     itemsize = 4 if dtype == "float32" else 2
-    return Planner(
-        Sizer(model, itemsize, 1 if kv_dtype.startswith("fp8") else itemsize, is_speculative), deployment, attention
-    )
+    sizer = Sizer(model, itemsize, 1 if kv_dtype.startswith("fp8") else itemsize, is_speculative)
+    return Planner(sizer, deployment, attention, longest_sequence(config))
 
 
 def choose_fit(planner: Planner, machine: Machine, arguments: argparse.Namespace) -> Fit:
     tensor = arguments.tensor_parallel_size
     gpus = arguments.gpus or tensor or machine.gpus
     if not gpus:
-        smallest = planner.smallest((1, 2, 4, *range(GPUS_PER_NODE, MOST_GPUS + 1, GPUS_PER_NODE)))
+        smallest = planner.smallest(GPU_COUNTS)
         gpus = smallest.parallelism.gpus if smallest else GPUS_PER_NODE
     return planner.best(gpus, tensor, arguments.enable_expert_parallel and gpus > 1)

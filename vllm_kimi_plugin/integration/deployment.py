@@ -31,9 +31,9 @@ def parallelism_of(config: Any) -> Parallelism:
 
 def sizer_of(config: Any) -> Sizer | None:
     """None for a model that we cannot size, which vLLM may well run."""
-    hf_config = config.model_config.hf_config
+    hf_config, arch = config.model_config.hf_config, Device.current.arch()
     try:
-        model = describe_model(hf_config.to_dict())
+        model = describe_model(hf_config.to_dict(), is_amd=arch is not None and arch.is_amd)
     except PluginError as error:
         if is_known(hf_config.model_type) or read_settings().names_a_backend:
             logger.warning(

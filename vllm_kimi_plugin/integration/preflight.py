@@ -22,6 +22,7 @@ from vllm_kimi_plugin.models.files import stored_bytes
 from vllm_kimi_plugin.models.parts import Experts
 from vllm_kimi_plugin.selection.aiter import precision_variables, runs_flydsl
 from vllm_kimi_plugin.selection.attention import AITER, AITER_MLA, AttentionRequest, select_attention
+from vllm_kimi_plugin.selection.kv_cache import shared_page
 from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, Sizer
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.settings import AITER_TABLES, AUTO, Backend, Settings, read_settings
@@ -71,9 +72,11 @@ def _choose_attention(config: Any, arch: Architecture, sizer: Sizer, settings: S
         logger.warning("vllm-kimi: vLLM is likely to fail: %s", error)
         return {}
     if choice.backend:
-        logger.info(
-            "vllm-kimi: attention: backend=%s block_size=%s (%s)", choice.backend, choice.block_size, choice.reason
-        )
+        value_bytes = 1 if cache.cache_dtype.startswith("fp8") else sizer.itemsize
+        tensor = config.parallel_config.tensor_parallel_size
+        least, _ = shared_page(sizer.caches(1)[0], tensor, value_bytes, request.speculative_tokens)
+        block_size = max(least, choice.block_size or 0)
+        logger.info("vllm-kimi: attention: backend=%s block_size=%s (%s)", choice.backend, block_size, choice.reason)
     return _set({name: str(int(value)) for name, value in choice.switches.items()})
 
 

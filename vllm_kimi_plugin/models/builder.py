@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from vllm_kimi_plugin.errors import PluginError
@@ -17,8 +18,9 @@ _ALIASES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 class Builder:
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = config
+    def __init__(self, config: Mapping[str, Any], is_amd: bool = False) -> None:
+        """vLLM's classes for AMD's GPUs share some layers out in another way."""
+        self.config, self.is_amd = config, is_amd
         self.text: Mapping[str, Any] = config.get("text_config") or config
         self.hidden = self.size("hidden_size")
         self.heads = self.size("num_attention_heads")
@@ -57,15 +59,18 @@ class Builder:
     ) -> Matrix:
         parts = {name: rows} if isinstance(rows, int) else rows
         scheme = one_scheme({f"{parent}.{part}": self._scheme(parent, part, name) for part in parts})
-        return Matrix(name, scheme, tuple(parts.values()), columns, split, kv_heads)
+        return Matrix(name, scheme, tuple(parts.values()), columns, split, kv_heads, parent.rpartition(".")[2])
 
-    def mlp(self, parent: str, width: int, names: tuple[str, ...] = tuple(_ALIASES.values())) -> Block:
+    def mlp(
+        self, parent: str, width: int, names: tuple[str, ...] = tuple(_ALIASES.values()), splits_tokens: bool = False
+    ) -> Block:
         if not width:
             return ()
-        return (
+        matrices = (
             self.matrix(parent, "gate_up_proj", dict.fromkeys(names[:2], width), self.hidden, "rows"),
             self.matrix(parent, "down_proj", {names[2]: self.hidden}, width, "columns"),
         )
+        return tuple(replace(matrix, splits_tokens=splits_tokens) for matrix in matrices)
 
     def experts(
         self, parent: str, shape: MoEShape, names: tuple[str, ...] = tuple(_ALIASES.values()), stock_min_width: int = 0
@@ -73,6 +78,9 @@ class Builder:
         first = f"{parent}.experts.0"
         scheme = one_scheme({f"{first}.{name}": self._scheme(first, name, name, is_expert=True) for name in names})
         return Experts(scheme, shape, stock_min_width)
+
+    def rotary_values(self) -> int:
+        return self.size("max_position_embeddings", 0) * self.size("qk_rope_head_dim", 0)
 
     def vocabulary(self) -> Plain:
         return Plain(

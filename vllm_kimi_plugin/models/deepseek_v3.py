@@ -48,7 +48,7 @@ def _layer(b: Builder, index: int) -> Block:
     shape = MoEShape(
         b.size("n_routed_experts"), b.size("num_experts_per_tok"), b.hidden, b.size("moe_intermediate_size")
     )
-    shared = b.mlp(f"{name}.mlp.shared_experts", b.size("n_shared_experts", 0) * shape.intermediate)
+    shared = b.mlp(f"{name}.mlp.shared_experts", b.size("n_shared_experts", 0) * shape.intermediate, splits_tokens=True)
     return (
         *block,
         b.experts(f"{name}.mlp", shape),
@@ -73,5 +73,8 @@ def describe(b: Builder) -> Model:
         last=b.output(),
         drafts=drafts,
         speculative_method="mtp" if drafts else None,
+        speculative_tokens=3 if is_sparse else 1,
+        table_bytes=2 * b.rotary_values() * (1 + is_sparse),
+        has_vision="vision_config" in b.config,
         parsers=_KIMI_PARSERS if is_kimi else _V32_PARSERS if is_sparse else _V3_PARSERS,
     )

@@ -4,15 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, UnknownModelError
 from vllm_kimi_plugin.models import deepseek_v3, deepseek_v4, gqa, kimi_k3
 from vllm_kimi_plugin.models.builder import Builder
 from vllm_kimi_plugin.models.parts import Model
 
 _FAMILIES = {
     **dict.fromkeys(("kimi_k2", "kimi_k25", "deepseek_v3", "deepseek_v32"), deepseek_v3),
-    **dict.fromkeys(("kimi_k3", "kimi_linear"), kimi_k3),
-    "deepseek_v4": deepseek_v4,
+    **dict.fromkeys(("kimi_k3", "kimi_k31", "kimi_linear"), kimi_k3),
+    **dict.fromkeys(("deepseek_v4", "deepseek_v41"), deepseek_v4),
     **dict.fromkeys(("llama", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe", "granitemoe"), gqa),
 }
 
@@ -22,13 +22,38 @@ def is_known(model_type: object) -> bool:
     return str(model_type) in _FAMILIES or bool(re.fullmatch(r"(kimi_k|deepseek_v)\d+", str(model_type)))
 
 
-def describe_model(config: Mapping[str, Any]) -> Model:
+def overrides_for(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What vLLM needs as `--hf-overrides`. SGLang's copy of V4 has a type of its own, and FP8 experts."""
+    if config.get("model_type") != "deepseek_ref":
+        return {}
+    return {"model_type": "deepseek_v4", "expert_dtype": config.get("expert_dtype", "fp8")}
+
+
+def text_size(config: Mapping[str, Any], key: str) -> int:
+    """Of any architecture. 0 if the config does not say."""
+    text = config.get("text_config")
+    value = (text if isinstance(text, Mapping) and text else config).get(key)
+    return value if type(value) is int and value > 0 else 0
+
+
+def longest_sequence(config: Mapping[str, Any]) -> int:
+    """As vLLM derives it. 0 if the config does not say."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    is_stretched = isinstance(rope, Mapping) and rope.get("rope_type", rope.get("type")) in ("linear", "dynamic")
+    factor = rope.get("factor") if rope and is_stretched else 1
+    return int(text_size(config, "max_position_embeddings") * (factor if isinstance(factor, int | float) else 1))
+
+
+def describe_model(config: Mapping[str, Any], is_amd: bool = False) -> Model:
     model_type = config.get("model_type")
     family = _FAMILIES.get(str(model_type))
     if family is None:
-        raise PluginError(f"cannot size a model with model_type={model_type!r}; known are {', '.join(_FAMILIES)}")
+        known = ", ".join(_FAMILIES)
+        raise UnknownModelError(f"cannot size a model with model_type={model_type!r}; known are {known}")
     try:
-        model: Model = family.describe(Builder(config))
+        if model_type == "deepseek_v41":  # vLLM flattens it like this.
+            config = {**(config.get("text_config") or {}), **config, "text_config": None}
+        model: Model = family.describe(Builder(config, is_amd))
     except PluginError:
         raise
     except KeyError as error:

@@ -40,5 +40,6 @@ def describe(b: Builder) -> Model:
         first=(b.vocabulary(), *b.vision_tower()),
         layers=tuple(_attention(b, index) + _feed_forward(b, index) for index in range(b.layers)),
         last=b.output(),
+        has_vision="vision_config" in b.config,
         parsers=tuple(f"--tool-call-parser={parser}" for family, parser in _TOOL_PARSERS.items() if family in name),
     )

@@ -1,6 +1,6 @@
 """A model's parts as vLLM builds them, and how ranks share them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -17,6 +17,7 @@ class Family(StrEnum):
     DEEPSEEK_V3 = "DeepSeek V3"
     DEEPSEEK_V32 = "DeepSeek V3.2"
     DEEPSEEK_V4 = "DeepSeek V4"
+    DEEPSEEK_V41 = "DeepSeek V4.1"
     GQA = "gqa"
 
     __repr__ = str.__repr__
@@ -28,14 +29,18 @@ class Parallelism(NamedTuple):
     expert: bool = False
     """Ranks take whole experts in place of a slice of each."""
     data: int = 1
+    context: int = 1
+    """This many of the tensor-parallel ranks share out each request's cache."""
 
     @property
     def gpus(self) -> int:
         return self.tensor * self.pipeline * self.data
 
     def __str__(self) -> str:
+        data = f"DP {self.data} x " if self.data > 1 else ""
+        extras = " and ".join(["EP"] * self.expert + [f"DCP {self.context}"] * (self.context > 1))
         pipeline = f" x PP {self.pipeline}" if self.pipeline > 1 else ""
-        return f"TP {self.tensor}{' with EP' if self.expert else ''}{pipeline}"
+        return f"{data}TP {self.tensor}{f' with {extras}' if extras else ''}{pipeline}"
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,13 @@ class Matrix:
     split: Literal["rows", "columns"] | None
     kv_heads: int = 0
     """If set, every part but the first is copied once there are more ranks than this."""
+    parent: str = ""
+    """The own name of the module that holds it, such as "self_attn"."""
+    splits_tokens: bool = False
+    """With data and expert parallelism together, each rank takes all of it and a share of the tokens."""
 
     def shape(self, parallelism: Parallelism) -> LinearShape:
-        ranks = parallelism.tensor
+        ranks = 1 if self.splits_tokens and parallelism.expert and parallelism.data > 1 else parallelism.tensor
         if self.split == "rows":
             first, *others = self.rows
             return LinearShape(first // ranks + sum(others) // min(ranks, self.kv_heads or ranks), self.columns)
@@ -93,21 +102,43 @@ class Cache:
     """For each token, whatever the dtype."""
     state_bytes: int = 0
     """For each sequence, on all ranks together."""
+    draft_state_bytes: int = 0
+    """What each draft token adds to that."""
+    window: int = 0
+    """If set, only this many of the last tokens are needed."""
+    block_size: int = 0
+    """If it has blocks of a size of its own."""
+    alignment: int = 1
+    """Of the bytes of a block."""
+
+    def bytes_per_token(self, ranks: int, value_bytes: float) -> float:
+        return self.token_bytes + self.values * value_bytes * -(-self.heads // ranks)
 
 
 Part = Matrix | Experts | Plain | Cache
 Block = tuple[Part, ...]
 
 
+class Draft(NamedTuple):
+    """A draft model that is published apart from its target."""
+
+    repository: str
+    method: str
+    tokens: int
+    layers: tuple[Block, ...]
+    options: tuple[tuple[str, str], ...] = ()
+    """Further keys of `--speculative-config`."""
+
+
 @dataclass(frozen=True)
 class Model:
     name: str
-    attention: Literal["mla", "sparse-mla", "deepseek-v4", "gqa"]
+    attention: Literal["mla", "sparse-mla", "deepseek-v4", "other-mla", "gqa"]
     heads: int
     divisors: tuple[tuple[str, int], ...]
     """Sizes that the tensor-parallel size must divide, and their names."""
     first: Block
-    """The embedding and any vision tower."""
+    """The embedding, and then any vision tower."""
     layers: tuple[Block, ...]
     last: Block
     drafts: tuple[Block, ...] = ()
@@ -117,6 +148,30 @@ class Model:
     parsers: tuple[str, ...] = ()
     """Options of `vllm serve`."""
     family: Family = Family.GQA
+    speculative_options: tuple[tuple[str, str], ...] = ()
+    """Further keys of `--speculative-config`."""
+    table_bytes: int = 0
+    """Of the rotary embeddings, which every GPU computes and keeps."""
+    has_vision: bool = False
+
+    def __post_init__(self) -> None:
+        # Equal layers become one object, so that whoever sizes them can tell them apart without hashing.
+        distinct: dict[Block, Block] = {}
+        object.__setattr__(self, "layers", tuple(distinct.setdefault(layer, layer) for layer in self.layers))
+
+    def with_draft(self, draft: Draft) -> "Model":
+        return replace(
+            self,
+            drafts=draft.layers,
+            speculative_method=draft.method,
+            speculative_tokens=draft.tokens,
+            speculative_options=(("model", draft.repository), *draft.options),
+        )
+
+    @property
+    def has_known_cache(self) -> bool:
+        """Whether its parts say how vLLM lays out its KV cache."""
+        return self.attention != "other-mla"
 
     @cached_property
     def weights(self) -> list[Matrix | Experts]:

@@ -12,7 +12,7 @@ from vllm_kimi_plugin.hardware import GFX942, Architecture
 from vllm_kimi_plugin.selection.request import AITER as AITER
 
 AITER_MLA = f"{AITER}_MLA"
-_DEFAULT_BLOCK = 16
+_DEFAULT_BLOCK = 64
 _16_BIT = ("auto", "bfloat16", "float16")
 _FP8 = ("fp8", "fp8_e4m3")
 _MAX_PADDED_HEADS = 128
@@ -117,6 +117,8 @@ def _obstacle(backend: str, request: AttentionRequest, switches: Mapping[str, bo
             return f"{AITER_MLA}=0" if AITER_MLA in request.switches else _speculation_obstacle(request)
         if request.heads > _MAX_PADDED_HEADS and request.heads % 16:
             return f"it does not take {request.heads} heads on a rank"
+    if request.context_parallel and backend == "FLASH_ATTN_MLA_SPARSE":
+        return "it does not support decode context parallelism"
     if request.repeatable and request.kind == "mla" and backend not in _REPEATABLE_MLA:
         return "it does not support VLLM_BATCH_INVARIANT=1"
     if request.kv_dtype not in dtypes:

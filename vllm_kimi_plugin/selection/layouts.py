@@ -18,7 +18,7 @@ def _can_split(part: Matrix | Experts, parallelism: Parallelism) -> bool:
     ranks = parallelism.tensor
     if isinstance(part, Experts):
         # vLLM can cut the experts' FP8 blocks as fine as 32.
-        whole = part.whole
+        whole, ranks = part.whole, ranks * parallelism.data
         return (
             whole.experts >= ranks
             if parallelism.expert
@@ -37,20 +37,38 @@ def layout_obstacle(model: Model, parallelism: Parallelism) -> str | None:
         return f"the model has only {len(model.layers)} layers"
     if parallelism.expert and not model.is_moe:
         return "the model has no experts"
+    if ranks % parallelism.context:
+        return f"DCP {parallelism.context} does not divide TP {ranks}"
     for name, count in model.divisors:
         if count % ranks:
             return f"its {count} {name} do not divide by {ranks}"
-    for part in model.weights if ranks > 1 else ():
+    for part in model.weights if ranks * parallelism.data > 1 else ():
         if not _can_split(part, parallelism):
-            return f"its {part.name if isinstance(part, Matrix) else 'experts'} cannot be cut into {ranks} slices"
+            name, slices = (part.name, ranks) if isinstance(part, Matrix) else ("experts", ranks * parallelism.data)
+            return f"its {name} cannot be cut into {slices} slices"
     return None
 
 
+def tensor_sizes(gpus: int) -> list[int]:
+    """The best first: as wide as a node, then narrower, then across nodes."""
+    return [ranks for ranks in (8, 4, 2, 1, 16, 32, 64) if gpus % ranks == 0]
+
+
 def legal_layouts(model: Model, gpus: int) -> list[Parallelism]:
-    """The best first: tensor parallelism as wide as a node, and pipeline stages across nodes."""
-    widths = [ranks for ranks in (1, 2, 4, 8, 16, 32, 64) if gpus % ranks == 0]
-    widths.sort(key=lambda ranks: (ranks > GPUS_PER_NODE, abs(ranks - GPUS_PER_NODE)))
+    """Those with neither data nor context parallelism, the best first."""
     layouts = (
-        Parallelism(ranks, gpus // ranks, expert) for ranks in widths for expert in (False, True)[: 1 + (ranks > 1)]
+        Parallelism(ranks, gpus // ranks, expert)
+        for ranks in tensor_sizes(gpus)
+        for expert in (False, True)[: 1 + (ranks > 1)]
     )
     return [layout for layout in layouts if not layout_obstacle(model, layout)]
+
+
+def nodes_for(layout: Parallelism) -> int:
+    """vLLM puts equally many GPUs on each node. A group of ranks must fill whole nodes, or lie within one."""
+    groups = (layout.tensor, layout.tensor * layout.pipeline if layout.data > 1 else 1)
+    return layout.gpus // max(
+        count
+        for count in range(1, GPUS_PER_NODE + 1)
+        if layout.gpus % count == 0 and all(count % group == 0 or group % count == 0 for group in groups)
+    )

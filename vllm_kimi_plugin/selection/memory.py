@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
-from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
+from vllm_kimi_plugin.formats.dialects.dialect import FP8_CHANNEL, Dialect, Scheme
 from vllm_kimi_plugin.kernels.shapes import STEP, MoEShape, Shape, padded
 from vllm_kimi_plugin.models.parts import Block, Cache, Experts, Matrix, Model, Parallelism, Plain
 from vllm_kimi_plugin.settings import Backend
@@ -28,11 +28,12 @@ def _matrix_bytes(scheme: Scheme | None, backend: str, parts: int, rows: int, co
     if backend == Backend.FP8_COMPUTE or scheme.name == "fp8-block":
         return rows * columns + 4 * -(-rows // STEP) * -(-columns // STEP)
     if not isinstance(scheme, Dialect):
-        return rows * columns * scheme.bits / 8 + 4 * rows
+        return rows * columns * (scheme.bits + scheme.scale_bits) / 8 + 4 * rows
 
     number_format = scheme.format
     scale_bytes = 1 if number_format.scale_type else itemsize if backend != Backend.W4A8 and scheme.scales else 2
-    scales = columns // number_format.group_size * scale_bytes if scheme.scales or backend != Backend.STOCK else 0
+    group_size = scheme.group_size if backend == Backend.STOCK else number_format.group_size
+    scales = columns // group_size * scale_bytes if scheme.scales or backend != Backend.STOCK else 0
     return rows * (
         columns // number_format.codes_per_byte + scales + 4 * bool(backend != Backend.STOCK or scheme.row_scale)
     )
@@ -67,6 +68,8 @@ class Sizer:
     itemsize: int = 2
     kv_itemsize: int = 2
     with_drafts: bool = False
+    fp8_parents: tuple[str, ...] = ()
+    """vLLM rounds the matrices of these modules to FP8 as it loads them."""
 
     @cached_property
     def weights(self) -> list[Matrix | Experts]:
@@ -77,37 +80,64 @@ class Sizer:
         """As vLLM shares out the layers: what is left over goes to the stages before the last."""
         model = self.model
         each, left_over = divmod(len(model.layers), stages)
-        start = 0
+        start, drafts = 0, model.drafts if self.with_drafts else ()
         for stage in range(stages):
             end = start + each + (stages - 1 - left_over <= stage < stages - 1)
-            ending = [model.last, *(model.drafts if self.with_drafts else ())] if stage == stages - 1 else []
-            yield [*([model.first] if stage == 0 else []), *model.layers[start:end], *ending]
+            ending = [model.last, *drafts] if stage == stages - 1 else []
+            # Every stage builds the vision tower. Only the first, and a draft, need the embedding.
+            opening = model.first if stage == 0 or (ending and drafts) else model.first[1:]
+            yield [opening, *model.layers[start:end], *ending]
             start = end
+
+    def caches(self, stages: int) -> list[list[Cache]]:
+        """Those of each pipeline stage."""
+        return [
+            [part for block in blocks for part in block if isinstance(part, Cache)]
+            for blocks in self._stage_blocks(stages)
+        ]
+
+    def _bytes(self, part: Matrix | Experts | Plain, parallelism: Parallelism, backend_of: BackendOf) -> int:
+        if isinstance(part, Plain):
+            return part.count * (part.itemsize or self.itemsize) // (parallelism.tensor if part.split else 1)
+        if isinstance(part, Matrix) and part.parent in self.fp8_parents:
+            return weight_bytes(replace(part, scheme=FP8_CHANNEL), parallelism, as_stored, self.itemsize)
+        return weight_bytes(part, parallelism, backend_of, self.itemsize)
+
+    def read_bytes(self, parallelism: Parallelism, backend_of: BackendOf) -> int:
+        """The weights that a rank reads for one token, on average, summed over the pipeline."""
+        parts = (part for block in (*self.model.layers, self.model.last) for part in block)
+        return sum(
+            self._bytes(part, parallelism, backend_of) * part.whole.top_k // part.whole.experts
+            if isinstance(part, Experts)
+            else self._bytes(part, parallelism, backend_of)
+            for part in parts
+            if not isinstance(part, Cache)
+        )
 
     def stages(self, parallelism: Parallelism, backend_of: BackendOf) -> list[Stage]:
         ranks = parallelism.tensor
 
-        @cache
         def block_size(block: Block) -> Stage:
             weights, extra, token_bytes, sequence_bytes = 0, 0, 0.0, 0
             for part in block:
-                if isinstance(part, Plain):
-                    weights += part.count * (part.itemsize or self.itemsize) // (ranks if part.split else 1)
-                elif isinstance(part, Cache):
-                    token_bytes += part.token_bytes + part.values * self.kv_itemsize * -(-part.heads // ranks)
+                if isinstance(part, Cache):
+                    token_bytes += 0 if part.window else part.bytes_per_token(ranks, self.kv_itemsize)
                     sequence_bytes += part.state_bytes // ranks
                 else:
-                    weights += weight_bytes(part, parallelism, backend_of, self.itemsize)
-                    if isinstance(part.scheme, Dialect):
+                    weights += self._bytes(part, parallelism, backend_of)
+                    if not isinstance(part, Plain) and isinstance(part.scheme, Dialect):
                         # While a layer is converted, it is there twice.
+                        loaded = replace(part, scheme=part.scheme.loaded)
                         extra = max(
-                            extra, weight_bytes(part, parallelism, as_stored, self.itemsize) + _CONVERSION_BYTES
+                            extra, weight_bytes(loaded, parallelism, as_stored, self.itemsize) + _CONVERSION_BYTES
                         )
             return Stage(weights, extra, token_bytes, sequence_bytes)
 
-        stages = []
-        for blocks in self._stage_blocks(parallelism.pipeline):
-            weights, extras, token_bytes, sequence_bytes = zip(*map(block_size, blocks), strict=True)
+        stages, blocks_by_stage = [], list(self._stage_blocks(parallelism.pipeline))
+        distinct = {id(block): block for blocks in blocks_by_stage for block in blocks}
+        sizes = {key: block_size(block) for key, block in distinct.items()}
+        for blocks in blocks_by_stage:
+            weights, extras, token_bytes, sequence_bytes = zip(*(sizes[id(block)] for block in blocks), strict=True)
             stages.append(Stage(sum(weights), sum(weights) + max(extras), sum(token_bytes), sum(sequence_bytes)))
         return stages
 

@@ -1,5 +1,6 @@
 """Whether a model fits on some GPUs, and what would run it."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -11,16 +12,40 @@ from vllm_kimi_plugin.models.parts import Experts, Parallelism
 from vllm_kimi_plugin.selection.aiter import precision_variables
 from vllm_kimi_plugin.selection.attention import AITER, AttentionChoice, AttentionRequest, select_attention
 from vllm_kimi_plugin.selection.backend import Selection, select_backend
+from vllm_kimi_plugin.selection.combinations import combination_obstacle, context_obstacle
+from vllm_kimi_plugin.selection.kv_cache import Engine, Pool, plan_pool
 from vllm_kimi_plugin.selection.layouts import layout_obstacle, legal_layouts
-from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, Sizer, as_stored, expanded
+from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, BackendOf, Sizer, as_stored, expanded
 from vllm_kimi_plugin.selection.request import Deployment, Layer
-from vllm_kimi_plugin.selection.stock import stock_kernel
+from vllm_kimi_plugin.selection.stock import REFUSES, stock_kernel
 
 RESERVED_BYTES = 4 * 2**30
 """An allowance on each GPU for activations, graphs and communication."""
 FEWEST_TOKENS = 8192
-"""A model fits if its cache holds one sequence of this length."""
+"""A model fits if its cache holds one sequence of this length, unless another is asked for."""
 MOST_GPUS = 64
+DEFAULT_SEQUENCES = 1024
+"""vLLM's `--max-num-seqs` on all these GPUs."""
+_DS_MLA_VALUE_BYTES = 656 / 576
+"""`fp8_ds_mla` keeps the rotary part in 16 bits, and has scales."""
+
+
+class Serving(NamedTuple):
+    """The options of `vllm serve` that bear on the KV cache. None is vLLM's default."""
+
+    max_model_len: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_num_seqs: int | None = None
+    gpu_memory_utilization: float | None = None
+    kv_cache_dtype: str | None = None
+
+    def options(self) -> list[str]:
+        given = ((name, value) for name, value in self._asdict().items() if value not in (None, "auto"))
+        return [f"--{name.replace('_', '-')}={value}" for name, value in given]
+
+    @property
+    def sequences(self) -> int:
+        return self.max_num_seqs or min(DEFAULT_SEQUENCES, self.max_num_batched_tokens or DEFAULT_SEQUENCES)
 
 
 class Fit(NamedTuple):
@@ -30,6 +55,21 @@ class Fit(NamedTuple):
     peak_bytes: int
     """This and the last are those of the fullest GPU."""
     cache_tokens: int
+    """This and the rest are those of one engine. Data parallelism has several."""
+    block_size: int | None = None
+    max_model_len: int = 0
+    concurrency: float = 0
+    """How many requests of that length the cache holds."""
+    sequences: int = 0
+    """What `--max-num-seqs` should be."""
+    why_not: str | None = None
+    is_refused: bool = False
+    """No memory would help."""
+
+    @property
+    def users(self) -> int:
+        """How many requests of the full length all its engines can run at once."""
+        return self.parallelism.data * min(int(self.concurrency), self.sequences) if self.fits else 0
 
 
 class LayerPlan(NamedTuple):
@@ -45,9 +85,20 @@ class Planner:
     deployment: Deployment
     """Without the plugin's switches."""
     attention_request: AttentionRequest
+    longest: int = 0
+    """The model's longest sequence, if its config says."""
+
+    def serving_with(self, serving: Serving) -> "Planner":
+        request, deployment = self.attention_request, self.deployment
+        if serving.kv_cache_dtype not in (None, "auto"):
+            request = replace(request, kv_dtype=str(serving.kv_cache_dtype))
+        if serving.gpu_memory_utilization:
+            deployment = replace(deployment, memory_share=serving.gpu_memory_utilization)
+        return replace(self, attention_request=request, deployment=deployment)
 
     def attention(self, parallelism: Parallelism) -> AttentionChoice:
-        return select_attention(replace(self.attention_request, heads=self.sizer.model.heads // parallelism.tensor))
+        heads, is_shared = self.sizer.model.heads // parallelism.tensor, parallelism.context > 1
+        return select_attention(replace(self.attention_request, heads=heads, context_parallel=is_shared))
 
     def stock_attention(self, parallelism: Parallelism) -> str | None:
         try:
@@ -60,7 +111,10 @@ class Planner:
             return "refuses"
 
     def deployed(self, parallelism: Parallelism) -> Deployment:
-        deployment = replace(self.deployment, expanded_bytes=self.sizer.fullest(parallelism, expanded))
+        # The engine sizes the model as its checkpoint has it.
+        sizer = replace(self.sizer, fp8_parents=())
+        sizes = sizer.fullest(parallelism, expanded), sizer.fullest(parallelism, as_stored)
+        deployment = replace(self.deployment, expanded_bytes=sizes[0], stored_bytes=sizes[1])
         if self.attention(parallelism).switches.get(AITER):
             switches = self.attention_request.switches
             return replace(
@@ -95,21 +149,85 @@ class Planner:
         }
         return self.sizer.fullest(Parallelism(), lambda scheme, shape: backends[scheme, shape].chosen.backend)
 
-    def fit(self, parallelism: Parallelism) -> Fit:
+    def backends(self, parallelism: Parallelism) -> BackendOf:
         deployment = self.deployed(parallelism)
 
         @cache
         def backend_of(scheme: Scheme, shape: Shape) -> str:
             return select_backend(Layer(scheme, shape), deployment).chosen.backend
 
-        stages, budget = (
-            self.sizer.stages(parallelism, backend_of),
-            deployment.memory_bytes * MEMORY_SHARE - RESERVED_BYTES,
+        return backend_of
+
+    def obstacle(self, layout: Parallelism) -> str | None:
+        return layout_obstacle(self.sizer.model, layout)
+
+    def widest_context(self, layout: Parallelism, serving: Serving) -> int:
+        request = self.serving_with(serving).attention_request
+        sizes = (size for size in range(layout.tensor, 0, -1) if layout.tensor % size == 0)
+        return next(
+            size for size in sizes if not context_obstacle(self.sizer.model, request, layout._replace(context=size))
         )
-        tokens = min((budget - stage.weights - stage.sequence_bytes) / max(stage.token_bytes, 1) for stage in stages)
+
+    def fewest_gpus(self) -> float:
+        return self.sizer.fullest(Parallelism(), as_stored) / self.deployment.memory_bytes
+
+    def _pool(self, parallelism: Parallelism, serving: Serving) -> Pool:
+        request, attention = self.attention_request, self.attention(parallelism)
+        value_bytes: float = 1 if request.kv_dtype.startswith("fp8") else self.sizer.itemsize
+        if request.kv_dtype == "fp8_ds_mla" or (attention.backend == "FLASHMLA_SPARSE" and value_bytes == 1):
+            value_bytes = _DS_MLA_VALUE_BYTES
+        default_batch = 16384 if self.deployment.memory_bytes >= 160 * 2**30 else 8192
+        engine = Engine(
+            attention.block_size or (16 if request.arch.is_amd else 64),
+            value_bytes,
+            parallelism.tensor,
+            parallelism.context,
+            # One batch for each stage, and one that is scheduled ahead.
+            tokens_in_flight=(parallelism.pipeline + 1) * (serving.max_num_batched_tokens or default_batch),
+            draft_tokens=request.speculative_tokens if request.speculative_method else 0,
+            # Prefix caching keeps a second, and on CUDA a checkpoint of the prefill too.
+            state_copies=2 if request.arch.is_amd else 3,
+        )
+        return plan_pool(self.sizer.caches(parallelism.pipeline), engine)
+
+    def _refusal(self, parallelism: Parallelism) -> str | None:
+        refused = (plan.layer for plan in self.layers(parallelism) if plan.selection.chosen.kernel == REFUSES)
+        reasons = (f"vLLM has no kernel for its {layer.format} {layer.kind} on this GPU" for layer in refused)
+        return combination_obstacle(self.sizer.model, self.attention_request, parallelism) or next(reasons, None)
+
+    def fit(self, parallelism: Parallelism, serving: Serving = Serving()) -> Fit:  # noqa: B008
+        planner, memory = self.serving_with(serving), self.deployment.memory_bytes
+        stages, pool = (
+            self.sizer.stages(parallelism, planner.backends(parallelism)),
+            planner._pool(parallelism, serving),
+        )
         weights, peak = max(stage.weights for stage in stages), max(stage.peak for stage in stages)
+        budget = memory * (serving.gpu_memory_utilization or MEMORY_SHARE) - RESERVED_BYTES
+        blocks = pool.blocks([budget - stage.weights - self.sizer.model.table_bytes for stage in stages])
+
+        # vLLM keeps one block empty. Without a length it takes the longest that fits.
+        asked = serving.max_model_len or self.longest or FEWEST_TOKENS
+        longest = bisect_right(range(1, asked + 1), blocks - 1, key=pool.request_blocks)
+        length = serving.max_model_len or longest
+        concurrency = blocks / pool.request_blocks(length) if length else 0
+        needed = serving.max_model_len or min(asked, FEWEST_TOKENS)
+        # With recurrent state, vLLM refuses to start with more sequences than blocks.
+        sequences = serving.max_num_seqs or min(serving.sequences, pool.most_requests(blocks) or DEFAULT_SEQUENCES)
+
+        if refusal := planner._refusal(parallelism):
+            return Fit(parallelism, False, weights, peak, 0, why_not=refusal, is_refused=True)
+        why_not = None
+        if not blocks or peak > memory:
+            why_not = (
+                "the weights leave no room for the KV cache" if not blocks else "converting a layer needs more memory"
+            )
+        elif longest < needed:
+            why_not = f"the KV cache holds a request of {longest:,} tokens, not {needed:,}"
+        elif pool.has_state and sequences > blocks:
+            why_not = f"vLLM wants a block of recurrent state for each sequence, and has {blocks}; lower --max-num-seqs"
+        tokens = int(concurrency * length)
         return Fit(
-            parallelism, tokens >= FEWEST_TOKENS and peak <= deployment.memory_bytes, weights, peak, max(0, int(tokens))
+            parallelism, not why_not, weights, peak, tokens, pool.block_size, length, concurrency, sequences, why_not
         )
 
     def best(self, gpus: int, tensor: int | None = None, expert: bool = False) -> Fit:
@@ -124,7 +242,6 @@ class Planner:
         return next((fit for fit in fits if fit.fits), fits[0])
 
     def smallest(self, counts: range | tuple[int, ...] = range(1, MOST_GPUS + 1)) -> Fit | None:
-        # Fewer GPUs could not even hold the weights as they are stored.
-        least = self.sizer.fullest(Parallelism(), as_stored) / self.deployment.memory_bytes
+        least = self.fewest_gpus()
         layouts = (layout for gpus in counts if gpus >= least for layout in legal_layouts(self.sizer.model, gpus))
         return next((fit for fit in map(self.fit, layouts) if fit.fits), None)

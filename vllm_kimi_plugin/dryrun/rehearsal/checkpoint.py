@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from vllm_kimi_plugin.models.files import find_config, read_json
 
@@ -19,6 +20,21 @@ def _without_code(value: Any) -> Any:
 
 def names_code(model: str) -> bool:
     return "auto_map" in read_json(find_config(model))
+
+
+def spare_the_tokenizer(engram: Any) -> None:
+    """DeepSeek-V4.1 reads it as the model is built, for a table of token ids."""
+    initialize = engram.NgramHashState.__init__
+
+    def without_tokenizer(state: Any, config: Any, layout: Any, *others: Any) -> None:
+        table = [0] * config.model_config.get_vocab_size(), layout.compressed_vocab_size
+        with (
+            mock.patch("transformers.AutoTokenizer.from_pretrained"),
+            mock.patch.object(engram, "build_compressed_token_map", return_value=table),
+        ):
+            initialize(state, config, layout, *others)
+
+    engram.NgramHashState.__init__ = without_tokenizer
 
 
 def stage(model: str, scratch: Path) -> Path:

@@ -23,6 +23,8 @@ _LINKS = {
 
 class _Link(SimpleNamespace):
     disabled = True
+    # With NVLink multicast, DeepSeek-V4.1 would open more of it.
+    mnnvl_lamport_ag_multicast_ptr = 0
 
     def destroy(self) -> None:
         pass

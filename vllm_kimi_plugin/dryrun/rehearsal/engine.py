@@ -58,8 +58,8 @@ class StageExecutor(Executor):
         pass
 
 
-def plan_kv_cache(executor: StageExecutor) -> None:
-    """Leaves the capacity in the config."""
+def plan_kv_cache(executor: StageExecutor) -> Any:
+    """Returns vLLM's plan, and leaves the capacity in the config."""
     core = EngineCore.__new__(EngineCore)
     core.vllm_config, core.model_executor, core.available_gpu_memory_for_kv_cache = executor.vllm_config, executor, 0
-    core._initialize_kv_caches(executor.vllm_config)
+    return core._initialize_kv_caches(executor.vllm_config)

@@ -14,6 +14,8 @@ _NODES = (
     f"A node has {GPUS_PER_NODE} GPUs. For more, give every node --nnodes, --node-rank and --master-addr, and all "
     "but the first --headless."
 )
+_TOO_LONG, _TOO_FULL = "estimated maximum model length", "No available memory|weights take|[Cc]annot auto-fit"
+OUT_OF_MEMORY = f"{_TOO_LONG}|{_TOO_FULL}|KV cache is needed"
 # The first match counts.
 _FIXES = {
     r"^PluginError: vllm serve:|invalid (tool call|reasoning) parser": "`vllm serve --help=all` lists the flags.",
@@ -23,10 +25,8 @@ _FIXES = {
         "This vLLM has no class of its own for the model, and a rehearsal runs no code of the checkpoint's. "
         "Try a newer vLLM."
     ),
-    r"estimated maximum model length": (
-        "Add --max-model-len=auto, lower --max-num-batched-tokens, or use more GPUs. " + _PLAN
-    ),
-    r"No available memory|weights take|[Cc]annot auto-fit": "Use more GPUs, or larger ones. " + _PLAN,
+    _TOO_LONG: ("Add --max-model-len=auto, lower --max-num-batched-tokens, or use more GPUs. " + _PLAN),
+    _TOO_FULL: "Use more GPUs, or larger ones. " + _PLAN,
     r"World size|GPUs on one node": _NODES,
     r"\b[Rr]ay\b": "Install Ray on every node, or drop it. " + _NODES,
     r"\bDCP\b": "Drop --decode-context-parallel-size.",

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.quantization.online.fp8 import Fp8PtpcOnlineLinearMethod
 from vllm.model_inspection import collect_layer_backends
 
 from vllm_kimi_plugin.kernels.shapes import MoEShape
@@ -58,8 +59,14 @@ def resident_bytes(models: Iterable[torch.nn.Module]) -> int:
     sizes = {}
     for module in (module for model in models for module in model.modules()):
         tensors = list(module.buffers(recurse=False))
-        if (backend := _backend(getattr(module, "quant_method", None))) == "stock":
-            tensors += module.parameters(recurse=False)
+        method = getattr(module, "quant_method", None)
+        if isinstance(method, Fp8PtpcOnlineLinearMethod):
+            # It is built in 16 bits, and rounded as it loads.
+            sizes[id(module)] = module.weight.numel() + 4 * len(module.weight)
+        elif (backend := _backend(method)) == "stock":
+            # V4.1's n-gram tables are in the host's memory.
+            if not getattr(module, "cpu_offload", False):
+                tensors += module.parameters(recurse=False)
         else:
             sizes[id(module)] = _converted_bytes(module, backend)
         sizes.update({id(tensor): tensor.nbytes for tensor in tensors if tensor.is_meta})

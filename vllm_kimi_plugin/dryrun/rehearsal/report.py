@@ -33,4 +33,6 @@ class Report:
     max_model_len: int | None = None
     max_concurrency: float | None = None
     """How many requests of that length the cache holds."""
+    max_sequences: int | None = None
+    """How many it holds however short they are, for a model with recurrent state."""
     cannot_show: list[str] = field(default_factory=lambda: list(CANNOT_SHOW))

@@ -14,12 +14,14 @@ from vllm.model_executor.models import registry
 
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.dryrun.rehearsal import command
+from vllm_kimi_plugin.dryrun.rehearsal.checkpoint import spare_the_tokenizer
 from vllm_kimi_plugin.dryrun.rehearsal.cluster import pretend_cluster
 from vllm_kimi_plugin.dryrun.rehearsal.engine import StageExecutor, plan_kv_cache
 from vllm_kimi_plugin.dryrun.rehearsal.fixes import fix_for
 from vllm_kimi_plugin.dryrun.rehearsal.layers import describe_layers
 from vllm_kimi_plugin.dryrun.rehearsal.report import Report
 from vllm_kimi_plugin.dryrun.rehearsal.tensors import on_meta
+from vllm_kimi_plugin.integration.after_import import after_import
 
 
 def _record_log(report: Report) -> None:
@@ -56,17 +58,20 @@ def _start(report: Report, arguments: Sequence[str], scratch: Path) -> None:
     report.cannot_show += command.blind_spots(parsed)
     config = command.engine_config(parsed, scratch)
     pretend_cluster()
+    after_import("vllm.models.deepseek_v41.common.engram", spare_the_tokenizer)
     with on_meta():
         executor = StageExecutor(config)
         report.layers = describe_layers(pair for worker in executor.workers for pair in worker.models().items())
         report.weight_bytes_per_gpu = max(worker.weight_bytes() for worker in executor.workers)
         report.kv_cache_bytes_per_gpu = min(executor.determine_available_memory())
-        plan_kv_cache(executor)
+        cache = plan_kv_cache(executor)
     # The engine's own becomes the smallest block of any kind of cache, which is not what --block-size means.
     report.block_size = executor.block_size
     report.kv_cache_tokens = config.cache_config.kv_cache_size_tokens
     report.max_concurrency = config.cache_config.kv_cache_max_concurrency
     report.max_model_len = config.model_config.max_model_len
+    if cache.has_mamba_layers:
+        report.max_sequences = cache.num_blocks // len(cache.kv_cache_groups)
 
 
 def _cause(error: Exception) -> Exception:

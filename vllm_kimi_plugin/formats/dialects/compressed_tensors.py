@@ -14,6 +14,7 @@ from vllm_kimi_plugin.formats.dialects.dialect import (
     Scheme,
     Uncovered,
     unsupported,
+    with_groups,
 )
 
 SOURCE = "compressed-tensors"
@@ -76,10 +77,11 @@ def classify(scheme: Mapping[str, Any]) -> Scheme:
         return {"block": FP8_BLOCK, "channel": FP8_CHANNEL}.get(strategy, FP8_TENSOR)
     fp4 = _NVFP4 if strategy == "tensor_group" else _MXFP4
     dialect = {"int4": _int4_dialect(scheme), "fp4": fp4, "fp8": _MXFP8}.get(name)
+    groups = weights.get("group_size"), not weights.get("symmetric", True)
     if dialect is None:
-        return Uncovered(name, "the weights are not 4-bit", weights["num_bits"])
+        return with_groups(Uncovered(name, "the weights are not 4-bit", weights["num_bits"]), *groups)
     if field := _unsupported_field(scheme, dialect):
-        return unsupported(dialect, field)
+        return with_groups(unsupported(dialect, field), *groups)
     return replace(dialect, weight_only=not scheme.get("input_activations"))
 
 

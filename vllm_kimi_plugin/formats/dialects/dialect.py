@@ -69,6 +69,8 @@ class Uncovered:
     source: str | None = None
     has_format: bool = False
     """The weights are in one of the number formats, and something else rules them out."""
+    scale_bits: float = 0
+    """For each weight: its share of its group's scale and zero point."""
 
     @property
     def four_bit(self) -> bool:
@@ -84,4 +86,11 @@ FP8_TENSOR = Uncovered("fp8-tensor", FP8_BLOCK.reason, 8)
 
 def unsupported(dialect: Dialect, field: str) -> Uncovered:
     bits = 8 / dialect.format.codes_per_byte
-    return Uncovered(dialect.name, f"the kernels do not take {field}", bits, has_format=True)
+    scale_bits = (8 if dialect.format.scale_type else 16) / dialect.group_size if dialect.scales else 0
+    return Uncovered(dialect.name, f"the kernels do not take {field}", bits, has_format=True, scale_bits=scale_bits)
+
+
+def with_groups(scheme: Uncovered, group_size: int | None, has_zero_points: bool = False) -> Uncovered:
+    """Integers have 16-bit scales, and floats 8-bit ones. Without a group size, or with -1, a row has one scale."""
+    group_bits = (16 if "int" in scheme.name else 8) + scheme.bits * has_zero_points
+    return replace(scheme, scale_bits=max(0, group_bits / int(group_size or -1)))

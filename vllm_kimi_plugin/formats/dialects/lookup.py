@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, UnknownModelError
 from vllm_kimi_plugin.formats.dialects import compressed_tensors, deepseek_v4, modelopt, quark
 from vllm_kimi_plugin.formats.dialects.dialect import FP8_BLOCK, FP8_TENSOR, Scheme
 
@@ -30,7 +30,7 @@ def scheme_of(config: Mapping[str, Any], names: Sequence[str], is_expert: bool) 
     if method == quark.SOURCE:
         return quark.scheme_of(quantization, names)
     if method not in ("fp8", "deepseek_v4_fp8"):
-        raise PluginError(f"cannot size a checkpoint with quant_method={quantization.get('quant_method')!r}")
+        raise UnknownModelError(f"cannot size a checkpoint with quant_method={quantization.get('quant_method')!r}")
     if set(names) & set(quantization.get("ignored_layers") or quantization.get("modules_to_not_convert") or ()):
         return None
     if is_expert and config.get("model_type") in deepseek_v4.MODEL_TYPES:

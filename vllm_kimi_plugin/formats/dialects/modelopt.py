@@ -14,6 +14,7 @@ from vllm_kimi_plugin.formats.dialects.dialect import (
     Scheme,
     Uncovered,
     unsupported,
+    with_groups,
 )
 
 SOURCE = "modelopt"
@@ -38,10 +39,10 @@ def classify(recipe: Mapping[str, Any]) -> Scheme:
     other = Uncovered(
         algorithm.lower(), f"the kernels do not take quant_algo={algorithm}", 4 if "4" in algorithm else 8
     )
-    scheme = _ALGORITHMS.get(algorithm, other)
+    scheme = _ALGORITHMS.get(algorithm, with_groups(other, recipe.get("group_size")))
     if isinstance(scheme, Dialect):
         if int(recipe.get("group_size") or scheme.format.group_size) != scheme.format.group_size:
-            return unsupported(scheme, f"group_size={recipe['group_size']}")
+            return with_groups(unsupported(scheme, f"group_size={recipe['group_size']}"), recipe["group_size"])
         if recipe.get("weight_scale_encoding"):
             return unsupported(scheme, f"weight_scale_encoding={recipe['weight_scale_encoding']}")
     return scheme

@@ -15,6 +15,7 @@ from vllm_kimi_plugin.formats.dialects.dialect import (
     Scheme,
     Uncovered,
     unsupported,
+    with_groups,
 )
 
 SOURCE = "quark"
@@ -50,7 +51,9 @@ def classify(config: Mapping[str, Any], layer: Mapping[str, Any]) -> Scheme | No
     last, kinds = stages[-1], tuple((stage["dtype"], stage["qscheme"]) for stage in stages)
     bits = min(int(re.findall(r"\d+", dtype)[0]) for dtype, _ in kinds)
     reason = f"the kernels do not take dtype={last['dtype']} with qscheme={last['qscheme']}"
-    scheme = _STAGES.get(kinds, Uncovered(kinds[0][0], reason, bits))
+    # Quark stores zero points for every integer scheme.
+    groups = stages[0].get("group_size"), "int" in kinds[0][0]
+    scheme = _STAGES.get(kinds, with_groups(Uncovered(kinds[0][0], reason, bits), *groups))
     if isinstance(scheme, Uncovered):
         return scheme
 
@@ -64,7 +67,7 @@ def classify(config: Mapping[str, Any], layer: Mapping[str, Any]) -> Scheme | No
         found |= {field: stages[0].get(field) for field in ("group_size", "ch_axis")}
     for field, value in {**needed, "weight_format": "real_quantized"}.items():
         if found.get(field) != value:
-            return unsupported(scheme, f"{field}={found.get(field)}")
+            return with_groups(unsupported(scheme, f"{field}={found.get(field)}"), *groups)
     algorithms = config.get("algo_config") or []
     if any(one.get("name") == "rotation" for one in (algorithms if isinstance(algorithms, list) else [algorithms])):
         return unsupported(scheme, "an algo_config with rotation")

@@ -1,0 +1,49 @@
+"""Hold a plan to what vLLM makes of its commands."""
+
+import json
+import shlex
+
+import pytest
+
+from tests.matrix.configs import write
+from tests.matrix.stage import rehearse
+from tests.models.configs import EAGLE3_MLA, K3_DSPARK
+
+_DRAFTS = {"eagle3": EAGLE3_MLA, "dspark": K3_DSPARK}
+_SPECULATION = "--speculative-config="
+
+
+def _with_local_draft(word, folder):
+    config = json.loads(word.removeprefix(_SPECULATION)) if word.startswith(_SPECULATION) else {}
+    if "model" not in config:
+        return word
+    draft = write(folder / config["model"], {"config.json": _DRAFTS[config["method"]]})
+    return _SPECULATION + json.dumps({**config, "model": str(draft)})
+
+
+def rehearse_command(gpu, command, folder):
+    words = shlex.split(command)
+    start = words.index("vllm")
+    arguments = [_with_local_draft(word, folder) for word in words[start + 2 :]]
+    return rehearse(gpu, *arguments, **dict(word.split("=") for word in words[:start]))
+
+
+def faults_of(plan, folder, nodes=slice(-1, None), tolerance=0.02):
+    """By default only the last node's command is rehearsed."""
+    if not plan["commands"]:
+        return [f"no command: {plan['why_not']}"]
+    faults = []
+    for command in plan["commands"][nodes]:
+        report = rehearse_command(plan["gpu"], command, folder)
+        if not report.starts:
+            faults.append(f"{command}: {report.error}")
+            continue
+        found = {
+            "block_size": report.block_size,
+            "kv_cache_tokens": pytest.approx(report.kv_cache_tokens, rel=tolerance),
+            "max_model_len": pytest.approx(report.max_model_len, rel=tolerance),
+            "concurrent_requests": pytest.approx(report.max_concurrency, rel=tolerance),
+        }
+        faults += [f"{command}: {key} {plan[key]} is not {value}" for key, value in found.items() if plan[key] != value]
+        faults += [f"{command}: {warning}" for warning in report.warnings]
+    return faults

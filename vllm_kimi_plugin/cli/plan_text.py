@@ -1,0 +1,112 @@
+"""`plan`'s report, for people."""
+
+from typing import Any
+
+from vllm_kimi_plugin.cli.output import print_table
+from vllm_kimi_plugin.selection.command import HEAD_NODE
+from vllm_kimi_plugin.selection.plan import MOST_GPUS
+
+
+def _gigabytes(count: int | None) -> str:
+    if not count:
+        return "unknown"
+    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
+
+
+def _print_verdict(report: dict[str, Any]) -> None:
+    model, gpu, layout = report["model"], report["gpu"], report["layout"]
+    if not report["fits"]:
+        verdict = "CANNOT RUN" if report["is_refused"] else "DOES NOT FIT"
+        print(f"{model} {verdict} on {report['gpus']} x {gpu} ({layout}): {report['why_not']}")
+    elif report["replicas"]:
+        need = f"{report['users']:,} users at {report['max_model_len']:,} tokens"
+        replicas = f"{report['replicas']} x {report['gpus']} GPUs ({layout})"
+        print(f"{model} needs {report['total_gpus']} x {gpu} for {need}, as {replicas}")
+    else:
+        print(f"{model} fits on {report['gpus']} x {gpu} ({layout})")
+
+
+def _print_memory(report: dict[str, Any]) -> None:
+    loaded, stored = report["weight_bytes"], report["stored_weight_bytes"]
+    has_grown = stored and loaded > 1.03 * stored
+    growth = (
+        f", {loaded / stored - 1:.1%} more than the {_gigabytes(stored)} of the checkpoint's format"
+        if has_grown
+        else ""
+    )
+    print(f"Weights: {_gigabytes(loaded)} in all{growth}")
+    sizes = (_gigabytes(report[f"{name}_bytes_per_gpu"]) for name in ("weight", "peak", "memory"))
+    print("Each GPU: {} of weights, {} at the peak of loading, out of {}".format(*sizes))
+    if dense := report["fp8_dense"]:
+        saved, after, before = (
+            _gigabytes(dense[key])
+            for key in ("saved_bytes_per_gpu", "read_bytes_per_token", "read_bytes_per_token_without")
+        )
+        print(f"FP8 for {' and '.join(dense['modules'])} saves {saved} on each GPU.")
+        print(f"For one token, a GPU reads {after} of weights in place of {before}.")
+    if report["fits"]:
+        engines = f", in each of {report['data_parallel']} engines" if report["data_parallel"] > 1 else ""
+        requests = f"{report['concurrent_requests']:,} requests of {report['max_model_len']:,}"
+        print(f"KV cache: about {report['kv_cache_tokens']:,} tokens, or {requests}{engines}")
+
+
+def _print_choice(title: str, ours: str, choice: dict[str, Any]) -> None:
+    stock = f" (stock: {choice['stock']})" if choice["stock"] else ""
+    print(f"{title}: {ours}{stock}\n  {choice['why']}")
+    for name, reason in choice["rejected"].items():
+        print(f"  not {name}: {reason}")
+
+
+def _print_kernels(report: dict[str, Any]) -> None:
+    for kind in report["layers"]:
+        ours = f"{kind['backend']}{'' if kind['kernel'] == 'plugin' else ' on ' + kind['kernel']}"
+        _print_choice(", ".join(filter(None, (kind["kind"], kind["format"]))), ours, kind)
+    attention = report["attention"]
+    block = f", block size {attention['block_size']}" if attention["block_size"] else ""
+    _print_choice("attention", report["attention_backend"] + block, attention)
+    for name, value in attention["sets"].items():
+        print(f"  the plugin sets {name}={value}")
+
+
+def _print_layouts(report: dict[str, Any]) -> None:
+    if report["fleets"]:
+        keys = ("total_gpus", "replicas", "nodes", "layout", "users_per_replica")
+        rows = [[*map(fleet.get, keys), " ".join(fleet["flags"])] for fleet in report["fleets"]]
+        print_table(("GPUs", "Replicas", "Nodes each", "Layout", "Users each", "Flags"), rows)
+        return
+    rows = [
+        [
+            one["layout"],
+            one["nodes"],
+            "yes" if one["fits"] else "no",
+            _gigabytes(one["weight_bytes_per_gpu"]),
+            f"{one['kv_cache_tokens'] * one['data_parallel']:,}",
+            f"{one['users_per_replica']} x {one['max_model_len']:,}" if one["fits"] else None,
+        ]
+        for one in report["layouts"]
+        if one["recommended"] or one["layout"] == report["layout"]
+    ]
+    print_table(("Layout", "Nodes", "Fits", "Weights per GPU", "KV tokens", "Requests"), rows)
+    smallest = report["smallest"]
+    fewest = f"{smallest['gpus']} ({smallest['layout']})" if smallest else f"none up to {MOST_GPUS}"
+    print(f"\nFewest GPUs that fit: {fewest}")
+
+
+def _print_commands(report: dict[str, Any]) -> None:
+    if len(report["commands"]) > 1:
+        print(f"\nOne command for each node. Put node 0's address in place of {HEAD_NODE}.")
+    for command in report["commands"]:
+        print(f"\n{command}")
+    print()
+    for purpose, option in report["options"].items():
+        print(f"For {purpose}, add {option}")
+    print(*report["notes"], sep="\n")
+
+
+def print_report(report: dict[str, Any]) -> None:
+    for section in (_print_verdict, _print_memory, _print_kernels):
+        section(report)
+        print()
+    _print_layouts(report)
+    if report["commands"]:
+        _print_commands(report)

@@ -1,0 +1,129 @@
+"""How many requests vLLM's KV cache holds.
+
+vLLM keeps one pool of equal blocks. It sorts the layers' caches into groups, and a block holds one page of each cache
+of one group, so the largest group sets the size of a block. A request takes blocks for every group.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from math import ceil
+from typing import NamedTuple
+
+from vllm_kimi_plugin.models.parts import Cache
+
+_HYBRID_BLOCK_MULTIPLE = 128
+
+
+class Kind(NamedTuple):
+    """Only caches that are alike in this can share a group."""
+
+    is_state: bool
+    window: int
+    block_size: int
+
+
+Pages = Mapping[int, Sequence[int]]
+"""For each size of page, the pipeline stage of each cache that has it."""
+
+
+class Engine(NamedTuple):
+    """What the cache depends on, beside the model."""
+
+    block_size: int
+    """The attention backend's."""
+    value_bytes: float
+    tensor: int
+    context: int
+    tokens_in_flight: int
+    """A window's tokens can be dropped only once every batch that is under way has ended."""
+    draft_tokens: int
+    state_copies: int
+    """Of a request's recurrent state, without those for draft tokens."""
+
+
+class Pool(NamedTuple):
+    engine: Engine
+    block_size: int
+    block_bytes: tuple[int, ...]
+    """In each pipeline stage."""
+    groups: Mapping[Kind, int]
+
+    def blocks(self, free_bytes: Sequence[float]) -> int:
+        """Every stage gets as many as the tightest."""
+        stages = zip(free_bytes, self.block_bytes, strict=True)
+        return max(0, min(int(free // max(size, 1)) for free, size in stages))
+
+    def _group_blocks(self, kind: Kind, length: int) -> int:
+        engine = self.engine
+        if kind.is_state:
+            return engine.state_copies + engine.draft_tokens
+        if kind.window:
+            return ceil(min(kind.window - 1 + engine.tokens_in_flight, length) / kind.block_size) + 1
+        return ceil(length / (engine.context * kind.block_size))
+
+    def request_blocks(self, length: int) -> int:
+        return sum(count * self._group_blocks(kind, length) for kind, count in self.groups.items())
+
+    @property
+    def has_state(self) -> bool:
+        return any(kind.is_state for kind in self.groups)
+
+    def most_requests(self, blocks: int) -> int | None:
+        """However short they are, if they have recurrent state."""
+        return blocks // sum(self.groups.values()) if self.has_state else None
+
+
+def _round_up(value: float, multiple: int) -> int:
+    return ceil(value / multiple) * multiple
+
+
+def _groups_of_equal_pages(kinds: Mapping[Kind, Pages]) -> dict[Kind, int]:
+    """K3's way: groups as large as the rarest kind, or as the commonest if the two are close. Drafts do not count."""
+    counts = {kind: sum(map(len, pages.values())) for kind, pages in kinds.items()}
+    fewest, most = (pick(count for kind, count in counts.items() if not kind.window) for pick in (min, max))
+    size = most if most < 1.5 * fewest else fewest
+    return {kind: ceil(count / size) for kind, count in counts.items()}
+
+
+def _groups_of_mixed_pages(kinds: Mapping[Kind, Pages]) -> dict[Kind, int]:
+    """V4's way: kinds with as many pages of each size are cut into groups of the length that needs least padding."""
+    lengths = {kind: {len(stages) for stages in pages.values()} for kind, pages in kinds.items()}
+    repeats = {kind: max(counts) for kind, counts in lengths.items() if len(counts) == 1}
+    least = max((count for kind, count in repeats.items() if len(kinds[kind]) > 1), default=0)
+    if not least:
+        return dict.fromkeys(kinds, 1)
+    longest_first = range(max(repeats.values()), least - 1, -1)
+    length = min(longest_first, key=lambda length: sum(-count % length for count in repeats.values()))
+    return {kind: ceil(repeats.get(kind, 1) / length) for kind in kinds}
+
+
+def shared_page(caches: Sequence[Cache], tensor: int, value_bytes: float, draft_tokens: int) -> tuple[int, int]:
+    """A page must hold a whole recurrent state, so attention's grow as large. Its tokens and bytes, or zeros."""
+    state = max(cache.state_bytes + draft_tokens * cache.draft_state_bytes for cache in caches)
+    token_bytes = max((cache.bytes_per_token(tensor, value_bytes) for cache in caches if not cache.window), default=0)
+    tokens = _round_up(state / tensor / max(token_bytes, 1), _HYBRID_BLOCK_MULTIPLE)
+    return tokens, int(tokens * token_bytes)
+
+
+def plan_pool(stages: Sequence[Sequence[Cache]], engine: Engine) -> Pool:
+    caches = [(stage, cache) for stage, caches in enumerate(stages) for cache in caches]
+    tokens, common_page = shared_page(
+        [cache for _, cache in caches], engine.tensor, engine.value_bytes, engine.draft_tokens
+    )
+    block_size = max(tokens, engine.block_size)
+
+    kinds = defaultdict[Kind, dict[int, list[int]]](lambda: defaultdict(list))
+    for stage, cache in caches:
+        kind = Kind(bool(cache.state_bytes), cache.window, cache.block_size or block_size)
+        page = round(kind.block_size * cache.bytes_per_token(engine.tensor, engine.value_bytes))
+        kinds[kind][common_page or _round_up(page, cache.alignment)].append(stage)
+    groups = _groups_of_equal_pages(kinds) if common_page else _groups_of_mixed_pages(kinds)
+
+    block_bytes = [0] * len(stages)
+    for kind, count in groups.items():
+        for group in range(count):
+            # The layers are dealt out in turn.
+            members = {page: members[group::count] for page, members in kinds[kind].items()}
+            for stage, largest in enumerate(block_bytes):
+                block_bytes[stage] = max(largest, sum(page * some.count(stage) for page, some in members.items()))
+    return Pool(engine, block_size, tuple(block_bytes), groups)
