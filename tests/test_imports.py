@@ -8,8 +8,10 @@ import pytest
 import vllm_kimi_plugin
 
 PACKAGE = Path(vllm_kimi_plugin.__file__).parent
-LAYERS = ["__init__", "cli", "comparison", "evaluation", "demo", "dryrun", "integration", "overlays", "selection"]
-LAYERS += ["tuning", "tuning_tables", "models", "kernels", "formats", "storage", "settings", "hardware", "errors"]
+LAYERS = ["__init__", "api", "cli", "comparison", "evaluation", "demo", "dryrun", "integration", "overlays"]
+LAYERS += ["selection", "tuning", "tuning_tables", "models", "kernels", "formats"]
+LAYERS += ["settings", "storage", "hardware", "errors"]
+NO_CODE = {"__pycache__", "py.typed"}
 KNOW_VLLM = {"dryrun", "integration", "overlays"}
 
 
@@ -21,7 +23,7 @@ def imported_modules(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", sorted(path.name for path in PACKAGE.iterdir() if path.name != "__pycache__"))
+@pytest.mark.parametrize("layer", sorted(path.name for path in PACKAGE.iterdir() if path.name not in NO_CODE))
 def test_layering(layer):
     paths = [PACKAGE / layer] if layer.endswith(".py") else (PACKAGE / layer).rglob("*.py")
     below = {*LAYERS[LAYERS.index(layer.removesuffix(".py")) :], "__version__", "register"}

@@ -1,0 +1,184 @@
+"""The kernels without vLLM: pack a weight, run a linear or MoE layer, and get the reference. See docs/api.md."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats import FORMATS, INT4, MXFP4, NVFP4
+from vllm_kimi_plugin.formats.random import random_weight
+from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
+from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
+from vllm_kimi_plugin.kernels.layout import BACKENDS, Layout
+from vllm_kimi_plugin.kernels.linear import LinearKernel
+from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.reference import relative_error
+from vllm_kimi_plugin.kernels.selfcheck import MismatchError, check_layer
+from vllm_kimi_plugin.kernels.shapes import MAX_COLUMNS, MAX_EXPERTS, Activation, LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.settings import DRY_RUN, Backend, read_variable
+from vllm_kimi_plugin.tuning.defaults import default_schedule
+
+__all__ = [
+    "INT4",
+    "MXFP4",
+    "NVFP4",
+    "Activation",
+    "Linear",
+    "MismatchError",
+    "MoE",
+    "PluginError",
+    "QuantizedWeight",
+    "random_weight",
+    "relative_error",
+]
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_SWIGLU = Activation()
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise PluginError(message)
+
+
+def _gpu_for(device: torch.device) -> Gpu:
+    if device.type == "cpu":
+        is_interpreted = not isinstance(triton.language.sum, triton.JITFunction)
+        _require(is_interpreted, "weights on the CPU need TRITON_INTERPRET=1, set before Triton is imported")
+        from vllm_kimi_plugin.dryrun.interpreter import fix_interpreter
+
+        fix_interpreter()
+        return NAMED_GPUS[read_variable(DRY_RUN) or "mi300x"]
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            if gpu := detect_gpu():
+                return gpu
+    raise PluginError(f"{device} is no sm90, gfx942 or gfx950 GPU")
+
+
+def _check_weight(name: str, weight: QuantizedWeight, dimensions: int, device: torch.device) -> None:
+    """The kernels read raw bytes, so another dtype would give wrong numbers and no error."""
+    _require(weight.format in FORMATS.values(), f"{name} is {weight.format}; the kernels take {', '.join(FORMATS)}")
+    _require(weight.codes.ndim == dimensions, f"{name} must have {dimensions} dimensions, and has {weight.codes.ndim}")
+    _require(weight.codes.numel(), f"{name} is empty")
+    _require(weight.columns <= MAX_COLUMNS, f"{name} has {weight.columns} columns, and the limit is {MAX_COLUMNS}")
+    scale_dtypes = dict.fromkeys(scale_dtype(weight.format, dtype) for dtype in _DTYPES)
+    for part, dtypes in {"codes": [torch.uint8], "scales": scale_dtypes, "row_scales": [torch.float32]}.items():
+        tensor, allowed = getattr(weight, part), " or ".join(map(str, dtypes))
+        _require(tensor.dtype in dtypes, f"{name}.{part} must be {allowed}, and is {tensor.dtype}")
+        _require(tensor.device == device, f"{name}.{part} is on {tensor.device}, and the rest on {device}")
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """What a layer's kernels were chosen for."""
+
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    layout: Layout
+    schedule: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, shape: Shape, weight: QuantizedWeight, backend: str, dtype: torch.dtype, repeatable: bool) -> "_Setup":
+        _require(backend in BACKENDS, f"backend must be {' or '.join(BACKENDS)}, and is {backend!r}")
+        _require(dtype in _DTYPES, f"dtype must be {' or '.join(map(str, _DTYPES))}, and is {dtype}")
+        gpu = _gpu_for(weight.codes.device)
+        layout = Layout(weight.format, backend, gpu.arch)
+        return cls(shape, dtype, weight.codes.device, layout, default_schedule(gpu, layout, dtype, shape, repeatable))
+
+    def check_input(self, x: Tensor, columns: int) -> None:
+        if (x.shape[-1:], x.dtype, x.device) != ((columns,), self.dtype, self.device):
+            raise PluginError(
+                f"x must be [..., {columns}], {self.dtype}, on {self.device}, "
+                f"and is {list(x.shape)}, {x.dtype}, on {x.device}"
+            )
+
+
+class _Layer:
+    _setup: _Setup
+
+    def check(self) -> float:
+        """Run the kernels for every batch size against the reference. The largest error, or a `MismatchError`."""
+        setup = self._setup
+        with torch.cuda.device(setup.device.index if setup.device.type == "cuda" else -1):
+            return check_layer(setup.layout, setup.shape, setup.schedule, setup.dtype, setup.device)
+
+
+class Linear(_Layer):
+    """`x @ weight.T`, for a weight of [outputs, inputs]. It keeps only a packed copy, on the weight's device."""
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        *,
+        backend: str = Backend.W4A8,
+        dtype: torch.dtype = torch.bfloat16,
+        batch_invariant: bool = False,
+    ) -> None:
+        _check_weight("weight", weight, 2, weight.codes.device)
+        self._shape = LinearShape(weight.rows, weight.columns)
+        self._setup = _Setup.of(self._shape, weight, backend, dtype, batch_invariant)
+        self._kernel = LinearKernel(self._setup.layout, weight.rows, self._setup.schedule)
+        self._weight = self._kernel.pack(weight[None])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self._setup.check_input(x, self._shape.inputs)
+        with torch.cuda.device_of(x):
+            return self._kernel(x, self._weight)
+
+    def reference(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        """The same in plain torch, rounding where the kernels round."""
+        return self._kernel.reference.linear(x, weight)
+
+
+class MoE(_Layer):
+    """`w13` is [experts, 2 * intermediate, hidden], gate rows first, and `w2` is [experts, hidden, intermediate]."""
+
+    def __init__(
+        self,
+        w13: QuantizedWeight,
+        w2: QuantizedWeight,
+        top_k: int,
+        *,
+        activation: Activation = _SWIGLU,
+        backend: str = Backend.W4A8,
+        dtype: torch.dtype = torch.bfloat16,
+        batch_invariant: bool = False,
+    ) -> None:
+        _check_weight("w13", w13, 3, w13.codes.device)
+        _check_weight("w2", w2, 3, w13.codes.device)
+        experts, given = len(w13.codes), [len(w2.codes), w2.rows, w2.columns]
+        _require(w2.format == w13.format, f"w13 is {w13.format}, and w2 is {w2.format}")
+        _require(
+            [experts, w13.columns, w13.rows / 2] == given,
+            f"w2 of {given} does not follow w13 of {[experts, w13.rows, w13.columns]}",
+        )
+        _require(experts <= MAX_EXPERTS, f"there are {experts} experts, and the limit is {MAX_EXPERTS}")
+        _require(1 <= top_k <= experts, f"top_k must be from 1 to the {experts} experts, and is {top_k}")
+        self._shape = MoEShape(experts, top_k, w2.rows, w2.columns, activation)
+        self._setup = _Setup.of(self._shape, w13, backend, dtype, batch_invariant)
+        self._kernel = MoEKernel(self._setup.layout, activation, self._setup.schedule)
+        self._weights = self._kernel.pack(w13, gated=True), self._kernel.pack(w2)
+
+    def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        """For each of [tokens, hidden], the weighted sum of its experts' outputs. An id of -1 adds nothing."""
+        self._setup.check_input(x, self._shape.hidden)
+        _require(x.ndim == 2, "x must be [tokens, hidden]")
+        _require(not topk_ids.is_floating_point(), "topk_ids must be integers; they come after topk_weights")
+        for routes in (topk_weights, topk_ids):
+            if (routes.shape, routes.device) != ((len(x), self._shape.top_k), x.device):
+                raise PluginError(f"topk_weights and topk_ids must be {[len(x), self._shape.top_k]}, on {x.device}")
+        out = x.new_empty(x.shape)
+        with torch.cuda.device_of(x):
+            self._kernel(out, x, *self._weights, topk_weights, topk_ids)
+        return out
+
+    def reference(
+        self, x: Tensor, w13: QuantizedWeight, w2: QuantizedWeight, topk_weights: Tensor, topk_ids: Tensor
+    ) -> Tensor:
+        """The same in plain torch, rounding where the kernels round."""
+        return self._kernel.reference.moe(x, w13, w2, topk_weights, topk_ids, None, self._shape.activation)
