@@ -1,32 +1,59 @@
-"""Read and write text files, which other processes may be using at the same time."""
+"""Read and write files, which other processes may be using at the same time."""
 
-import fcntl
+import io
 import math
 import os
-import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
 
 from vllm_kimi_plugin.errors import PluginError
 
+MAX_FILE_BYTES = 64 * 2**20
 
-def read_text(path: Path) -> str:
+
+def expand_home(path: str | Path) -> Path:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise PluginError(f"cannot expand {path}: that user has no home folder here") from error
+
+
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    """Of a pipe too, whose size is not known beforehand."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        link = f"; it is a link to {os.readlink(path)}" if os.path.islink(path) else ""
+        raise PluginError(f"cannot read {path}: {error.strerror}{link}") from error
+    if len(data) > limit:
+        raise PluginError(f"{path} is larger than the limit of {limit // 2**20} MiB")
+    return data
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, limit)), encoding="utf-8-sig").read()
+    except UnicodeError as error:
         raise PluginError(f"cannot read {path} as UTF-8 text: {error}") from error
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    """A reader sees the old file or the new one, never a part, even after a power cut."""
+    if os.path.isdir(path):
+        raise PluginError(f"cannot write {path}: it is a folder")
+    if os.path.exists(path) and not path.is_file():
+        raise PluginError(f"cannot write {path}: it is a device or a pipe, which would be replaced")
+    partial = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_text(text, encoding="utf-8")
+            with partial.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
             os.replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
@@ -34,25 +61,17 @@ def write_atomically(path: Path, text: str) -> None:
         raise PluginError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _lock_within(lock: IO[str], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise PluginError(f"another process has held {lock.name} for {seconds:.0f} seconds") from None
-            time.sleep(0.05)
-
-
 @contextmanager
 def locked(path: Path, seconds: float = math.inf) -> Iterator[None]:
     """For reading, changing and writing a file as one step. It waits that long for another process's step."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = path.with_name(f".{path.name}.lock").open("w")
-    except OSError as error:
-        raise PluginError(f"cannot write in {path.parent}: {error.strerror}") from error
-    with lock:
-        _lock_within(lock, seconds)
+    from filelock import FileLock, Timeout  # It imports asyncio, which most commands can do without.
+
+    lock = path.parent / f".{path.name}.lock"
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(lock, timeout=-1 if seconds == math.inf else seconds))
+        except Timeout:
+            raise PluginError(f"another process has held {lock} for {seconds:.0f} seconds") from None
+        except OSError as error:
+            raise PluginError(f"cannot write in {path.parent}: {error.strerror}") from error
         yield
