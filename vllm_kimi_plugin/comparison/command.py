@@ -1,12 +1,12 @@
 """The user's `vllm serve` command, and what each side adds to it."""
 
-import argparse
 import hashlib
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,16 @@ from vllm_kimi_plugin.storage import read_text
 BASELINE, PLUGIN = SIDES = ("baseline", "plugin")
 
 _SECRETS = ("api-key", "hf-token")
-_NOT_ON_LOOPBACK = ("uds", "ssl-keyfile", "ssl-certfile", "headless", "grpc")
-_READ = ("config", "tokenizer", "tokenizer-mode", "trust-remote-code", "enable-auto-tool-choice", "nnodes")
+_NOT_ON_LOOPBACK = ("uds", "ssl-keyfile", "ssl-certfile", "headless", "grpc", "nnodes")
 _SHOWN_VARIABLES = (*settings.CHOICES, settings.DISABLED_OVERLAYS)
 
 
-def _flags_in(words: Sequence[str]) -> dict[str, list[str]]:
-    """Those that matter here, with their values. vLLM's own parser takes a quarter of a minute to import."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in (*_SECRETS, *_NOT_ON_LOOPBACK, *_READ):
-        parser.add_argument(f"--{name}", dest=name, nargs="*", action="extend", default=argparse.SUPPRESS)
-    dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
-    return vars(parser.parse_known_args(dashed)[0])
+def _by_flag(words: Sequence[str]) -> Iterator[tuple[str, list[str], Sequence[str]]]:
+    """Each flag's name, values and words. vLLM's own parser would take a quarter of a minute to import."""
+    starts = [index for index, word in enumerate(words) if index == 0 or re.match(r"--?[A-Za-z]", word)]
+    for start, end in pairwise([*starts, len(words)]):
+        flag, *value = words[start].split("=", 1)
+        yield flag.removeprefix("--").replace("_", "-"), [*value, *words[start + 1 : end]], words[start:end]
 
 
 def _flags_in_file(path: Path) -> dict[str, list[str]]:
@@ -50,6 +48,7 @@ def _flags_in_file(path: Path) -> dict[str, list[str]]:
 class Command:
     model: str
     arguments: tuple[str, ...]
+    """Without secrets, since vLLM may log its command line."""
     flags: Mapping[str, list[str]]
     """With those of a `--config` file."""
 
@@ -58,22 +57,21 @@ class Command:
         words = words[2:] if list(words[:2]) == ["vllm", "serve"] else words
         if not words or words[0].startswith("-"):
             raise PluginError("name the MODEL first, as in `vllm-kimi compare -- MODEL --tensor-parallel-size 8`")
-        flags = _flags_in(words[1:])
+        groups = list(_by_flag(words[1:]))
+        flags = {name: values for name, values, _ in groups}
         if flags.get("config"):
             flags = {**_flags_in_file(Path(flags["config"][-1])), **flags}
-        refused = [name for name in _NOT_ON_LOOPBACK if name in flags]
-        if refused := refused + ["nnodes"] * (flags.get("nnodes", [])[-1:] not in ([], ["1"])):
+        if refused := [name for name in _NOT_ON_LOOPBACK if name in flags and (name, flags[name]) != ("nnodes", ["1"])]:
             raise PluginError(f"compare serves plain HTTP on this machine's loopback, so leave --{refused[0]} out")
-        return cls(words[0], tuple(words[1:]), flags)
+        return cls(words[0], tuple(word for name, _, each in groups if name not in _SECRETS for word in each), flags)
 
     def __str__(self) -> str:
-        """Fit to pass on."""
-        secrets = {value for name in _SECRETS for value in self.flags.get(name, ())}
-        words = []
-        for word in (self.model, *self.arguments):
-            flag, _, value = word.partition("=")
-            words.append("HIDDEN" if word in secrets else f"{flag}=HIDDEN" if value and value in secrets else word)
-        return shlex.join(["vllm", "serve", *words])
+        return shlex.join(["vllm", "serve", self.model, *self.arguments])
+
+    def variables(self) -> dict[str, str]:
+        """For the server and its clients. A checkpoint must not be importable as the working directory."""
+        token = {"HF_TOKEN": value for value in self.flags.get("hf-token", ()) if value != "True"}
+        return {"PYTHONSAFEPATH": "1", **token}
 
     def tokenizer_arguments(self) -> list[str]:
         """For `vllm bench`."""

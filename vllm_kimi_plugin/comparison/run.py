@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_kimi_plugin.comparison.command import Side
 from vllm_kimi_plugin.comparison.record import ELSEWHERE, ERROR, SERVER, SKIPPED, Record
-from vllm_kimi_plugin.comparison.session import SAFE_PATH, NotApplicableError, Result, Session
+from vllm_kimi_plugin.comparison.session import NotApplicableError, Result, Session
 from vllm_kimi_plugin.comparison.steps import Step
 from vllm_kimi_plugin.demo.processes import failure_of
 from vllm_kimi_plugin.demo.server import serve
@@ -57,7 +57,7 @@ def run_side(
     while pending:
         log_path = record.path.with_name(f"{name}.log")
         say(f"{name}: starting vllm serve, with its log in {log_path}")
-        command, variables = side.command, {**SAFE_PATH, **side.variables}
+        command, variables = side.command, {**side.command.variables(), **side.variables}
         try:
             with serve(command.model, command.arguments, variables, wait, log_path) as server:
                 session = Session.open(server, command)

@@ -18,9 +18,6 @@ from vllm_kimi_plugin.settings import LOOPBACK
 
 Result = dict[str, Any]
 
-SAFE_PATH = {"PYTHONSAFEPATH": "1"}
-"""A checkpoint's own modules must not be importable just because it is the working directory."""
-
 
 class NotApplicableError(PluginError):
     """This model or command has nothing for the step to measure."""
@@ -57,7 +54,7 @@ class Session:
         log_path = self.server.log_path.with_suffix(f".{name.replace(' ', '-')}.log")
         # Both clients would send loopback through a proxy, and the user's OpenAI key with it.
         direct = ",".join(filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST)))
-        variables = {**LOOPBACK, **SAFE_PATH, "no_proxy": direct, "OPENAI_API_KEY": ""}
+        variables = {**LOOPBACK, **self.command.variables(), "no_proxy": direct, "OPENAI_API_KEY": ""}
         with tempfile.TemporaryDirectory() as folder:
             with started([sys.executable, "-m", module, *arguments, output_flag, folder], variables, log_path) as child:
                 status = child.wait()
