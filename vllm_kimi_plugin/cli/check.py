@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def server_report(address: str) -> Gauges:
     """Without the model's name, which may be a private path. The address may be that of `/v1` or `/metrics`."""
-    url = address.strip().rstrip("/").removesuffix("/v1").removesuffix("/metrics")
-    url = url if "://" in url else f"http://{url}"
+    url = address.strip() if "://" in address else f"http://{address.strip()}"
+    url = url.rstrip("/").removesuffix("/v1").removesuffix("/metrics")
     try:
         parts = urlsplit(url)
         is_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username

@@ -70,8 +70,9 @@ class Command:
 
     def variables(self) -> dict[str, str]:
         """For the server and its clients. A checkpoint must not be importable as the working directory."""
-        token = {"HF_TOKEN": value for value in self.flags.get("hf-token", ()) if value != "True"}
-        return {"PYTHONSAFEPATH": "1", **token}
+        # A bare --hf-token, or `true` in a file, means the token that is stored already.
+        tokens = [value for value in self.flags.get("hf-token", ()) if value != "True"]
+        return {"PYTHONSAFEPATH": "1", **({"HF_TOKEN": tokens[-1]} if tokens else {})}
 
     def tokenizer_arguments(self) -> list[str]:
         """For `vllm bench`."""
