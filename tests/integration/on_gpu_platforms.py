@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import itertools
 import os
 import pickle
@@ -130,18 +129,10 @@ def _selections(builder, aiter_states):
 
 def _features(builder):
     from vllm.config import LoRAConfig, WeightTransferConfig
-    from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
-
-    def parallel(**fields):
-        plain = FusedMoEParallelConfig.make_no_parallel()
-        return mock.patch.object(
-            FusedMoEParallelConfig, "make_no_parallel", return_value=dataclasses.replace(plain, **fields)
-        )
 
     features = {
         "LoRA": mock.patch.object(builder.config, "lora_config", LoRAConfig()),
         "weight reload": mock.patch.object(builder.config, "weight_transfer_config", WeightTransferConfig()),
-        "EPLB": parallel(enable_eplb=True),
         "batched expert dispatch": mock.patch(
             "vllm.model_executor.layers.fused_moe.config.FusedMoEConfig.use_batched_activation_format", True
         ),

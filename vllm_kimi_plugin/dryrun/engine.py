@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from vllm_kimi_plugin.dryrun import linear_attention
+from vllm_kimi_plugin.dryrun import linear_attention, parallel
 from vllm_kimi_plugin.dryrun.cpu_ops import STAND_INS
 from vllm_kimi_plugin.dryrun.device import DryRunDevice
 from vllm_kimi_plugin.dryrun.emulator_process import redirect_launches
@@ -41,6 +41,7 @@ def _default_engine_arguments(module: ModuleType) -> None:
         arguments.compilation_config.custom_ops = arguments.compilation_config.custom_ops or ["none"]
         arguments.kv_cache_memory_bytes = arguments.kv_cache_memory_bytes or _KV_CACHE_BYTES
         arguments.kernel_config.enable_jit_warmup = False
+        arguments.eplb_config.use_async = False  # It needs a GPU's streams.
         return create_engine_config(arguments, *args, **kwargs)
 
     module.EngineArgs.create_engine_config = with_defaults
@@ -96,6 +97,11 @@ def install_dry_run() -> None:
     torch.cpu._is_amx_tile_supported = lambda: False
     after_import("vllm.engine.arg_utils", _default_engine_arguments)
     after_import("vllm.platforms.cpu", _keep_process_layout)
+    after_import("vllm.platforms.cpu", parallel.allow_eplb)
+    after_import("vllm.v1.worker.cpu_worker", parallel.share_memory_nodes)
+    after_import("vllm.v1.worker.cpu.shm", parallel.time_events)
+    after_import("vllm.distributed.device_communicators.cpu_communicator", parallel.add_uneven_collectives)
+    after_import("vllm.model_executor.layers.fused_moe.router.base_router", parallel.route_to_replicas)
     after_import("vllm.model_executor.models.registry", _inspect_models_in_process)
     after_import("vllm.v1.sample.ops.topk_topp_sampler", lambda module: setattr(module, "HAS_TRITON", False))
     Device.current = DryRunDevice()

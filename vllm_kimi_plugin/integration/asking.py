@@ -100,6 +100,8 @@ def try_building(module: Any, layer: Layer, build: Callable[[], Any], is_steered
     try:
         with overridden(logging.getLogger("vllm"), "handlers", [held]), torch.device("meta"):
             _create_weights(module, layer, build())
+        if layer.is_moe and module.moe_config.moe_parallel_config.enable_eplb and not module.quant_method.supports_eplb:
+            return Trial(REFUSES, f"{type(module.quant_method).__name__} does not support EPLB", held.buffer)
         return Trial(read_back(module).kernel, records=held.buffer)
     except Exception as error:  # vLLM refuses with assertions, and with errors of many kinds.
         if is_raised_by_plugin(error) or (isinstance(error, _NO_REFUSALS) and not is_steered):

@@ -82,16 +82,16 @@ def probe_layers() -> None:
     from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular, FusedMoEKernel
     from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 
-    from vllm_kimi_plugin.integration.methods.experts import KimiExperts
+    from vllm_kimi_plugin.integration.methods.experts import KimiBatchedExperts, KimiExperts
 
     _probe_call(RoutedExperts._expert_routing_tables, 1)
-    _probe_call(make_moe_kernel, 4, "experts_kwargs")
+    _probe_call(make_moe_kernel, 4, "prepare_finalize_kwargs", "experts_kwargs")
     _probe_call(FusedMoEExpertsModular.__init__, 3)
     _probe_call(
         FusedMoEKernel.apply, 6, "activation", "global_num_experts", "expert_map", "apply_router_weight_on_input",
         "shared_experts", "shared_experts_input",
     )  # fmt: skip
-    if missing := KimiExperts.__abstractmethods__:
+    if missing := KimiExperts.__abstractmethods__ | KimiBatchedExperts.__abstractmethods__:
         raise ChangedError(f"experts must now implement {', '.join(sorted(missing))}")
 
 

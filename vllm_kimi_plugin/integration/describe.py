@@ -1,6 +1,7 @@
 """Describe vLLM's layers and options to the selector."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from vllm import envs
@@ -15,6 +16,10 @@ from vllm_kimi_plugin.selection.request import Layer
 
 # These hand the experts plain rows of unquantized tokens, with global expert ids.
 _COVERED_ALL2ALL = ("allgather_reducescatter", "deepep_high_throughput")
+# These add rows of padding, or in DeepEP's low latency, give each expert a padded batch of its own.
+_PADDING_ALL2ALL = (
+    "deepep_v2", "flashinfer_nvlink_one_sided", "mori_high_throughput", "mori_low_latency", "deepep_low_latency"
+)  # fmt: skip
 
 
 def _first_present(features: dict[str, object]) -> str | None:
@@ -42,8 +47,10 @@ def left_to_auto(config: Any, is_moe: bool) -> bool:
     if not is_moe:
         return kernels.linear_backend == "auto" and not kernels.linear_backend_per_quant
     dispatches = parallel.enable_expert_parallel and parallel.data_parallel_size > 1
-    is_covered = not dispatches or parallel.all2all_backend in _COVERED_ALL2ALL
-    return kernels.moe_backend == "auto" and is_covered and not (parallel.enable_eplb or parallel.enable_elastic_ep)
+    is_covered = not dispatches or parallel.all2all_backend in (*_COVERED_ALL2ALL, *_PADDING_ALL2ALL)
+    # No measurement applies to the batched format, nor to a layer with more experts than its model has.
+    is_as_measured = not (parallel.use_batched_dp_moe or parallel.eplb_config.num_redundant_experts)
+    return kernels.moe_backend == "auto" and is_covered and is_as_measured and not parallel.enable_elastic_ep
 
 
 def _layer(
@@ -74,17 +81,15 @@ def _width(moe: Any) -> int:
 
 def _describe_experts(layer: RoutedExperts, scheme: Scheme, other_choice: str | None) -> Layer:
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    dispatch = parallel.all2all_backend if parallel.use_all2all_kernels else None
     features = {
         **_engine_features(),
         f"the {moe.activation.value} activation": moe.activation not in (MoEActivation.SILU, MoEActivation.SITU),
         "swiglu_alpha or swiglu_beta": layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta not in (None, 0),
         "expert biases": moe.has_bias,
-        "EPLB": parallel.enable_eplb,
         "elastic expert parallelism": get_current_vllm_config().parallel_config.enable_elastic_ep,
-        "batched expert dispatch": moe.use_batched_activation_format,
-        f"--all2all-backend={parallel.all2all_backend}": (
-            parallel.use_all2all_kernels and parallel.all2all_backend not in _COVERED_ALL2ALL
-        ),
+        f"--all2all-backend={dispatch}": dispatch not in (None, *_COVERED_ALL2ALL, *_PADDING_ALL2ALL),
+        "batched expert dispatch": moe.use_batched_activation_format and not parallel.use_deepep_ll_kernels,
         "shared experts fused with the routed ones": layer.expert_map_manager.num_fused_shared_experts,
     }
     shape = MoEShape(
@@ -95,7 +100,8 @@ def _describe_experts(layer: RoutedExperts, scheme: Scheme, other_choice: str | 
         activation_of(moe, layer.swiglu_limit),
         parallel.ep_size,
     )
-    return _layer(scheme, shape, features, "--moe-backend", moe.moe_backend, other_choice)
+    described = _layer(scheme, shape, features, "--moe-backend", moe.moe_backend, other_choice)
+    return replace(described, padded_dispatch=dispatch) if dispatch in _PADDING_ALL2ALL else described
 
 
 def _describe_linear(layer: Any, scheme: Scheme, other_choice: str | None) -> Layer:

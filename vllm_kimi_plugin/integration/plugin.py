@@ -66,6 +66,23 @@ def _add_handover(module: ModuleType) -> None:
         module.WorkerBase.__init__ = initialize_then_receive
 
 
+def _join_stages(module: ModuleType) -> None:
+    with compat.or_step_aside():
+        create, is_first = module.BaseModelLoader.create_model, True
+
+        @wraps(create)
+        def create_together(loader: Any, vllm_config: Any, *arguments: Any, **named: Any) -> Any:
+            nonlocal is_first
+            # A later model is a draft, which only the last stage builds.
+            is_shared, is_first = is_first and vllm_config.parallel_config.pipeline_parallel_size > 1, False
+            if not is_shared or vllm_config.quant_config is None:
+                return create(loader, vllm_config, *arguments, **named)
+            with import_module("vllm_kimi_plugin.integration.ranks").stages_together(vllm_config.model_config.is_moe):
+                return create(loader, vllm_config, *arguments, **named)
+
+        module.BaseModelLoader.create_model = create_together
+
+
 @cache
 def install() -> None:
     compat.check_version()
@@ -82,6 +99,7 @@ def install() -> None:
     after_import("vllm.models.deepseek_v4.quant_config", partial(_take_over_deepseek_v4, False))
     after_import("vllm.config.vllm", _add_preflight)
     after_import("vllm.v1.worker.worker_base", _add_handover)
+    after_import("vllm.model_executor.model_loader.base_loader", _join_stages)
     after_import("vllm.v1.engine.core", gauges.add_to_engine)
     after_import("vllm.v1.engine.core_client", gauges.add_to_client)
     install_overlays()

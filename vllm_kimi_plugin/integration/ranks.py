@@ -1,12 +1,66 @@
-"""Agreement among the ranks that share a layer. Other pipeline stages build other layers, and cannot be waited for."""
+"""Agreement among the ranks that share a layer, and on the self-checks among pipeline stages too."""
 
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from vllm.distributed import get_ep_group, get_tp_group
+from vllm.distributed import get_ep_group, get_tp_group, get_world_group
+
+from vllm_kimi_plugin.hardware import Architecture
+from vllm_kimi_plugin.integration.device import Device
 
 _Value = TypeVar("_Value")
+
+
+def _gather(group: Any, value: _Value) -> dict[int, _Value]:
+    values = [value] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(values, value, group=group.cpu_group)
+    return dict(zip(group.ranks, values, strict=True))
+
+
+class _Check(NamedTuple):
+    arch: Architecture | None
+    function: Callable[..., Any]
+    arguments: tuple[Hashable, ...]
+
+
+@dataclass
+class _Stages:
+    """Stages build different layers, so none can wait for the others to reach a given one.
+
+    They meet in rounds instead. Each rank brings the check that it needs next, or nothing once its model is built,
+    and every rank runs all that were brought.
+    """
+
+    is_moe: bool
+    results: dict[_Check, dict[int, Any]] = field(default_factory=dict)
+
+    def meet(self, wanted: _Check | None) -> bool:
+        """Whether any rank wanted something."""
+        checks = dict.fromkeys(filter(None, _gather(get_world_group(), wanted).values()))
+        for check in checks:
+            result = check.function(*check.arguments) if check.arch == Device.current.arch() else None
+            self.results[check] = _gather(get_world_group(), result)
+        return bool(checks)
+
+
+_stages: _Stages | None = None
+
+
+@contextmanager
+def stages_together(is_moe: bool) -> Iterator[None]:
+    """Every rank of every stage builds its part of the model within this."""
+    global _stages
+    _stages = stages = _Stages(is_moe)
+    try:
+        yield
+    finally:
+        _stages = None
+    while stages.meet(None):
+        pass
 
 
 @dataclass(frozen=True)
@@ -15,11 +69,18 @@ class Ranks:
 
     def gather(self, value: _Value) -> dict[int, _Value]:
         """Every rank's value, the first rank's first."""
-        group: Any = get_ep_group() if self.spans_data_parallel else get_tp_group()
-        values = [value] * group.world_size
-        if group.world_size > 1:
-            torch.distributed.all_gather_object(values, value, group=group.cpu_group)
-        return dict(zip(group.ranks, values, strict=True))
+        # A replica that chose for itself could wait for a round, while another waits for it at their next experts.
+        is_whole_stage = self.spans_data_parallel or (_stages is not None and _stages.is_moe)
+        return _gather(get_ep_group() if is_whole_stage else get_tp_group(), value)
 
     def first(self, value: _Value) -> _Value:
         return next(iter(self.gather(value).values()))
+
+    def check(self, function: Callable[..., _Value], *arguments: Hashable) -> dict[int, _Value]:
+        """Its result on each of these ranks, and on those of the other stages. It must not raise, and must pickle."""
+        if _stages is None:
+            return self.gather(function(*arguments))
+        wanted = _Check(Device.current.arch(), function, arguments)
+        if wanted not in _stages.results:
+            _stages.meet(wanted)
+        return _stages.results[wanted]

@@ -133,7 +133,9 @@ class Takeovers:
 
     def _choice(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> _Choice:
         # vLLM's oracles also look at the router, and V4's first layers have another.
-        routing = (module.moe_config.has_hash_routing, module.moe_config.routing_method) if layer.is_moe else ()
+        # But EPLB moves all layers' experts through buffers that are shaped like the first layer's.
+        may_differ = layer.is_moe and not module.moe_config.moe_parallel_config.enable_eplb
+        routing = (module.moe_config.has_hash_routing, module.moe_config.routing_method) if may_differ else ()
         key = layer, *routing
         if key not in self._resolved:
             self._resolved[key] = self._resolve(layer, module, build_stock)

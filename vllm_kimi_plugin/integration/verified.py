@@ -14,7 +14,7 @@ from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import LinearKernel
 from vllm_kimi_plugin.kernels.moe import MoEKernel
 from vllm_kimi_plugin.kernels.selfcheck import check_layer
-from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
 from vllm_kimi_plugin.selection.backend import Selection
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.settings import SELF_CHECK
@@ -33,11 +33,11 @@ def _schedule(layer: Layer, deployment: Deployment, layout: Layout, dtype: torch
     return deployment.profile.schedule(layer.format, layer.shape, defaults) if as_tuned else defaults
 
 
-def _check(layer: Layer, layout: Layout, schedule: tuple[Any, ...], dtype: torch.dtype) -> float | str:
+def _check(shape: Shape, layout: Layout, schedule: tuple[Any, ...], dtype: torch.dtype, batched: bool) -> float | str:
     """The largest error, or why it failed."""
     device = Device.current
     try:
-        return check_layer(layout, layer.shape, device.configs_to_check(schedule), dtype, device.torch_device)
+        return check_layer(layout, shape, device.configs_to_check(schedule), dtype, device.torch_device, batched)
     except Exception as error:  # Triton and its assemblers raise many kinds.
         logger.debug("vllm-kimi: self-check of %s", layout, exc_info=True)
         return f"{type(error).__name__}: {error}"
@@ -51,9 +51,9 @@ def verified_kernel(
     for portable in (False, True):
         layout = Layout(FORMATS[layer.format], selection.chosen.backend, deployment.gpu.arch, portable)
         schedule, shape = _schedule(layer, deployment, layout, dtype), layer.shape
-        result = _check(layer, layout, schedule, dtype) if deployment.settings.self_check else None
-        failure = result if isinstance(result, str) else None
-        failures = [f"rank {rank}: {failure}" for rank, failure in ranks.gather(failure).items() if failure]
+        case = shape, layout, schedule, dtype, layer.is_batched
+        results = ranks.check(_check, *case) if deployment.settings.self_check else {}
+        failures = [f"rank {rank}: {result}" for rank, result in results.items() if isinstance(result, str)]
         if not failures:
             kernel = (
                 MoEKernel(layout, shape.activation, schedule)
@@ -61,8 +61,8 @@ def verified_kernel(
                 else LinearKernel(layout, shape.outputs, schedule)
             )
             decisions.record_kernel(kernel.key)
-            if isinstance(result, float):
-                decisions.record_self_check(layer.kind, layer.format, layout.backend, result)
+            if results and isinstance(error := results[torch.distributed.get_rank()], float):
+                decisions.record_self_check(layer.kind, layer.format, layout.backend, error)
             return kernel
         message = f"the {layout} kernels for {layer.kind} FAILED THEIR SELF-CHECK ({failures[0]})"
         if selection.required:

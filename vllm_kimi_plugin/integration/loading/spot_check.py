@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,13 +21,14 @@ from vllm_kimi_plugin.integration.asking import read_back
 from vllm_kimi_plugin.integration.changes import is_raised_by_plugin, shows_a_change
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
-from vllm_kimi_plugin.integration.loading.parameters import packed_weight
 from vllm_kimi_plugin.integration.lone_layer import run_experts
 from vllm_kimi_plugin.integration.methods.fp8_moe import KimiFp8MoEMethod
+from vllm_kimi_plugin.kernels.batched_check import try_batched
 from vllm_kimi_plugin.kernels.bounds import MismatchError, Noise, compare
 from vllm_kimi_plugin.kernels.reference import Reference
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.kernels.trial import Experts
+from vllm_kimi_plugin.kernels.variants import batched_token_counts
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.settings import SELF_CHECK
 
@@ -122,13 +123,12 @@ class SpotCheck:
 
     def _run(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         module = self.module
-        x = torch.nn.functional.pad(x, (0, module.moe_config.hidden_dim - self.shape.hidden))
         if self.kernel is None:
-            out = run_experts(module, x, weights, ids)
-        else:
-            out, packed = torch.full_like(x, torch.nan), (packed_weight(module, "w13_"), packed_weight(module, "w2_"))
-            self.kernel(out, x, *packed, weights, ids, module.expert_map)
-        return out[:, : self.shape.hidden]
+            x = torch.nn.functional.pad(x, (0, module.moe_config.hidden_dim - self.shape.hidden))
+            return run_experts(module, x, weights, ids)[:, : self.shape.hidden]
+        out = torch.full_like(x, torch.nan)
+        self.kernel(out, x, *module.quant_method.weights(module), weights, ids, module.expert_map)
+        return out
 
     def _vllm_noise(self, x: Tensor) -> Noise:
         if isinstance(self.module.quant_method, KimiFp8MoEMethod):
@@ -152,9 +152,24 @@ class SpotCheck:
         if self.is_first and self.kernel is not None:
             # Dispatch can bring every rank's tokens.
             largest = self.largest_batch * config.dp_size * config.pcp_size
-            shape = self.shape._replace(hidden=config.hidden_dim)
-            counts.update(device.variant_token_counts(self.kernel, shape, self.module.params_dtype, largest))
+            counts.update(device.variant_token_counts(self.kernel, self.shape, self.module.params_dtype, largest))
         return sorted(counts)
+
+    def _batched_errors(self, experts: Experts, generator: torch.Generator) -> Iterator[float]:
+        """In buffers of dispatch's own size. The first layer runs each plan that a batch can get."""
+        module, config, local = self.module, self.module.moe_config, local_experts(self.module)
+        capacity, places = config.max_num_tokens * config.ep_size, [local.index(expert) for expert in self.sample]
+        buffer = torch.empty(
+            len(local), capacity, config.hidden_dim, dtype=module.params_dtype, device=generator.device
+        )
+        packed, top_k = module.quant_method.weights(module), self.shape.top_k
+        for tokens in batched_token_counts(config.ep_size, capacity) if self.is_first else [config.ep_size]:
+            yield try_batched(self.kernel, packed, experts, places, buffer, tokens, top_k, generator)
+
+    def _errors(self, experts: Experts, generator: torch.Generator) -> Iterable[float]:
+        if self.layer.is_batched and self.kernel is not None:
+            return self._batched_errors(experts, generator)
+        return (self._error(experts, *self._batch(tokens, experts, generator)) for tokens in self._token_counts())
 
     def _warn_unchecked(self, cause: str) -> None:
         name, kernel = self.module.layer_name, read_back(self.module).class_name
@@ -173,7 +188,7 @@ class SpotCheck:
         generator = torch.Generator(w13.codes.device).manual_seed(0)
         with stop_on_mismatch(name):
             try:
-                error = max(self._error(experts, *self._batch(n, experts, generator)) for n in self._token_counts())
+                error = max(self._errors(experts, generator))
             except Exception as failure:
                 is_our_bug = is_raised_by_plugin(failure) and not shows_a_change(failure, is_tested_version=True)
                 if self.kernel is not None or isinstance(failure, MismatchError) or is_our_bug:

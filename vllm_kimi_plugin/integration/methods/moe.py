@@ -1,5 +1,6 @@
 """The MoE method for the plugin's kernels."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,42 +14,58 @@ from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.integration import compat
 from vllm_kimi_plugin.integration.loading import parameters
 from vllm_kimi_plugin.integration.loading.ledger import Record
-from vllm_kimi_plugin.integration.methods.experts import KimiExperts
+from vllm_kimi_plugin.integration.methods.experts import KimiBatchedExperts, KimiExperts
 from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.pack import PackedWeight
 
 
 class KimiMoEMethod(FusedMoEMethodBase):
     # vLLM's weight loader branches on this class's name: it must not contain "ModelOpt" or "compressed".
 
+    supports_eplb = True
+    """An expert is one row of every packed tensor, and nothing else is kept about it."""
+
     def __init__(self, moe: FusedMoEConfig, dialect: Dialect, record: Record, width: int, kernel: MoEKernel) -> None:
         super().__init__(moe)
         self.dialect, self.record, self.width, self.kernel = dialect, record, width, kernel
+        # Before vLLM rounds it up for dispatch. For DeepEP's low latency, K3's experts would grow by a seventh.
+        self.hidden: int = moe.hidden_dim
+        self.scales_dtype: torch.dtype | None = None
+        """Set where the layer holds the scales as bytes."""
 
     def create_weights(
-        self,
-        layer: Any,
-        num_experts: int,
-        hidden_size: int,
-        params_dtype: torch.dtype,
-        weight_loader: Any,
-        **_others: Any,
+        self, layer: Any, num_experts: int, params_dtype: torch.dtype, weight_loader: Any, **_others: Any
     ) -> None:
-        parameters.add_experts(layer, self.dialect, num_experts, hidden_size, self.width, params_dtype, weight_loader)
+        parameters.add_experts(layer, self.dialect, num_experts, self.hidden, self.width, params_dtype, weight_loader)
 
     def _repack(self, layer: RoutedExperts, prefix: str) -> Receipt:
         weight = parameters.take(layer, prefix, self.dialect)
-        parameters.put_packed(layer, prefix, self.dialect, self.kernel.pack(weight, gated=prefix == "w13_"))
+        packed = self.kernel.pack(weight, gated=prefix == "w13_")
+        if self.moe.moe_parallel_config.enable_eplb:
+            # EPLB sends each parameter through NCCL, which has no int16.
+            self.scales_dtype, packed = packed.scales.dtype, packed._replace(scales=packed.scales.view(torch.uint8))
+        parameters.put_packed(layer, prefix, self.dialect, packed)
         return self.kernel.reference.receipt(weight, layer.params_dtype)
+
+    def weights(self, layer: RoutedExperts) -> tuple[PackedWeight, PackedWeight]:
+        w13, w2 = parameters.packed_weight(layer, "w13_"), parameters.packed_weight(layer, "w2_")
+        if self.scales_dtype is not None:
+            w13, w2 = (one._replace(scales=one.scales.view(self.scales_dtype)) for one in (w13, w2))
+        return w13, w2
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         self.record(self._repack(layer, "w13_") + self._repack(layer, "w2_"))
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        is_batched = self.moe.use_batched_activation_format
+        options = {"kernel": self.kernel, "weights": partial(self.weights, layer)}
         self.moe_kernel = make_moe_kernel(
             self.moe_quant_config,
             self.moe,
-            KimiExperts,
+            KimiBatchedExperts if is_batched else KimiExperts,
             compat.expert_routing_tables(layer),
-            experts_kwargs={"kernel": self.kernel, "layer": layer},
+            # Else FlashInfer's one-sided dispatch would expect bfloat16.
+            prepare_finalize_kwargs={"input_dtype": self.moe.in_dtype},
+            experts_kwargs=options if is_batched else {**options, "hidden": self.hidden},
         )
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> Any:

@@ -1,0 +1,59 @@
+"""What data parallelism and EPLB need, and vLLM has only for GPUs. Its own code still dispatches and moves experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _all_gatherv(group: Any, tensors: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None) -> Any:
+    if isinstance(tensors, list):
+        return [_all_gatherv(group, tensor, dim, sizes) for tensor in tensors]
+    parts = [None] * group.world_size
+    torch.distributed.all_gather_object(parts, tensors.clone(), group=group.cpu_group)
+    return torch.cat(parts, dim)  # type: ignore[arg-type]
+
+
+def _reduce_scatterv(group: Any, tensor: Tensor, dim: int = -1, sizes: list[int] | None = None) -> Tensor:
+    total: Tensor = group.all_reduce(tensor.clone())
+    return (total.split(sizes, dim) if sizes else total.chunk(group.world_size, dim))[group.rank_in_group]
+
+
+def add_uneven_collectives(module: Any) -> None:
+    module.CpuCommunicator.all_gatherv = _all_gatherv
+    module.CpuCommunicator.reduce_scatterv = _reduce_scatterv
+
+
+def share_memory_nodes(module: Any) -> None:
+    # vLLM gives each replica a NUMA node of its own, and most machines have one.
+    module.get_worker_memory_nodes = lambda _assigned, nodes=module.get_worker_memory_nodes: nodes(None)
+
+
+def _to_physical(
+    topk_ids: Tensor,
+    expert_load_view: Tensor,
+    logical_to_physical_map: Tensor,
+    logical_replica_count: Tensor,
+    record_enabled: Tensor,
+    num_unpadded_tokens: Tensor,
+) -> Tensor:
+    """Tokens take turns among an expert's replicas."""
+    tokens, logical = torch.arange(len(topk_ids))[:, None], topk_ids.long().clamp(min=0)
+    physical = logical_to_physical_map[logical, tokens % logical_replica_count[logical]].masked_fill(topk_ids < 0, -1)
+    counted = physical[(physical >= 0) & (tokens < num_unpadded_tokens) & record_enabled.bool()]
+    expert_load_view += counted.bincount(minlength=len(expert_load_view))
+    return physical.to(topk_ids.dtype)
+
+
+def route_to_replicas(module: Any) -> None:
+    # Off a GPU vLLM keeps the logical ids, which are wrong once an expert has moved.
+    module.eplb_map_to_physical_and_record = _to_physical
+
+
+def allow_eplb(module: Any) -> None:
+    module.CpuPlatform.supports_eplb = staticmethod(lambda: True)
+
+
+def time_events(module: Any) -> None:
+    # EPLB logs how long it took.
+    module._EventPlaceholder.elapsed_time = lambda *_events: 0.0
