@@ -48,7 +48,9 @@ def _converted_bytes(module: Any, backend: str) -> int:
     part: Experts | Matrix
     if hasattr(module, "moe_config"):
         moe = module.moe_config
-        part = Experts(method.dialect, MoEShape(moe.num_local_experts, 1, moe.hidden_dim, method.width))
+        # Only fp8-compute's weights grow with a hidden size that dispatch rounds up.
+        hidden = getattr(method, "hidden", moe.hidden_dim)
+        part = Experts(method.dialect, MoEShape(moe.num_local_experts, 1, hidden, method.width))
     else:
         part = Matrix("", method.dialect, tuple(method.part_rows), module.input_size_per_partition, None)
     return weight_bytes(part, Parallelism(), lambda *_: backend, module.params_dtype.itemsize)
