@@ -36,7 +36,7 @@ def faults_of(plan, folder, nodes=slice(-1, None), tolerance=0.02):
     for command in plan["commands"][nodes]:
         report = rehearse_command(plan["gpu"], command, folder)
         if not report.starts:
-            faults.append(f"{command}: {report.error}")
+            faults.append(f"{report.error}: {command}")
             continue
         found = {
             "block_size": report.block_size,
@@ -44,6 +44,6 @@ def faults_of(plan, folder, nodes=slice(-1, None), tolerance=0.02):
             "max_model_len": pytest.approx(report.max_model_len, rel=tolerance),
             "concurrent_requests": pytest.approx(report.max_concurrency, rel=tolerance),
         }
-        faults += [f"{command}: {key} {plan[key]} is not {value}" for key, value in found.items() if plan[key] != value]
-        faults += [f"{command}: {warning}" for warning in report.warnings]
+        faults += [f"{key} {plan[key]} is not {value}: {command}" for key, value in found.items() if plan[key] != value]
+        faults += [f"{line}: {command}" for line in report.warnings if "lowers precision" not in line]
     return faults

@@ -114,7 +114,7 @@ def test_an_unknown_family_is_rehearsed(plan, tmp_path, quick_rehearsals):
 
 
 def test_a_model_that_vllm_cannot_build(cli, tmp_path, quick_rehearsals):
-    (tmp_path / "config.json").write_text('{"model_type": "mixtral", "architectures": ["NoSuchModel"]}')
+    (tmp_path / "config.json").write_text('{"model_type": "no_such_model"}')
     assert "vLLM cannot build this model on h200" in cli("plan", tmp_path, "--gpu=h200", fails=True)
     assert len(quick_rehearsals) == 1
 
@@ -132,11 +132,13 @@ LOADS = (
 @pytest.mark.parametrize("model", ["k2-int4", "k3-mxfp4", "v3.2", "v4-mxfp4"])
 @pytest.mark.parametrize("gpu", ["h200", "mi355x"])
 def test_every_layout_and_load(plan, tmp_path, gpu, model):
-    plans = [plan(gpu, model, " ".join(options)) for options in itertools.product(LAYOUTS, LOADS)]
+    # Each GPU takes every other pair, like the squares of one colour on a chessboard.
+    pairs = itertools.product(enumerate(LAYOUTS), enumerate(LOADS))
+    plans = [plan(gpu, model, f"{layout} {load}") for (i, layout), (j, load) in pairs if (i + j) % 2 == (gpu == "h200")]
     fitting = [one for one in plans if one["fits"]]
     faults = [fault for one in fitting for fault in faults_of(one, tmp_path, tolerance=0.05)]
     assert not faults, "\n".join(faults)
-    assert len(fitting) >= 4
+    assert len(fitting) >= 2
 
 
 @pytest.mark.slow

@@ -137,7 +137,9 @@ def _answer(source: Source, machine: Machine, arguments: argparse.Namespace, ser
     layout, free = fit.parallelism, Search(source.estimator, serving)
     choices = source.choices(layout, serving)
 
-    listed = {one: shallow for one, shallow in free.layouts(layout.gpus).items() if shallow or not source.is_rehearsed}
+    listed = free.layouts(layout.gpus)
+    if source.is_rehearsed:  # Each would take seconds.
+        listed = {one: listed[one] for one in listed if one._replace(context=1) == layout._replace(context=1)}
     others = [source.estimator.fit(one, serving) for one in listed]
     smallest = free.smallest(sorted({*GPU_COUNTS, layout.gpus}))
     if fit.fits and (not smallest or smallest.parallelism.gpus > layout.gpus):

@@ -35,9 +35,10 @@ def _dspark() -> Draft:
         Matrix("qkv_proj", None, (queries, keys, keys), _HIDDEN, "rows", 16),
         Matrix("o_proj", None, (_HIDDEN,), queries, "columns"),
         *Builder(_K2).mlp("draft", 14336),
-        Cache(values=2 * 64, heads=16, window=2048),
+        Cache(values=2 * 64, heads=16, window=2048, ends_only=True),
     )
-    ends = (Plain(layers * _HIDDEN**2 + 2 * 256 * _K2["vocab_size"]),)
+    # The projection of the target's states, the Markov head, and the rotary table.
+    ends = (Plain(layers * _HIDDEN**2 + 2 * 256 * _K2["vocab_size"]), Plain(2**20 * 64))
     options = ("draft_sample_method", "probabilistic"), ("rejection_sample_method", "block")
     return Draft("RedHatAI/Kimi-K3-speculator.dspark", "dspark", 8, (*[layer] * layers, ends), options)
 

@@ -110,6 +110,8 @@ class Cache:
     """If it has blocks of a size of its own."""
     alignment: int = 1
     """Of the bytes of a block."""
+    ends_only: bool = False
+    """Of each batch it gets only the last window, as a DSpark draft does."""
 
     def bytes_per_token(self, ranks: int, value_bytes: float) -> float:
         return self.token_bytes + self.values * value_bytes * -(-self.heads // ranks)

@@ -20,6 +20,7 @@ class Kind(NamedTuple):
     is_state: bool
     window: int
     block_size: int
+    ends_only: bool
 
 
 Pages = Mapping[int, Sequence[int]]
@@ -34,8 +35,9 @@ class Engine(NamedTuple):
     value_bytes: float
     tensor: int
     context: int
-    tokens_in_flight: int
-    """A window's tokens can be dropped only once every batch that is under way has ended."""
+    batch_tokens: int
+    batches: int
+    """Under way at once. A window's tokens can be dropped only once all have ended."""
     draft_tokens: int
     state_copies: int
     """Of a request's recurrent state, without those for draft tokens."""
@@ -58,7 +60,9 @@ class Pool(NamedTuple):
         if kind.is_state:
             return engine.state_copies + engine.draft_tokens
         if kind.window:
-            return ceil(min(kind.window - 1 + engine.tokens_in_flight, length) / kind.block_size) + 1
+            blocks = ceil(min(kind.window - 1 + engine.batches * engine.batch_tokens, length) / kind.block_size) + 1
+            ends = (engine.batches + 1) * (ceil((kind.window + engine.draft_tokens) / kind.block_size) + 1)
+            return min(blocks, ends) if kind.ends_only else blocks
         return ceil(length / (engine.context * kind.block_size))
 
     def request_blocks(self, length: int) -> int:
@@ -114,9 +118,12 @@ def plan_pool(stages: Sequence[Sequence[Cache]], engine: Engine) -> Pool:
 
     kinds = defaultdict[Kind, dict[int, list[int]]](lambda: defaultdict(list))
     for stage, cache in caches:
-        kind = Kind(bool(cache.state_bytes), cache.window, cache.block_size or block_size)
-        page = round(kind.block_size * cache.bytes_per_token(engine.tensor, engine.value_bytes))
-        kinds[kind][common_page or _round_up(page, cache.alignment)].append(stage)
+        size, token_bytes = cache.block_size or block_size, cache.bytes_per_token(engine.tensor, engine.value_bytes)
+        if common_page and size * token_bytes > common_page:  # A draft's tokens may be larger than its target's.
+            divisors = (part for part in range(size, 0, -64) if size % part == 0)
+            size = next((part for part in divisors if part * token_bytes <= common_page), 64)
+        kind = Kind(bool(cache.state_bytes), cache.window, size, cache.ends_only)
+        kinds[kind][common_page or _round_up(round(size * token_bytes), cache.alignment)].append(stage)
     groups = _groups_of_equal_pages(kinds) if common_page else _groups_of_mixed_pages(kinds)
 
     block_bytes = [0] * len(stages)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
+from vllm_kimi_plugin.hardware import GFX942
 from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.models.parts import Experts, Parallelism
 from vllm_kimi_plugin.selection.aiter import precision_variables
@@ -182,11 +183,12 @@ class Planner:
             value_bytes,
             parallelism.tensor,
             parallelism.context,
-            # One batch for each stage, and one that is scheduled ahead.
-            tokens_in_flight=(parallelism.pipeline + 1) * (serving.max_num_batched_tokens or default_batch),
+            batch_tokens=serving.max_num_batched_tokens or default_batch,
+            # One for each stage, and one that is scheduled ahead.
+            batches=parallelism.pipeline + 1,
             draft_tokens=request.speculative_tokens if request.speculative_method else 0,
-            # Prefix caching keeps a second, and on CUDA a checkpoint of the prefill too.
-            state_copies=2 if request.arch.is_amd else 3,
+            # Prefix caching keeps a second, and where the kernels can, a checkpoint of the prefill.
+            state_copies=2 if request.arch == GFX942 else 3,
         )
         return plan_pool(self.sizer.caches(parallelism.pipeline), engine)
 
