@@ -2,7 +2,7 @@
 
 import os
 
-from vllm.distributed import get_world_group
+from vllm.config import get_current_vllm_config
 
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
@@ -24,7 +24,8 @@ class PrecisionWarning:
             return
         self.is_due = False
         advice = "cannot be met: nothing else may run them" if deployment.is_exact else "keeps the checkpoint's"
-        if get_world_group().is_first_rank:
+        parallel = get_current_vllm_config().parallel_config
+        if parallel.rank == 0 and not parallel.data_parallel_rank_local:
             logger.warning(
                 "vllm-kimi: `auto` lowers precision: it multiplies in FP8, first the %s %s on %s. %s=exact %s.",
                 layer.format, layer.kind, chosen.name, PRECISION, advice,
