@@ -112,3 +112,20 @@ def test_a_failure_stops_start_up_if_the_backend_was_named(tiny, break_experts):
     break_experts(False, torch.Tensor.neg_)
     with pytest.raises(PluginError, match="FAILED THEIR SELF-CHECK"), engine(tiny("mxfp4").folder, backend="w4a8"):
         pass
+
+
+def test_a_failure_stops_start_up_if_the_self_check_is_strict(tiny, break_experts):
+    break_experts(False, torch.Tensor.neg_)
+    with (
+        pytest.raises(PluginError, match=r"strict allows no fallback.*FAILED THEIR SELF-CHECK"),
+        engine(tiny("mxfp4").folder, VLLM_KIMI_SELF_CHECK="strict"),
+    ):
+        pass
+
+
+def test_auto_is_exact_if_precision_says_so(tiny):
+    checkpoint = tiny("nvfp4")
+    with engine(checkpoint.folder, kernels="reference", VLLM_KIMI_PRECISION="exact") as running:
+        assert running.ask("ab").gaps(checkpoint.model).max() < EXACT
+        assert {choice["backend"] for choice in running.choices()} == {"w4a16"}
+        assert "WARNING" not in running.log()

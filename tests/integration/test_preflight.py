@@ -105,6 +105,7 @@ def _settled(folder, *flags):
         ("mi355x", {}, "a8w4"),
         ("mi355x", {AITER: "1"}, "a8w4"),
         ("mi355x", {"VLLM_STRICT_QUANT_SCHEME": "1"}, "a16w4"),
+        ("mi355x", {"VLLM_KIMI_PRECISION": "exact"}, "a16w4"),
         ("mi355x", {SITU_ACTIVATIONS: "a4w4"}, "a4w4"),
         ("mi355x", {AITER: "1", "VLLM_KIMI_BACKEND": "stock"}, None),
         ("mi300x", {}, None),

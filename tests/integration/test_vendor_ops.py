@@ -66,6 +66,16 @@ def test_tune(case):
         assert run.status == (default in peers) == (f"{default}, which `auto` runs, could not be timed" in run.error)
 
 
+def test_a_first_start(case):
+    found, peers, _ = case
+    right, wrong = found["first", 1], found["first", 2]
+    assert right.failure is None
+    assert [sorted(one) for one in right.times.values()] == [[*peers, "w4a8"]] * 5
+    assert len(set(right.calls)) == len(peers)
+    assert wrong.times is None
+    assert f"{peers[0]} failed at 1 tokens: its result is" in wrong.failure
+
+
 @pytest.mark.parametrize(("users", "timed"), [({}, "a8w4"), ({"VLLM_ROCM_USE_AITER_MOE_SITUV2": "a4w4"}, "a4w4")])
 def test_aiter_is_timed_with_the_activations_that_it_would_serve_with(users, timed):
     assert on_stage("mi355x", aiter_activations_when_timing_k3, **users) == timed

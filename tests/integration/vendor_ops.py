@@ -7,7 +7,7 @@ they show that an op is reached with the right tokens and routes, and nothing of
 import gc
 import io
 import json
-from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from types import SimpleNamespace
@@ -24,7 +24,7 @@ from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels.activation import activate_reference
 from vllm_kimi_plugin.kernels.reference import Reference
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
-from vllm_kimi_plugin.tuning.timing import benchmark, clock, race, search
+from vllm_kimi_plugin.tuning.timing import benchmark, clock, first_race, race, search
 from vllm_kimi_plugin.tuning.timing.problem import Problem
 
 LAYERS = {
@@ -158,6 +158,18 @@ def command(ops, gain, *arguments):
     return seen
 
 
+def first_start(ops, gain, names):
+    """What its child process does."""
+    from vllm_kimi_plugin.integration import race_process
+
+    race = race_process.Race(ops.problem.format.name, ops.problem.shape, "fp8", (*names, "w4a8"))
+    outcome = race_process.Outcome()
+    with observed(ops, gain) as seen, redirect_stdout(io.StringIO()), suppress(PluginError):
+        race_process._run([race], outcome, lambda: None)
+    seen.times, seen.failure = outcome.times.get(race), outcome.failure
+    return seen
+
+
 def prepare(gpu_name, ops):
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
@@ -174,8 +186,9 @@ def prepare(gpu_name, ops):
     (ops.install_rocm if FakeClock.gpu.arch.is_amd else ops.install_cuda)()
 
     # The plugin's own kernels are not at issue, and vLLM's others have no stand-ins.
-    ours = SimpleNamespace(name="w4a8", time=lambda *_: race.Timing(1.0))
-    benchmark.plugin_contender = search.plugin_contender = lambda *_: ours
+    ours = SimpleNamespace(name="w4a8", time=lambda *_: race.Timing(1.0), calls=lambda _: [dict])
+    benchmark.plugin_contender = search.plugin_contender = first_race.plugin_contender = lambda *_: ours
+    search.precompile = first_race.precompile = lambda *_: None
     peers, batches = stock_peers.stock_peers, Problem.batches
     Problem.batches = lambda problem, tokens, *others: batches(problem, min(tokens, 16), *others)
 
@@ -205,6 +218,8 @@ def survey(gpu_name, model, folder):
     found["tune", None] = command(ops, None, *tune, "--json")
     found["tune", "resumed"] = command(ops, 1, *tune)
     found["tune", 1] = command(ops, 1, *tune, "--again", "--json")
+    names = ("humming-fp8", "humming") if gpu_name == "h100" else ("flydsl",)
+    found |= {("first", gain): first_start(ops, gain, names) for gain in (1, 2)}
     return found
 
 

@@ -143,7 +143,8 @@ def test_no_measurement_makes_exact_round(dialect):
         profile = raced(one.format, "exact", one.shape, **times)
         for machine in (exact(*machine, expanded_bytes=1, profile=profile) for machine in MACHINES):
             chosen = select_backend(one, machine).chosen
-            assert not (chosen.lowers_precision or adds_rounding(chosen.name, one, machine)), chosen
+            assert chosen.name not in ("w4a8", "fp8-compute")
+            assert not adds_rounding(chosen.name, one, machine), chosen
 
 
 def test_only_autos_own_choice_counts_as_lowering():
