@@ -42,6 +42,7 @@ CASES = {
         ("v4-mxfp4", "--gpus=1 --gpu-memory-utilization=0.64"),
         ("v4-dspark", f"--users=100 {LENGTH}=256K --speculative"),
     ],
+    "mi350x": [("v4-mxfp4", f"--gpus=1 {LENGTH}=256K"), ("k3-mxfp4", f"--gpus=8 {LENGTH}=4K")],
 }
 
 

@@ -1,5 +1,7 @@
 """DeepSeek V4 and V4.1: compressed sparse attention, and a clamp in the experts."""
 
+from dataclasses import replace
+
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
 from vllm_kimi_plugin.models.builder import Builder
 from vllm_kimi_plugin.models.parts import Block, Cache, Family, Model, Plain
@@ -35,7 +37,7 @@ def _compression(b: Builder, parent: str, index: int) -> Block:
         # These layers' windows overlap, which doubles both compressors.
         Plain((4 * width + 4 * index_width + heads) * b.hidden),
         _cache(_ENTRY_BYTES / ratio),
-        _cache((index_width + 4) / ratio),
+        replace(_cache((index_width + 4) / ratio), fp4_token_bytes=(index_width / 2 + index_width / 32) / ratio),
         _cache(16 * width, 2 * ratio, 4),
         _cache(16 * index_width, 2 * ratio, 4),
     )

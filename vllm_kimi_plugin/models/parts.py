@@ -112,6 +112,8 @@ class Cache:
     """Of the bytes of a block."""
     ends_only: bool = False
     """Of each batch it gets only the last window, as a DSpark draft does."""
+    fp4_token_bytes: float = 0
+    """In place of `token_bytes`, where AITER keeps it in MXFP4."""
 
     def bytes_per_token(self, ranks: int, value_bytes: float) -> float:
         return self.token_bytes + self.values * value_bytes * -(-self.heads // ranks)

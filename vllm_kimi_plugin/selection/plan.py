@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
-from vllm_kimi_plugin.hardware import GFX942
+from vllm_kimi_plugin.hardware import GFX942, GFX950
 from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.models.parts import Experts, Parallelism
 from vllm_kimi_plugin.selection.aiter import precision_variables
@@ -190,7 +190,13 @@ class Planner:
             # Prefix caching keeps a second, and where the kernels can, a checkpoint of the prefill.
             state_copies=2 if request.arch == GFX942 else 3,
         )
-        return plan_pool(self.sizer.caches(parallelism.pipeline), engine)
+        stages = self.sizer.caches(parallelism.pipeline)
+        if request.arch == GFX950 and {**attention.switches, **request.switches}.get(AITER):
+            stages = [
+                [replace(one, token_bytes=one.fp4_token_bytes) if one.fp4_token_bytes else one for one in caches]
+                for caches in stages
+            ]
+        return plan_pool(stages, engine)
 
     def _refusal(self, parallelism: Parallelism) -> str | None:
         refused = (plan.layer for plan in self.layers(parallelism) if plan.selection.chosen.kernel == REFUSES)
@@ -199,11 +205,11 @@ class Planner:
 
     def fit(self, parallelism: Parallelism, serving: Serving = Serving()) -> Fit:  # noqa: B008
         planner, memory = self.serving_with(serving), self.deployment.memory_bytes
-        stages, pool = (
-            self.sizer.stages(parallelism, planner.backends(parallelism)),
-            planner._pool(parallelism, serving),
-        )
+        stages = self.sizer.stages(parallelism, planner.backends(parallelism))
         weights, peak = max(stage.weights for stage in stages), max(stage.peak for stage in stages)
+        if refusal := planner._refusal(parallelism):
+            return Fit(parallelism, False, weights, peak, 0, why_not=refusal, is_refused=True)
+        pool = planner._pool(parallelism, serving)
         budget = memory * (serving.gpu_memory_utilization or MEMORY_SHARE) - RESERVED_BYTES
         blocks = pool.blocks([budget - stage.weights - self.sizer.model.table_bytes for stage in stages])
 
@@ -216,13 +222,11 @@ class Planner:
         # With recurrent state, vLLM refuses to start with more sequences than blocks.
         sequences = serving.max_num_seqs or min(serving.sequences, pool.most_requests(blocks) or DEFAULT_SEQUENCES)
 
-        if refusal := planner._refusal(parallelism):
-            return Fit(parallelism, False, weights, peak, 0, why_not=refusal, is_refused=True)
         why_not = None
-        if not blocks or peak > memory:
-            why_not = (
-                "the weights leave no room for the KV cache" if not blocks else "converting a layer needs more memory"
-            )
+        if not blocks:
+            why_not = "the weights leave no room for the KV cache"
+        elif peak > memory:
+            why_not = "there is no room to convert a layer as it loads"
         elif longest < needed:
             why_not = f"the KV cache holds a request of {longest:,} tokens, not {needed:,}"
         elif pool.has_state and sequences > blocks:
