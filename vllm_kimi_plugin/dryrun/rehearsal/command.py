@@ -65,11 +65,9 @@ def engine_config(parsed: Namespace, scratch: Path) -> Any:
         speculation["model"] = str(stage(speculation["model"], scratch))
     if parsed.spec_model not in (None, *_DRAFTLESS_METHODS):
         parsed.spec_model = str(stage(parsed.spec_model, scratch))
-    with (
-        # vLLM finds free ports for data parallelism by opening them.
-        mock.patch("vllm.config.parallel.get_open_ports_list", lambda count: list(range(1, count + 1))),
-        # It needs the tokenizer.
-        mock.patch("vllm.config.reasoning.ReasoningConfig.initialize_token_ids"),
-    ):
+    # It needs the tokenizer. The patch stays, for a worker makes the config again for a draft.
+    mock.patch("vllm.config.reasoning.ReasoningConfig.initialize_token_ids").start()
+    # vLLM finds free ports for data parallelism by opening them.
+    with mock.patch("vllm.config.parallel.get_open_ports_list", lambda count: list(range(1, count + 1))):
         arguments = AsyncEngineArgs.from_cli_args(parsed)
         return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER, headless=parsed.headless)
