@@ -6,9 +6,10 @@ services:
       - moonshotai/Kimi-K3
       - --tensor-parallel-size=8
       - --max-model-len=auto
+      - --mm-encoder-tp-mode=data
       - --trust-remote-code
       - --tool-call-parser=kimi_k3
       - --reasoning-parser=kimi_k3
       - --enable-auto-tool-choice
 
-volumes: { models: , vllm-cache: , triton-cache: , tuning: }
+volumes: { models: , vllm-cache: , triton-cache: , aiter-cache: , tuning: }

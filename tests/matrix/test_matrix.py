@@ -14,7 +14,7 @@ import pytest
 from tests.data import real_configs
 from tests.matrix import compose
 from tests.matrix.cells import AXES, GPUS, Cell, all_cells, all_models, pairs_of, pairs_tried_by, pairwise_cells
-from tests.matrix.configs import checkpoint
+from tests.matrix.configs import checkpoint, write
 from tests.matrix.rules import can_plan, log_faults, plan_faults, run_cell, start_faults
 from tests.matrix.stage import rehearse
 from vllm_kimi_plugin.hardware import NAMED_GPUS
@@ -43,12 +43,14 @@ def changes_from_record(gpu, lines):
     return list(difflib.unified_diff(before, sorted(lines), "built.txt", "now", n=0, lineterm=""))
 
 
-def run_compose_file(name, model, folder):
-    """With every layer, for it has to fit."""
-    (_, *arguments), variables = compose.command_of(name)
-    report = rehearse(compose.gpu_of(name), checkpoint(model, folder / "whole", short=False), *arguments, **variables)
+def run_compose_file(name, model):
+    """`model` is a folder with every layer, for it has to fit."""
+    (_, *arguments), variables = compose.SERVERS[name]
+    report = rehearse(compose.gpu_of(name), model, *arguments, **variables)
     warnings = [line for line in report.warnings if "`auto` lowers precision" not in line]
     faults = [*log_faults(report), *warnings] if report.starts else [report.traceback]
+    if report.starts and report.max_concurrency < compose.fewest_requests(name):
+        faults.append(f"its KV cache holds only {report.max_concurrency:.2f} requests")
     return report, [f"{name}: {fault}" for fault in faults]
 
 
@@ -83,22 +85,22 @@ def test_the_rules_catch_planted_faults(tmp_path):
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_pair_and_compose_file(gpu, tmp_path):
     results = {str(cell): run_cell(cell, tmp_path) for cell in pairwise_cells() if cell.gpu == gpu}
-    for name in compose.FILES:
+    for name, ((model, *_), _) in compose.SERVERS.items():
         if NAMED_GPUS[compose.gpu_of(name)] == NAMED_GPUS[gpu]:
-            model = compose.OWN_MODELS[compose.command_of(name)[0][0]]
-            results[f"{gpu} {name}"] = run_compose_file(name, model, tmp_path)
+            folder = write(tmp_path / "whole" / model, {"config.json": compose.OWN_CONFIGS[model]})
+            results[f"{gpu} {name}"] = run_compose_file(name, folder)
     faults = [fault for _, found in results.values() for fault in found]
     faults += changes_from_record(gpu, [f"{name}: {outcome(report)}" for name, (report, _) in results.items()])
     assert not faults, "\n".join(faults)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", compose.FILES)
+@pytest.mark.parametrize("name", compose.SERVERS)
 def test_compose_file_with_the_real_config(name, tmp_path):
-    model = compose.command_of(name)[0][0].replace("/", "__")
+    model = compose.real_config_of(name)
     if model not in real_configs():
         pytest.skip("set KIMI_TEST_DATA; see docs/architecture.md")
-    assert run_compose_file(name, model, tmp_path)[1] == []
+    assert run_compose_file(name, checkpoint(model, tmp_path, short=False))[1] == []
 
 
 @pytest.mark.slow
