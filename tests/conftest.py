@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.emulator.delegate import Delegate
+from tests.release.reports import released
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 
@@ -72,7 +73,7 @@ def cli(capsys):
         out, error = capsys.readouterr()
         assert bool(status) == fails, error
         assert not fails or error.count("\n") == 1
-        return error if fails else json.loads(out) if as_json else out
+        return error if fails else released(arguments, json.loads(out)) if as_json else out
 
     return run
 

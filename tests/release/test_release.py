@@ -1,0 +1,183 @@
+"""What release 0.1.0 promised still holds. make.py wrote the files here with that release's code."""
+
+import inspect
+import json
+import logging
+import re
+import shutil
+from importlib import import_module, metadata
+
+import pytest
+import torch
+
+from tests.release import program, surface
+from tests.release.make import HERE, MEASURED_WITH, ROWS, STORED
+from tests.release.reports import REPORTS, missing_keys
+from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.cli.main import _parser
+from vllm_kimi_plugin.formats.dialects.compressed_tensors import KIMI_K3
+from vllm_kimi_plugin.formats.receipt import Receipt
+from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.integration import decisions
+from vllm_kimi_plugin.integration.loading.ledger import Ledger
+from vllm_kimi_plugin.kernels.config import Tile
+from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.tuning import profile
+from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
+from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE
+from vllm_kimi_plugin.tuning.static import KernelReport
+from vllm_kimi_plugin.tuning.workloads import WORKLOADS
+
+NAMES, INTERFACE, RESULTS = (
+    json.loads((HERE / f"{name}.json").read_text()) for name in ("names", "interface", "results")
+)
+
+
+def takes_the_same_calls(released, now):
+    """Each argument keeps its name and place, none becomes required, and new ones are optional."""
+    (old, old_named), (new, new_named) = (
+        ([name for name in part.split(", ") if name] for part in text.partition("*, ")[::2]) for text in (released, now)
+    )
+    in_place = len(new) >= len(old) and all(b in (a, f"{a}=") for a, b in zip(old, new, strict=False))
+    added = {*new[len(old) :], *new_named}
+    by_name = all({name, f"{name}="} & added for name in old_named)
+    return in_place and by_name and all(name.endswith("=") or "*" in name for name in added - set(old_named))
+
+
+@pytest.mark.parametrize(
+    ("now", "holds"),
+    [
+        ("a, b=, d=, *, c, e=", True),
+        ("a=, b=, c=", True),
+        ("b=, a=, *, c", False),
+        ("a, b, *, c", False),
+        ("a, *, b=, c", False),
+        ("a, b=", False),
+        ("a, b=, *, c, d", False),
+    ],
+)
+def test_what_counts_as_the_same_call(now, holds):
+    assert takes_the_same_calls("a, b=, *, c", now) == holds
+
+
+def objection_to(name, released):
+    module, _, path = name.partition(":")
+    *owners, last = path.split(".")
+    owner = import_module(f"vllm_kimi_plugin.{module}")
+    for part in owners:
+        owner = getattr(owner, part)
+    if not hasattr(owner, last):
+        # A dataclass's field without a default is no attribute of the class.
+        return None if owners and last in getattr(owner, "__dataclass_fields__", ()) else "is gone"
+    if released is None:
+        return None
+    now = surface.parameters(getattr(owner, last))
+    return None if now is not None and takes_the_same_calls(released, now) else f"took ({released}), and takes ({now})"
+
+
+def test_functions_classes_and_arguments():
+    assert {name: why for name, released in NAMES.items() if (why := objection_to(name, released))} == {}
+
+
+def test_commands_and_flags():
+    flags, now = (
+        {name: one for name, one in INTERFACE.items() if name.startswith("vllm-kimi")},
+        surface.flags(_parser()),
+    )
+    for name, (count, is_required, choices) in flags.items():
+        assert now[name][0] == count, name
+        assert now[name][1] <= is_required, name
+        assert not now[name][2] or (choices and set(choices) <= set(now[name][2])), name
+    commands = {name.rpartition(" ")[0] for name in flags}
+    assert [name for name in now.keys() - flags if now[name][1] and name.rpartition(" ")[0] in commands] == []
+
+
+def test_variables_and_their_values():
+    for name, values in INTERFACE["variables"].items():
+        assert name in settings.VARIABLES
+        for value in values:
+            assert settings.read_variable(name, {name: value}) == value
+    overlays = INTERFACE["overlays"]
+    assert settings.read_settings({"VLLM_KIMI_DISABLED_OVERLAYS": ",".join(overlays)}).disabled_overlays == set(
+        overlays
+    )
+
+
+def test_entry_points():
+    installed = metadata.distribution("vllm-kimi-plugin").entry_points
+    for group, entries in INTERFACE["entry points"].items():
+        for name, target in entries.items():
+            [entry] = installed.select(group=group, name=name)
+            assert (entry.value, callable(entry.load())) == (target, True)
+
+
+def test_the_log_line(monkeypatch, caplog):
+    monkeypatch.setattr(decisions, "logger", logging.getLogger(__name__))
+    caplog.set_level(logging.INFO)
+    decisions.forget()
+    decisions.announce("MoE experts", "int4", settings.Backend.W4A8, "plugin", "why")
+    decisions.forget()
+    assert caplog.messages == ["vllm-kimi: MoE experts: format=int4 backend=w4a8 kernel=plugin (why)"]
+
+
+def test_json_keys(cli):
+    """The fixture checks these, and those of every other test that runs a command."""
+    assert cli("plan", HERE / "config.json", "--gpu=mi300x")["layers"]
+    assert missing_keys(inspect.signature(KernelReport).parameters, REPORTS["bench --static"]) == []
+    assert missing_keys({"layers": [{"kind": 0}]}, {"layers": REPORTS["plan"]["layers"]})[0] == "layers.format"
+
+
+def leaves(value):
+    return re.findall(r'"[^"]*"|[\w.+-]+', json.dumps(value))
+
+
+@pytest.mark.parametrize("case", program.CASES, ids="-".join)
+def test_the_programs_layers(case):
+    now, released = (
+        [json.loads(leaf) for leaf in leaves(one)] for one in (program.layers(*case), RESULTS["-".join(case)])
+    )
+    assert now == pytest.approx(released, abs=2e-4)
+
+
+def test_the_programs_planning():
+    now = json.loads(json.dumps(program.planning(HERE / "config.json")))
+    now["workloads"] = {name: now["workloads"][name] for name in RESULTS["planning"]["workloads"]}
+    assert now == RESULTS["planning"]
+
+
+@pytest.fixture
+def data(monkeypatch):
+    """A data folder as the release left it."""
+    monkeypatch.setattr(profile, "installed_versions", lambda: MEASURED_WITH)
+    return shutil.copytree(STORED, settings.data_folder())
+
+
+def test_a_profile_opens_whole_and_survives_more_tuning(data):
+    gpu, shape, [path] = NAMED_GPUS["h100"], WORKLOADS["k3-tp8"], (data / "profiles").iterdir()
+    before, loaded = path.read_bytes(), profile.load_profile(data, gpu)
+    assert sum(map(len, loaded.layers.values())) == len(json.loads(before)["measurements"]) == 16
+    config, times = loaded.layers["mxfp4", shape][512]
+    assert (config.down, config.fused_sum) == (Tile(16, 128, 4, 3, max_registers=128), True)
+    assert times == {"w4a8": 522, "humming": 532, "marlin": 542}
+    # The w4a8 kernels have changed since, so their times are void.
+    assert loaded.ranking("mxfp4", shape) == ["humming", "marlin"]
+
+    profile.record_measurement(data, gpu, "int4", shape, 512, profile.Measurement(config, times))
+    assert path.read_bytes() == before
+    assert profile.load_profile(data, gpu).layers.keys() == {*loaded.layers, ("int4", shape)}
+
+
+def test_imported_tables_open_whole_and_take_more_rows(data, cli, tmp_path):
+    header, first, second = ROWS.splitlines()
+    assert imported_path(BLOCK_SCALE).read_text() == ROWS
+    (tmp_path / "more.csv").write_text(f"{header}\n{(more := first.replace(',16,', ',32,'))}\n")
+    cli("tables", "import", tmp_path / "more.csv")
+    assert imported_path(BLOCK_SCALE).read_text().splitlines() == [header, first, more, second]
+
+
+def test_a_receipt_says_what_the_releases_did(tmp_path):
+    receipt = Receipt.compare(torch.tensor([[0.0, 4.0]]), torch.tensor([[3.0, 4.0]]))
+    Ledger(tmp_path / "receipt.json").expect(Layer(KIMI_K3, WORKLOADS["k3-tp8"]), "w4a8", "layers.1")(receipt)
+    now, released = (json.loads((folder / "receipt.json").read_text()) for folder in (tmp_path, STORED))
+    assert now["version"] == released["version"]
+    assert now["conversions"][0].items() >= released["conversions"][0].items()
