@@ -6,11 +6,13 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count, islice
 from pathlib import Path
 
 from vllm_kimi_plugin.errors import PluginError
 
 MAX_FILE_BYTES = 64 * 2**20
+_CHUNK_BYTES = 2**20
 
 
 def expand_home(path: str | Path) -> Path:
@@ -24,7 +26,8 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
     """Of a pipe too, whose size is not known beforehand."""
     try:
         with path.open("rb") as file:
-            data = file.read(limit + 1)
+            # One read would reserve the whole limit, however small the file.
+            data = b"".join(islice(iter(lambda: file.read(_CHUNK_BYTES), b""), limit // _CHUNK_BYTES + 1))
     except OSError as error:
         link = f"; it is a link to {os.readlink(path)}" if os.path.islink(path) else ""
         raise PluginError(f"cannot read {path}: {error.strerror}{link}") from error
@@ -40,6 +43,21 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
         raise PluginError(f"cannot read {path} as UTF-8 text: {error}") from error
 
 
+def _make_folder(folder: Path) -> None:
+    if str(folder).startswith("~") and not os.path.isdir(folder.parts[0]):
+        raise PluginError(f"cannot expand {folder}: that user has no home folder here")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a file that cannot be read, and never onto one that was set aside before. Hold its lock."""
+    names = (path.with_suffix(f".{number}.ignored" if number > 1 else ".ignored") for number in count(1))
+    try:
+        return path.rename(next(name for name in names if not os.path.lexists(name)))
+    except OSError as error:
+        raise PluginError(f"cannot rename {path}: {error.strerror}") from error
+
+
 def write_atomically(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part, even after a power cut."""
     if os.path.isdir(path):
@@ -48,7 +66,7 @@ def write_atomically(path: Path, text: str) -> None:
         raise PluginError(f"cannot write {path}: it is a device or a pipe, which would be replaced")
     partial = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(path.parent)
         try:
             with partial.open("w", encoding="utf-8") as file:
                 file.write(text)
@@ -69,6 +87,7 @@ def locked(path: Path, seconds: float = math.inf) -> Iterator[None]:
     lock = path.parent / f".{path.name}.lock"
     with ExitStack() as held:
         try:
+            _make_folder(path.parent)
             held.enter_context(FileLock(lock, timeout=-1 if seconds == math.inf else seconds))
         except Timeout:
             raise PluginError(f"another process has held {lock} for {seconds:.0f} seconds") from None

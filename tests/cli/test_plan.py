@@ -142,9 +142,9 @@ def test_imports_nothing_heavy(tmp_path):
         ({"model_type": "mamba"}, "--gpu mi300x --no-aiter", "takes AITER to be installed"),
         ({"hidden_size": "big"}, "--gpu h200", "hidden_size"),
         ({"num_hidden_layers": 10**9}, "--gpu h200", "num_hidden_layers"),
-        ({"compress_ratios": 4}, "--gpu h200", "wrong kind"),
+        ({"compress_ratios": 4}, "--gpu h200", "compress_ratios must be a list"),
         ({"quantization_config": {"quant_method": "gguf"}}, "--gpu h200 --fp8-dense", "quant_method='gguf'"),
-        ({"quantization_config": {"quant_method": "quark"}}, "--gpu h200", "lacks 'global_quant_config'"),
+        ({"quantization_config": {"quant_method": "quark"}}, "--gpu h200", "lacks quantization_config.global"),
     ],
 )
 def test_a_bad_request(cli, tmp_path, changes, options, cause):

@@ -1,6 +1,5 @@
 """Turn a config's numbers into parts."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -10,9 +9,9 @@ from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.formats.dialects.lookup import one_scheme, scheme_of
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.models.parts import Block, Experts, Matrix, Plain
+from vllm_kimi_plugin.schema import MAX_SIZE, refusal
 
 _MAX_LAYERS = 1024
-_MAX_SIZE = 2**26
 _VOCABULARY_MULTIPLE = 64
 _ALIASES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
@@ -27,15 +26,26 @@ class Builder:
         self.layers = self.size("num_hidden_layers", limit=_MAX_LAYERS)
 
     def size(
-        self, key: str, default: int | None = None, limit: int = _MAX_SIZE, within: Mapping[str, Any] | None = None
+        self, key: str, default: int | None = None, limit: int = MAX_SIZE, within: Mapping[str, Any] | None = None
     ) -> int:
         """Without a default it must be present and positive."""
         value = (self.text if within is None else within).get(key)
         if value is None and default is not None:
             return default
         if type(value) is not int or not (default is None) <= value <= limit:
-            raise PluginError(f"the config's {key} must be a whole number up to {limit}, and is {value!r}")
+            raise refusal(key, f"a whole number from {int(default is None)} to {limit}", value)
         return value
+
+    def needed(self, key: str) -> Any:
+        """A field other than a size, which this family cannot do without."""
+        if not self.text.get(key):
+            raise PluginError(f"the config's {key} is missing or empty")
+        return self.text[key]
+
+    def of_layer(self, key: str, index: int) -> Any:
+        if len(self.needed(key)) < self.layers:
+            raise refusal(key, f"a list as long as num_hidden_layers, which is {self.layers}", self.text[key])
+        return self.text[key][index]
 
     def draft_layers(self) -> range:
         return range(self.layers, self.layers + self.size("num_nextn_predict_layers", 0, _MAX_LAYERS))
@@ -94,8 +104,11 @@ class Builder:
         """Its large matrices only. Counted on every rank, as with `--mm-encoder-tp-mode data`."""
         if not self.config.get("vision_config"):
             return ()
-        vision = {re.sub("^vt_", "", key): value for key, value in self.config["vision_config"].items()}
-        width, mlp = (self.size(key, 0, within=vision) for key in ("hidden_size", "intermediate_size"))
-        depth = self.size("num_hidden_layers", 0, within=vision) or self.size("depth", 0, within=vision)
-        block = 4 * width * self.size("qkv_hidden_size", width, within=vision) + 2 * width * mlp
+        vision = self.config["vision_config"]
+
+        def size(key: str) -> int:
+            return self.size(f"vt_{key}", 0, within=vision) or self.size(key, 0, within=vision)
+
+        width, mlp, depth = size("hidden_size"), size("intermediate_size"), size("num_hidden_layers") or size("depth")
+        block = 4 * width * (size("qkv_hidden_size") or width) + 2 * width * mlp
         return (Plain(depth * block + 4 * width * (4 * width + self.hidden)),)

@@ -41,7 +41,7 @@ def _indexer(b: Builder, parent: str) -> Block:
 def _layer(b: Builder, index: int) -> Block:
     name = f"layers.{index}"
     block = (*latent_attention(b, f"{name}.self_attn"), Plain(2 * b.hidden))
-    if "index_topk" in b.text:
+    if b.text.get("index_topk"):
         block += _indexer(b, f"{name}.self_attn.indexer")
     if index < b.size("first_k_dense_replace", 0) or index % (b.size("moe_layer_freq", 1) or 1):
         return block + b.mlp(f"{name}.mlp", b.size("intermediate_size"))
@@ -59,7 +59,7 @@ def _layer(b: Builder, index: int) -> Block:
 
 
 def describe(b: Builder) -> Model:
-    is_kimi, is_sparse = "kimi" in str(b.config.get("model_type")), "index_topk" in b.text
+    is_kimi, is_sparse = "kimi" in str(b.config.get("model_type")), bool(b.text.get("index_topk"))
     drafts = tuple((*_layer(b, index), Plain(2 * b.hidden**2)) for index in b.draft_layers())
     family = Family.KIMI_K2 if is_kimi else Family.DEEPSEEK_V32 if is_sparse else Family.DEEPSEEK_V3
     return Model(
@@ -75,6 +75,6 @@ def describe(b: Builder) -> Model:
         speculative_method="mtp" if drafts else None,
         speculative_tokens=3 if is_sparse else 1,
         table_bytes=2 * b.rotary_values() * (1 + is_sparse),
-        has_vision="vision_config" in b.config,
+        has_vision=b.config.get("vision_config") is not None,
         parsers=_KIMI_PARSERS if is_kimi else _V32_PARSERS if is_sparse else _V3_PARSERS,
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
 from vllm_kimi_plugin.models.builder import Builder
 from vllm_kimi_plugin.models.parts import Block, Cache, Family, Model, Plain
+from vllm_kimi_plugin.schema import one_of
 
 _PARSERS = ("--tokenizer-mode", "--tool-call-parser", "--reasoning-parser")
 _PROJECTIONS = ("w1", "w3", "w2")
@@ -48,8 +49,10 @@ def _ratio(b: Builder, index: int) -> int:
     if index >= b.layers:
         return 0
     if b.text.get("layer_types"):
-        return int({**_RATES, **(b.text.get("compress_rates") or {})}[b.text["layer_types"][index]])
-    return int(b.text["compress_ratios"][index])
+        rates, name = {**_RATES, **(b.text.get("compress_rates") or {})}, b.of_layer("layer_types", index)
+        one_of(*rates)(name, f"layer_types[{index}]")
+        return int(rates[name])
+    return int(b.of_layer("compress_ratios", index))
 
 
 def _hash_layers(b: Builder) -> int:
@@ -107,5 +110,5 @@ def describe(b: Builder) -> Model:
         parsers=tuple(f"{option}={b.config['model_type']}" for option in _PARSERS),
         # One in float32 for the window, and one for the compressed tokens.
         table_bytes=8 * b.rotary_values(),
-        has_vision="vision_config" in b.config,
+        has_vision=b.config.get("vision_config") is not None,
     )

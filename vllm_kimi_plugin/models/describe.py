@@ -1,13 +1,16 @@
 """Pick the description for a config."""
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError, UnknownModelError
-from vllm_kimi_plugin.models import deepseek_v3, deepseek_v4, gqa, kimi_k3
+from vllm_kimi_plugin.formats.dialects.lookup import check_quantization
+from vllm_kimi_plugin.models import _fields, deepseek_v3, deepseek_v4, gqa, kimi_k3
 from vllm_kimi_plugin.models.builder import Builder
 from vllm_kimi_plugin.models.parts import Model
+from vllm_kimi_plugin.schema import NUMBER
 
 _FAMILIES = {
     **dict.fromkeys(("kimi_k2", "kimi_k25", "deepseek_v3", "deepseek_v32"), deepseek_v3),
@@ -40,8 +43,9 @@ def longest_sequence(config: Mapping[str, Any]) -> int:
     """As vLLM derives it. 0 if the config does not say."""
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     is_stretched = isinstance(rope, Mapping) and rope.get("rope_type", rope.get("type")) in ("linear", "dynamic")
-    factor = rope.get("factor") if rope and is_stretched else 1
-    return int(text_size(config, "max_position_embeddings") * (factor if isinstance(factor, int | float) else 1))
+    factor = rope.get("factor", 1) if rope and is_stretched else 1
+    NUMBER(factor, "rope factor")
+    return int(min(text_size(config, "max_position_embeddings"), sys.maxsize) * (factor or 1))
 
 
 def describe_model(config: Mapping[str, Any], is_amd: bool = False) -> Model:
@@ -50,14 +54,15 @@ def describe_model(config: Mapping[str, Any], is_amd: bool = False) -> Model:
     if family is None:
         known = ", ".join(_FAMILIES)
         raise UnknownModelError(f"cannot size a model with model_type={model_type!r}; known are {known}")
+    _fields.check_fields(config)
+    check_quantization(config)
+    if model_type == "deepseek_v41":  # vLLM flattens it like this.
+        config = {**(config.get("text_config") or {}), **config, "text_config": None}
     try:
-        if model_type == "deepseek_v41":  # vLLM flattens it like this.
-            config = {**(config.get("text_config") or {}), **config, "text_config": None}
         model: Model = family.describe(Builder(config, is_amd))
     except PluginError:
         raise
-    except KeyError as error:
-        raise PluginError(f"the config lacks {error}") from error
-    except (AttributeError, IndexError, TypeError, ValueError, re.error) as error:
-        raise PluginError(f"the config has a value of the wrong kind: {error}") from error
+    # A field that the checks do not know yet must not stop a server, which can do without a description.
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise PluginError(f"the config has a value of the wrong kind: {error!r}") from error
     return model

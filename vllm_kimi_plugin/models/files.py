@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.lookup import quantization_of
+from vllm_kimi_plugin.storage import expand_home, read_bytes
 
 MAX_CONFIG_BYTES = 16 * 2**20
 MAX_INDEX_BYTES = 256 * 2**20
@@ -29,13 +31,7 @@ def _too_deep(value: object) -> bool:
 
 
 def read_json(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise PluginError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > limit:
-        raise PluginError(f"{path} is larger than the limit of {limit // 2**20} MiB")
+    data = read_bytes(path, limit)
     try:
         value = json.loads(data)
     except ValueError as error:
@@ -67,7 +63,7 @@ def _download_configs(repository: str) -> Path:
 
 def find_config(model: str) -> Path:
     """`model` is a folder, a JSON file or a hub id."""
-    path = Path(model).expanduser()
+    path = expand_home(model)
     if path.is_dir():
         return path / _CONFIG
     is_hub_id = model.count("/") == 1 and model[0] not in "/.~" and path.suffix != ".json"
@@ -77,7 +73,7 @@ def find_config(model: str) -> Path:
 def with_modelopt_config(config: dict[str, Any], path: Path) -> dict[str, Any]:
     """ModelOpt may keep its settings in a second file, which counts only if the first has none."""
     second = path.with_name(_MODELOPT_CONFIG)
-    if quantization_of(config) or not second.exists():
+    if quantization_of(config) or not os.path.lexists(second):
         return config
     return {**config, "quantization_config": read_json(second)}
 
@@ -87,18 +83,26 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _shard_bytes(path: Path) -> int:
-    from safetensors import SafetensorError, safe_open
-
-    with path.open("rb") as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
+    """safetensors' own reader maps the whole file, which a limit on address space forbids."""
+    try:
+        with path.open("rb") as file:
+            header_bytes = int.from_bytes(file.read(8), "little")
+            header = file.read(header_bytes if header_bytes <= MAX_HEADER_BYTES else 0)
+            data_bytes = file.seek(0, os.SEEK_END) - 8 - header_bytes
+    except OSError as error:
+        raise PluginError(f"cannot read {path}: {error.strerror}") from error
     if header_bytes > MAX_HEADER_BYTES:
         limit = f"the limit of {MAX_HEADER_BYTES // 2**20} MiB"
         raise PluginError(f"{path} claims a header over {limit}. Is it a safetensors file, and not a Git LFS pointer?")
     try:
-        with safe_open(path, "numpy"):
-            return path.stat().st_size - 8 - header_bytes
-    except SafetensorError as error:
-        raise PluginError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+        tensors = json.loads(header)
+        end = max((one["data_offsets"][1] for name, one in tensors.items() if name != "__metadata__"), default=0)
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise PluginError(f"{path} is truncated or damaged (in its header). Download it again.") from error
+    if end != data_bytes:
+        cause = f"its header lists {end} bytes of tensors, and it has {data_bytes}"
+        raise PluginError(f"{path} is truncated or damaged ({cause}). Download it again.")
+    return data_bytes
 
 
 def stored_bytes(folder: Path) -> int | None:

@@ -19,7 +19,7 @@ def _feed_forward(b: Builder, index: int) -> Block:
 
 
 def _attention(b: Builder, index: int) -> Block:
-    parent, width = f"layers.{index}.self_attn", b.size("head_dim", b.hidden // b.heads)
+    parent, width = f"layers.{index}.self_attn", b.size("head_dim", 0) or b.hidden // b.heads
     kv_heads = b.size("num_key_value_heads", 0) or b.heads
     rows = {"q_proj": b.heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
     return (
@@ -40,6 +40,6 @@ def describe(b: Builder) -> Model:
         first=(b.vocabulary(), *b.vision_tower()),
         layers=tuple(_attention(b, index) + _feed_forward(b, index) for index in range(b.layers)),
         last=b.output(),
-        has_vision="vision_config" in b.config,
+        has_vision=b.config.get("vision_config") is not None,
         parsers=tuple(f"--tool-call-parser={parser}" for family, parser in _TOOL_PARSERS.items() if family in name),
     )

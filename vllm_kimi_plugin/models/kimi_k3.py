@@ -38,7 +38,7 @@ def _feed_forward(b: Builder, index: int) -> Block:
     activation = Activation()
     if b.text.get("hidden_act") == "situ":
         linear_beta = float(b.text.get("activation_situ_linear_beta") or 0)
-        activation = Activation(beta=float(b.text["activation_situ_beta"]), linear_beta=linear_beta or None)
+        activation = Activation(beta=float(b.needed("activation_situ_beta")), linear_beta=linear_beta or None)
     parent, latent = f"layers.{index}.block_sparse_moe", b.size("routed_expert_hidden_size", 0)
     sizes = b.size("num_experts"), b.size("num_experts_per_token"), latent or b.hidden, b.size("moe_intermediate_size")
     shape = MoEShape(*sizes, activation)
@@ -48,14 +48,14 @@ def _feed_forward(b: Builder, index: int) -> Block:
         *b.mlp(f"{parent}.shared_experts", shared, splits_tokens=not b.is_amd),
         # The router and the latent projections are never quantized, whatever the ignore list says.
         Plain((shape.experts + latent) * b.hidden + latent),
-        Plain(latent * b.hidden, split=b.is_amd and b.text.get("routed_scaling_factor", 1) == 1),
+        Plain(latent * b.hidden, split=b.is_amd and b.text.get("routed_scaling_factor") in (None, 1)),
         Plain(shape.experts, itemsize=4),
     )
 
 
 def describe(b: Builder) -> Model:
     norms = Plain((6 if b.text.get("attn_res_block_size") else 2) * b.hidden)
-    linear_heads = b.size("num_heads", within=b.text["linear_attn_config"])
+    linear_heads = b.size("num_heads", within=b.needed("linear_attn_config"))
     is_sparse = bool(b.text.get("dsa_config"))
     return Model(
         name="Kimi K3.1" if is_sparse else Family.KIMI_K3.value,
@@ -67,5 +67,5 @@ def describe(b: Builder) -> Model:
         layers=tuple((*_attention(b, index), *_feed_forward(b, index), norms) for index in range(b.layers)),
         last=b.output(),
         parsers=_PARSERS,
-        has_vision="vision_config" in b.config,
+        has_vision=b.config.get("vision_config") is not None,
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from vllm_kimi_plugin.models.files import find_config, read_json
+from vllm_kimi_plugin.models.files import find_config, read_json, with_modelopt_config
 
 _MODELOPT_CONFIG = "hf_quant_config.json"
 _DATA = (".json", ".safetensors")
@@ -41,6 +41,7 @@ def stage(model: str, scratch: Path) -> Path:
     """`model` is a folder, a JSON file or a hub id."""
     source = find_config(model)
     config = read_json(source)
+    with_modelopt_config(config, source)  # vLLM would take a second file that cannot be read for none.
     # vLLM tells some kinds of draft model by their names.
     folder = Path(tempfile.mkdtemp(dir=scratch), Path(model).name.removesuffix(".json") or "model")
     folder.mkdir(exist_ok=True)

@@ -72,7 +72,7 @@ def _int4_dialect(scheme: Mapping[str, Any]) -> Dialect:
 def classify(scheme: Mapping[str, Any]) -> Scheme:
     """`scheme` is one of `config_groups` as JSON, with its `format` filled in."""
     weights = scheme["weights"]
-    name, strategy = f"{'int' if weights['type'] == 'int' else 'fp'}{weights['num_bits']}", weights.get("strategy")
+    name, strategy = f"{'int' if weights['type'] == 'int' else 'fp'}{weights['num_bits']:g}", weights.get("strategy")
     if name == "fp8" and strategy != "group":
         return {"block": FP8_BLOCK, "channel": FP8_CHANNEL}.get(strategy, FP8_TENSOR)
     fp4 = _NVFP4 if strategy == "tensor_group" else _MXFP4

@@ -4,33 +4,54 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError, UnknownModelError
-from vllm_kimi_plugin.formats.dialects import compressed_tensors, deepseek_v4, modelopt, quark
+from vllm_kimi_plugin.formats.dialects import _fields, compressed_tensors, deepseek_v4, modelopt, quark
 from vllm_kimi_plugin.formats.dialects.dialect import FP8_BLOCK, FP8_TENSOR, Scheme
+from vllm_kimi_plugin.schema import OBJECT, record
 
 _K3_TYPES = ("kimi_k3", "kimi_k31")
+_PLACES = record(quantization_config=OBJECT, text_config=record(quantization_config=OBJECT))
 
 
 def quantization_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    return config.get("quantization_config") or config.get("text_config", {}).get("quantization_config") or {}
+    _PLACES(config, "")
+    return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+
+
+def _method(config: Mapping[str, Any], quantization: Mapping[str, Any]) -> str | None:
+    """vLLM renames the methods of K3, V4 and ModelOpt as it reads their configs."""
+    method = str(quantization.get("quant_method")).lower()
+    if config.get("model_type") in _K3_TYPES and quantization.get("format") == "mxfp4-pack-quantized":
+        return compressed_tensors.KIMI_K3.source
+    if method in (compressed_tensors.SOURCE, quark.SOURCE):
+        return method
+    if method.startswith(modelopt.SOURCE) or "quantization" in quantization:
+        return modelopt.SOURCE
+    return "fp8" if method in ("fp8", "deepseek_v4_fp8") else None
+
+
+def check_quantization(config: Mapping[str, Any]) -> None:
+    """Names any field that `scheme_of` could not read."""
+    quantization = quantization_of(config)
+    _fields.check_fields(_method(config, quantization), quantization)
 
 
 def scheme_of(config: Mapping[str, Any], names: Sequence[str], is_expert: bool) -> Scheme | None:
     """None if it is not quantized. `names` are all that a config may call the module."""
     quantization = quantization_of(config)
-    method = str(quantization.get("quant_method")).lower()
     if not quantization:
         return None
-    # vLLM renames the methods of K3, V4 and ModelOpt as it reads their configs.
-    if config.get("model_type") in _K3_TYPES and quantization.get("format") == "mxfp4-pack-quantized":
+    method = _method(config, quantization)
+    if method == compressed_tensors.KIMI_K3.source:
         return compressed_tensors.kimi_k3_scheme(quantization) if is_expert else None
     if method == compressed_tensors.SOURCE:
         return compressed_tensors.scheme_of(quantization, names)
-    if method.startswith(modelopt.SOURCE) or "quantization" in quantization:
+    if method == modelopt.SOURCE:
         return modelopt.scheme_of(quantization, names)
     if method == quark.SOURCE:
         return quark.scheme_of(quantization, names)
-    if method not in ("fp8", "deepseek_v4_fp8"):
-        raise UnknownModelError(f"cannot size a checkpoint with quant_method={quantization.get('quant_method')!r}")
+    if method is None:
+        name = quantization.get("quant_method")
+        raise UnknownModelError(f"cannot size a checkpoint whose quantization_config has quant_method={name!r}")
     if set(names) & set(quantization.get("ignored_layers") or quantization.get("modules_to_not_convert") or ()):
         return None
     if is_expert and config.get("model_type") in deepseek_v4.MODEL_TYPES:
