@@ -8,3 +8,4 @@ from tests.kernels.test_replay import *  # noqa: F403
 from tests.kernels.test_routing import *  # noqa: F403
 from tests.kernels.test_schedules import *  # noqa: F403
 from tests.kernels.test_unpack_exact import *  # noqa: F403
+from tests.kernels.test_wide_groups import *  # noqa: F403

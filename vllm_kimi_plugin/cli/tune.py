@@ -30,14 +30,16 @@ def _result(layer: Layer, peers: list[str], profile: Profile, default: str) -> d
     """A peer that lacks a time at any token count is out of the ranking. `auto` follows none that lacks its default."""
     ranking, measurements = profile.ranking(layer.format, layer.shape), profile.layers[layer.format, layer.shape]
     timed = [name for name in peers if all(name in one.microseconds for one in measurements.values())]
+    # vLLM may have another kernel for wide groups, which would not build for the layer that is timed.
+    excused = (REFUSES, default) if layer.has_wide_groups else (REFUSES,)
     return {
         "kind": layer.kind,
         "format": layer.format,
         "shape": layer.shape,
         "ranking": ranking,
-        "untimed": [name for name in peers if name not in (*timed, REFUSES)],
+        "untimed": [name for name in peers if name not in (*timed, *excused)],
         "default": default,
-        "decides": default in ranking,
+        "decides": default in ranking and not layer.has_wide_groups,
     }
 
 

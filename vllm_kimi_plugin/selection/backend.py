@@ -149,7 +149,7 @@ def _by_rule(options: _Options) -> Iterator[Candidate]:
 def _is_open(layer: Layer, deployment: Deployment) -> bool:
     """Whether a measurement may decide. None is of tokens that come batched by expert."""
     is_settled = layer.user_choice or uncovered(layer, deployment) or deployment.repeatable or layer.is_batched
-    return layer.scheme.four_bit and not is_settled
+    return layer.scheme.four_bit and not is_settled and not layer.has_wide_groups
 
 
 def _deciding_times(layer: Layer, deployment: Deployment, default: str) -> Times:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_kimi_plugin.formats.dialects.dialect import Scheme
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
 from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
 from vllm_kimi_plugin.settings import EXACT, Settings
@@ -42,6 +42,11 @@ class Layer:
     @property
     def has_situ(self) -> bool:
         return isinstance(self.shape, MoEShape) and self.shape.activation.beta is not None
+
+    @property
+    def has_wide_groups(self) -> bool:
+        """Wider than the format's own, on which `tune` and a first start time vLLM's kernels."""
+        return isinstance(self.scheme, Dialect) and self.scheme.scale_repeats > 1
 
     @property
     def kind(self) -> str:

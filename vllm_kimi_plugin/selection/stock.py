@@ -27,7 +27,7 @@ def _is_refused(layer: Layer, dialect: Dialect, arch: Architecture) -> bool:
         return arch.is_amd or dialect.group_size != 128 or any(width % multiple for width in widths)
     if layer.format == "nvfp4" and layer.source == "quark":
         return dialect.weight_only
-    return dialect.scale_repeats > 1 and any(width % dialect.group_size for width in widths)
+    return layer.has_wide_groups and any(width % dialect.group_size for width in widths)
 
 
 def _hopper_experts(layer: Layer, shape: MoEShape) -> str:
@@ -47,7 +47,7 @@ def _hopper_experts(layer: Layer, shape: MoEShape) -> str:
 def _hopper_linear(layer: Layer) -> str:
     if layer.source == "quark" and layer.format == "int4":
         return REFUSES
-    if isinstance(layer.scheme, Dialect) and layer.scheme.scale_repeats > 1:
+    if layer.has_wide_groups:
         assert isinstance(layer.shape, LinearShape)
         return "humming" if layer.shape.outputs % STEP else "cutlass" if _is_w4afp8(layer) else "machete"
     return {"fp8-block": "deep-gemm", "fp8-channel": "cutlass"}.get(layer.format, "humming")
