@@ -59,8 +59,9 @@ def add_mtp_layer(config, tensors):
         tensors[name.replace("model.layers.1", draft)] = tensors[name].clone()
     for name in ("enorm", "hnorm", "shared_head.norm"):
         tensors[f"{draft}.{name}.weight"] = torch.ones(hidden).bfloat16()
-    # It goes by the new token alone, as this model mostly does. So some of its guesses are right.
-    tensors[f"{draft}.eh_proj.weight"] = torch.eye(hidden, 2 * hidden).bfloat16()
+    # With embeddings of about this size the target goes mostly by its last token, so the draft is often right.
+    tensors["model.embed_tokens.weight"] *= 32
+    tensors[f"{draft}.eh_proj.weight"] = 2 * torch.eye(hidden, 2 * hidden).bfloat16()
     tensors[f"{draft}.shared_head.head.weight"] = tensors["lm_head.weight"].clone()
     config["quantization_config"]["ignore"] += ["re:.*shared_head.*"]
 

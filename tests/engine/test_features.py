@@ -27,17 +27,21 @@ def test_speculative_decoding_gives_the_greedy_tokens(tiny):
     assert checkpoint.model(torch.tensor([tokens])).logits[0, 239:-1].argmax(-1).tolist() == tokens[240:]
 
 
-def test_an_image_request(tiny, tmp_path):
-    from vllm import SamplingParams
-
-    folder = changed(tiny("int4").folder, tmp_path, wrap_as_k25)
+def with_media_token(folder):
+    """K2.5's vision tower does not start without it."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["<|media_pad|>"] = vocabulary.pop(max(vocabulary, key=vocabulary.get))
     special = Tokenizer.from_str(json.dumps(tokenizer))
     special.add_special_tokens(["<|media_pad|>"])
     special.save(str(folder / "tokenizer.json"))
+    return folder
 
+
+def test_an_image_request(tiny, tmp_path):
+    from vllm import SamplingParams
+
+    folder = with_media_token(changed(tiny("int4").folder, tmp_path, wrap_as_k25))
     image = {"type": "image", "image": Image.new("RGB", (56, 56)), "uuid": None}
     request = {"prompt_token_ids": [1, 255, 2], "multi_modal_data": {"vision_chunk": [image]}}
     with engine(folder, {"load_format": "dummy"}, kernels="reference") as running:
