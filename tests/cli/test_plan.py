@@ -162,6 +162,8 @@ def test_a_bad_request(cli, tmp_path, changes, options, cause):
         ("config.json", b" " * (files.MAX_CONFIG_BYTES + 1), "larger than the limit"),
         ("model.safetensors", b"version https://git-lfs", "Git LFS pointer"),
         ("model.safetensors", b"\x20" + b"\0" * 7 + b"{", "truncated"),
+        ("model.safetensors", b"\x02" + b"\0" * 7 + b"[]", "truncated"),
+        ("model.safetensors", b"\x02" + b"\0" * 7 + b"{}more", "lists 0 bytes of tensors, and it has 4"),
     ],
     ids=lambda value: str(value)[:20],
 )

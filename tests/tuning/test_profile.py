@@ -50,6 +50,13 @@ def test_round_trip(tmp_path, saved):
         ("[16, 64,", "[16, 48,"),
         ("2.0", "NaN"),
         ('"version": 2', '"version": 3'),
+        ("false], false, false", 'false], "false", false'),
+        ("false], false, false", "false], false, 0"),
+        ("1, null, 0", "1, false, 0"),
+        ("[16, 64,", f"[{2**40}, 64,"),
+        ("2.0", "true"),
+        ("2.0", "9" * 400),
+        ('"tokens": 4', '"tokens": 4.0'),
         ("null, 0, 1, false], false", "null, 0, 2, false], false"),
         ("[16, 128, 4, 3, 2, 1, 1, null, 0, 1, false], false, false", "[16, 16, 4, 3, 1, 2], false, true"),
     ],
@@ -61,6 +68,32 @@ def test_a_corrupt_or_foreign_profile_is_ignored_and_kept(tmp_path, saved, warni
     assert str(saved) in warnings[0]
     record_measurement(tmp_path, GPU, "mxfp4", SHAPE, 4, MEASUREMENT)
     assert saved.with_suffix(".ignored").read_text() == text
+
+
+def test_no_profile_that_was_set_aside_is_ever_lost(tmp_path, saved):
+    texts = [saved.read_text().replace('"version": 2', f'"version": {version}') for version in (3, 4, 5)]
+    for text in texts:
+        saved.write_text(text)
+        record_measurement(tmp_path, GPU, "mxfp4", SHAPE, 4, MEASUREMENT)
+    assert sorted(path.read_text() for path in saved.parent.glob("*.ignored")) == texts
+
+
+@pytest.mark.parametrize("damage", ["empty", "huge", "folder", "dangling"])
+def test_a_file_that_cannot_be_read_is_a_warning(tmp_path, saved, warnings, damage):
+    saved.unlink()
+    if damage == "folder":
+        saved.mkdir()
+    elif damage == "dangling":
+        saved.symlink_to("gone")
+    else:
+        with saved.open("w") as file:
+            file.truncate(2**34 * (damage == "huge"))
+    assert load_profile(tmp_path, GPU).layers == {}
+    assert [str(saved) in warning for warning in warnings] == [True]
+
+
+def test_a_data_folder_that_cannot_be_listed_has_no_profile(tmp_path):
+    assert load_profile(tmp_path / ("x" * 300), GPU).layers == {}
 
 
 def test_other_versions_void_the_users_profile_but_not_a_shipped_one(tmp_path, saved, warnings, monkeypatch):

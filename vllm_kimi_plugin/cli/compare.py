@@ -19,7 +19,7 @@ from vllm_kimi_plugin.comparison.steps import plan_steps
 from vllm_kimi_plugin.comparison.tables import make_tables
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import detect_gpu
-from vllm_kimi_plugin.storage import locked, write_atomically
+from vllm_kimi_plugin.storage import expand_home, locked, write_atomically
 from vllm_kimi_plugin.tuning.profile import installed_versions
 
 _NO_LM_EVAL = "Accuracy is not measured: lm-eval is not installed. The plugin's `eval` extra has it."
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
         task, notes = None, [_NO_LM_EVAL]
         say(_NO_LM_EVAL)
     dry_run = settings.read_settings().dry_run
-    machine, folder = _machine(dry_run), arguments.output.expanduser()
+    machine, folder = _machine(dry_run), expand_home(arguments.output)
     sides = make_sides(arguments.serve, arguments.baseline_flags, machine.gpu.arch, machine.has_aiter)
     steps = plan_steps(arguments.users, arguments.input_len, arguments.output_len, task, arguments.limit)
     lengths = {"input_len": arguments.input_len, "output_len": arguments.output_len}

@@ -36,6 +36,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _drop_output() -> None:
+    """Python would try to write it once more on its way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # Being terminated, or losing the terminal, cleans up as Ctrl-C does.
@@ -44,12 +49,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             signal.signal(number, signal.default_int_handler)
     try:
         status = int(_COMMANDS[arguments.command].run(arguments))
-        sys.stdout.flush()
+        print(end="", flush=True)
         return status
     except BrokenPipeError:
-        # The reader, such as `head`, has left. Python would try the pipe once more on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()  # The reader, such as `head`, has left.
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        try:
+            print(end="", flush=True)
+        except OSError:
+            _drop_output()
+            error.filename = "standard output"
+        print(f"vllm-kimi: {error}", file=sys.stderr)
+        return 1
     except PluginError as error:
         print(f"vllm-kimi: {error}", file=sys.stderr)
         return 1

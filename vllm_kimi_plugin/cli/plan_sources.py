@@ -143,7 +143,7 @@ class _FromRehearsals(Source):
 
 def _location(model: str, config_path: Path) -> str:
     """What `vllm serve` would be given. A config under another name says nothing of where the weights are."""
-    if not Path(model).expanduser().exists():
+    if not os.path.exists(os.path.expanduser(model)):
         return model
     return str(config_path.parent.absolute()) if config_path.name == "config.json" else "MODEL"
 

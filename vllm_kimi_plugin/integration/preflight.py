@@ -28,7 +28,7 @@ from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.settings import AITER_TABLES, AUTO, Backend, Settings, read_settings
 from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
-from vllm_kimi_plugin.tuning.aiter_tables.merge import merge
+from vllm_kimi_plugin.tuning.aiter_tables.merge import merge, or_aiters_own
 from vllm_kimi_plugin.tuning.aiter_tables.shapes import COVERED_MODELS
 from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, Kind
 
@@ -137,16 +137,17 @@ def _merge_aiter_tables(arch: Architecture, settings: Settings, is_covered: bool
         return paths
     mode = settings.aiter_tables if is_covered and settings.backend != Backend.STOCK else "measured"
     for kind in KINDS:
-        if mode == "measured" and not imported_path(kind).exists():
-            continue
-        merged = merge(kind, aiter, arch.name, mode)
-        if merged.predicted or merged.users:
-            paths[kind] = merged.install()
-            logger.info(
-                "vllm-kimi: AITER's %s table is %s, with %d rows of yours and %d predicted ones "
-                "(%s=off leaves it alone)",
-                kind.name, paths[kind], len(merged.users), len(merged.predicted), AITER_TABLES,
-            )  # fmt: skip
+        with or_aiters_own(kind):
+            if mode == "measured" and not imported_path(kind).exists():
+                continue
+            merged = merge(kind, aiter, arch.name, mode)
+            if merged.predicted or merged.users:
+                paths[kind] = merged.install()
+                logger.info(
+                    "vllm-kimi: AITER's %s table is %s, with %d rows of yours and %d predicted ones "
+                    "(%s=off leaves it alone)",
+                    kind.name, paths[kind], len(merged.users), len(merged.predicted), AITER_TABLES,
+                )  # fmt: skip
     return paths
 
 

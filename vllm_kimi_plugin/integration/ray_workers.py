@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin.integration import compat
-from vllm_kimi_plugin.tuning.aiter_tables.merge import install_table
+from vllm_kimi_plugin.tuning.aiter_tables.merge import install_table, or_aiters_own
 from vllm_kimi_plugin.tuning.aiter_tables.table import Kind
 
 
@@ -20,7 +20,7 @@ def hand_over(config: Any, variables: Mapping[str, str], tables: Mapping[Kind, P
     setattr(
         config.model_config,
         compat.HANDOVER,
-        (dict(variables), {kind: path.read_text() for kind, path in tables.items()}),
+        (dict(variables), {kind: path.read_text("utf-8") for kind, path in tables.items()}),
     )
 
 
@@ -28,7 +28,8 @@ def receive(config: Any) -> None:
     """In a worker, before it builds anything."""
     variables, tables = getattr(config.model_config, compat.HANDOVER)
     for kind, text in tables.items():
-        install_table(kind, text)
+        with or_aiters_own(kind):
+            install_table(kind, text)
     if variables:
         os.environ.update(variables)
         compat.refresh_aiter_flags()

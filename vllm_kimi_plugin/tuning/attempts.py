@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vllm_kimi_plugin import __version__
 from vllm_kimi_plugin.kernels import REVISION
-from vllm_kimi_plugin.storage import write_atomically
+from vllm_kimi_plugin.storage import read_bytes, write_atomically
 from vllm_kimi_plugin.tuning.profile import UNREADABLE, installed_versions, logger
 
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ def write_attempt(path: Path, attempt: Attempt) -> None:
 def read_attempt(path: Path) -> Attempt:
     """A record that is missing or cannot be read stands for no attempt."""
     try:
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(read_bytes(path))
         if stored["version"] != FORMAT_VERSION:
             raise ValueError(f"its version is {stored['version']}")
         return Attempt(stored["units"] and int(stored["units"]), stored["failure"], stored["busy_gpu"])

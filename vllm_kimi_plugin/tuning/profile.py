@@ -1,8 +1,8 @@
 """Measurements that `auto` follows: the user's, from `vllm-kimi tune` or a first start, then those that ship."""
 
+import glob
 import json
 import logging
-import math
 import os
 import re
 import statistics
@@ -18,15 +18,17 @@ from vllm_kimi_plugin.kernels import REVISION
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, Config, MoEConfig, Tile, parse_config
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape, Shape
 from vllm_kimi_plugin.settings import CHOICES, PRECISION, Backend
-from vllm_kimi_plugin.storage import locked, write_atomically
+from vllm_kimi_plugin.storage import locked, read_bytes, set_aside, write_atomically
 
 FORMAT_VERSION = 2
 """Version 1 has no card and no races. Its configs are shorter, and `parse_config` fills them up."""
-UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 """What a file that is no profile may raise."""
 _CARD = re.compile(r"\b(?:g?h\d{2,3}|mi\d{3}[ax])\b(?: (?:nvl|pcie)\b)?")
 _MOST_UNSORTED_SLOTS = 2**16 - 1
 """The longest second axis of a CUDA grid."""
+_LARGEST_TILE_FIELD = 1024
+_LONGEST_MICROSECONDS = 1e12
 SHIPPED = Path(str(resources.files("vllm_kimi_plugin.tuning_tables"))) / "profiles"
 
 logger = logging.getLogger("vllm.kimi_plugin")
@@ -130,8 +132,11 @@ def save_profile(folder: Path, gpu: Gpu, profile: Profile, device_name: str = ""
 def suits(config: Config, shape: Shape, tokens: int) -> bool:
     """Whether the kernels can run it."""
     if isinstance(shape, LinearShape):
-        return isinstance(config, Tile) and config.is_valid() and config.fits(*shape.padded)
-    if not isinstance(config, MoEConfig):
+        if not isinstance(config, Tile) or not config.is_valid():
+            return False
+        is_capped = config.max_registers is None or (type(config.max_registers) is int and config.max_registers > 0)
+        return is_capped and max(filter(None, config)) <= _LARGEST_TILE_FIELD and config.fits(*shape.padded)
+    if not isinstance(config, MoEConfig) or {type(config.fused_sum), type(config.unsorted)} != {bool}:
         return False
     if not (suits(config.gate_up, shape.gate_up, tokens) and suits(config.down, shape.down, tokens)):
         return False
@@ -146,7 +151,8 @@ def _parse_shape(sizes: Sequence[Any]) -> Shape:
 
 
 def _check_times(tokens: int, microseconds: Mapping[str, float]) -> None:
-    if tokens not in TOKEN_BUCKETS or not all(0 < time < math.inf for time in microseconds.values()):
+    are_times = all(type(time) in (int, float) and 0 < time < _LONGEST_MICROSECONDS for time in microseconds.values())
+    if type(tokens) is not int or tokens not in TOKEN_BUCKETS or not are_times:
         raise ValueError("a token count or a time is out of range")
 
 
@@ -188,7 +194,7 @@ def parse_profile(stored: Mapping[str, Any], key: Mapping[str, Any]) -> Profile:
 def read_profile(path: Path, key: Mapping[str, Any]) -> Profile:
     """Empty, with a warning, if the file is corrupt or was measured with anything but `key`."""
     try:
-        return parse_profile(json.loads(path.read_bytes()), key)
+        return parse_profile(json.loads(read_bytes(path)), key)
     except UNREADABLE as error:
         logger.warning(
             "vllm-kimi: ignoring the profile %s (%s: %s). Run `vllm-kimi tune`.", path, type(error).__name__, error
@@ -200,7 +206,7 @@ def user_profile(folder: Path, gpu: Gpu, device_name: str = "") -> Profile:
     key = _key(gpu, device_name)
     path = path_for(folder, key)
     # Reading one for other versions yields only the warning that says so.
-    found = set(path.parent.glob(f"{_prefix(key)}-r*.json"))
+    found = {path.parent / name for name in glob.glob(f"{_prefix(key)}-r*.json", root_dir=path.parent)}
     others = sorted(found - {profile_path(folder, gpu, revision, device_name) for revision in range(1, REVISION)})
     return read_profile(path if path in others else others[-1], key) if others else Profile()
 
@@ -212,7 +218,7 @@ def updating(folder: Path, key: Mapping[str, Any]) -> Iterator[Profile]:
     with locked(path):
         profile = read_profile(path, key) if path.exists() else Profile()
         if path.exists() and not (profile.layers or profile.races):
-            path.replace(path.with_suffix(".ignored"))
+            logger.warning("vllm-kimi: the profile that was there is now %s", set_aside(path))
         yield profile
         write_atomically(path, to_json(key, profile))
 

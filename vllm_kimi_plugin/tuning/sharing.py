@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import ARCHITECTURES
 from vllm_kimi_plugin.kernels import REVISION
-from vllm_kimi_plugin.storage import read_text, write_atomically
+from vllm_kimi_plugin.storage import read_bytes, read_text, write_atomically
 from vllm_kimi_plugin.tuning.profile import (
     UNREADABLE,
     Profile,
@@ -64,7 +64,7 @@ def stored_profiles(folder: Path) -> Iterator[tuple[Path, Stored | str]]:
     """For a file that cannot be read, the reason."""
     for path in sorted((folder / "profiles").glob("*.json")):
         try:
-            yield path, _parse(json.loads(path.read_bytes()))
+            yield path, _parse(json.loads(read_bytes(path)))
         except UNREADABLE as error:
             yield path, _explained(error)
 

@@ -1,5 +1,6 @@
 """From the arguments of `vllm serve` to the engine's config, by vLLM's own code."""
 
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -48,7 +49,7 @@ def blind_spots(parsed: Namespace) -> Iterator[str]:
         yield "what the plugin would do: vLLM did not load it. Check VLLM_PLUGINS, and that it is installed"
     if not parsed.trust_remote_code and names_code(parsed.hf_config_path or parsed.model):
         yield "whether it starts without --trust-remote-code: its config names code, which its tokenizer may need"
-    if parsed.revision and not Path(parsed.model).expanduser().exists():
+    if parsed.revision and not os.path.exists(os.path.expanduser(parsed.model)):
         yield f"revision {parsed.revision}: the config is that of the main branch"
     if parsed.tool_parser_plugin or parsed.reasoning_parser_plugin:
         yield "whether the parsers exist: their plugins are not run"

@@ -1,6 +1,7 @@
 """A receipt for each kind of layer that was converted."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 
 import torch
 
+from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.integration.decisions import logger, warn_of_lost_groups
 from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.settings import RECEIPT
 from vllm_kimi_plugin.storage import write_atomically
 
 FORMAT_VERSION = 1
@@ -37,10 +40,11 @@ def _summary(kind: _Kind, receipts: dict[str, Receipt]) -> dict[str, Any]:
 class Ledger:
     def __init__(self, path: Path | None) -> None:
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-        self.path = path.with_name(f"{path.stem}.rank{rank}{path.suffix}") if path and rank else path
+        is_shared = path and rank and not os.path.isdir(path)
+        self.path = path.with_name(f"{path.stem}.rank{rank}{path.suffix}") if path and is_shared else path
         self.waiting: dict[_Kind, set[str]] = defaultdict(set)
         self.receipts: dict[_Kind, dict[str, Receipt]] = defaultdict(dict)
-        # Fails now, and not after an hour of loading, if the file cannot be written.
+        # Warns now, and not after an hour of loading, if the file cannot be written.
         self._save()
 
     def expect(self, layer: Layer, backend: str, name: str) -> Record:
@@ -70,6 +74,11 @@ class Ledger:
         self._save()
 
     def _save(self) -> None:
-        if self.path:
-            conversions = [_summary(kind, receipts) for kind, receipts in self.receipts.items()]
+        if not self.path:
+            return
+        conversions = [_summary(kind, receipts) for kind, receipts in self.receipts.items()]
+        try:
             write_atomically(self.path, json.dumps({"version": FORMAT_VERSION, "conversions": conversions}, indent=2))
+        except PluginError as error:
+            logger.warning("vllm-kimi: the receipts are only in this log, and not at %s: %s", RECEIPT, error)
+            self.path = None

@@ -18,11 +18,20 @@ from vllm_kimi_plugin.tuning.aiter_tables.table import (
 )
 
 FORMAT_VERSION = 1
+MAX_ERROR_RATIO = 0.05
+"""The share of wrong results above which AITER's own tuner drops a kernel."""
 _LIBRARIES = {BLOCK_SCALE: ("ck", "cktile"), PRESHUFFLED: ("ck", "cktile", "asm", "opus", "triton", "flydsl")}
 
 
 def imported_path(kind: Kind) -> Path:
     return data_folder() / "aiter" / f"v{FORMAT_VERSION}" / f"{kind.stem}.csv"
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
 
 
 def _check(row: dict[str, str], kind: Kind) -> None:
@@ -34,11 +43,11 @@ def _check(row: dict[str, str], kind: Kind) -> None:
     prefix = "a8w8_blockscale_bpreshuffle_1x" if kind == PRESHUFFLED else "a8w8_blockscale_1x"
     if len(name.split()) != 1 or (row["libtype"] == "ck" and not name.startswith(prefix)):
         raise ValueError(f"kernelName {name!r} is no kernel of the {kind.name} table")
-    try:
-        is_measured = 0 < float(row.get("us", "")) < math.inf
-    except ValueError:
-        is_measured = False
-    if not is_measured:
+    if not 0 <= _number(row.get("errRatio") or "0") <= MAX_ERROR_RATIO:
+        raise ValueError(
+            f"errRatio, the share of wrong results, must be from 0 to {MAX_ERROR_RATIO}, and is {row['errRatio']!r}"
+        )
+    if not 0 < _number(row.get("us", "")) < math.inf:
         raise ValueError(f"us must be a measured time above 0, and is {row.get('us', '')!r}")
 
 
@@ -62,6 +71,8 @@ def import_table(path: Path, kind: Kind | None) -> tuple[Kind, int]:
 
     target = imported_path(kind)
     with locked(target):
-        kept = {**read_tables(filter(Path.exists, [target])), **table}
+        # An empty file, as a power cut leaves it, has nothing to lose.
+        earlier = read_tables([target] if target.exists() and target.stat().st_size else [])
+        kept = {**earlier, **table}
         write_atomically(target, to_csv(kept[key] for key in sorted(kept)))
     return kind, len(table)

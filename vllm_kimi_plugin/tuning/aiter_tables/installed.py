@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.storage import read_bytes
 from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, PRESHUFFLED, Key, Kind, Row, Table, read_tables
 
 _TRITON_FROM = {"gfx942": 2048, "gfx950": 384}
@@ -64,7 +65,11 @@ class Aiter:
         source = self.package / "ops" / "gemm_op_a8w8.py"
         if kind != BLOCK_SCALE or not source.is_file():
             return None
-        functions = (node for node in ast.parse(source.read_bytes()).body if isinstance(node, ast.FunctionDef))
+        try:
+            module = ast.parse(read_bytes(source))
+        except SyntaxError as error:
+            raise PluginError(f"cannot read AITER's {source}: {error}") from error
+        functions = (node for node in module.body if isinstance(node, ast.FunctionDef))
         code = next((ast.unparse(node) for node in functions if node.name == "gemm_a8w8_blockscale"), "")
         # Code that we do not recognize is taken to have one.
         _, lookup, after = code.partition("get_CKGEMM_config")

@@ -8,10 +8,13 @@ import hashlib
 import logging
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.settings import cache_folder
 from vllm_kimi_plugin.storage import write_atomically
 from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
@@ -42,6 +45,19 @@ logger = logging.getLogger("vllm.kimi_plugin")
 
 def _falls_back(key: Key, fallback_from: int | None) -> bool:
     return fallback_from is not None and key.m >= fallback_from
+
+
+@contextmanager
+def or_aiters_own(kind: Kind) -> Iterator[None]:
+    """A table only makes a server faster, so it is never a reason to stop one."""
+    try:
+        yield
+    except (PluginError, OSError) as error:
+        # A Ray worker inherits the name of a file on the driver's machine.
+        named = os.environ.get(kind.variable, "")
+        if os.path.basename(named).startswith(f"{kind.stem}-") and not os.path.exists(named):
+            del os.environ[kind.variable]
+        logger.warning("vllm-kimi: AITER keeps its own %s table: %s", kind.name, error)
 
 
 def install_table(kind: Kind, text: str) -> Path:

@@ -92,21 +92,41 @@ def _key(row: dict[str, str]) -> Key:
     return Key(row["gfx"], units, m, n, k)
 
 
+def _ends_early(column: str, cell: str) -> bool:
+    """Of a last cell with no line break after it, which an editor may leave too."""
+    is_ck = column == "kernelName" and _library_of(cell) == "ck"
+    return not re.search(r"_v\d$", cell) if is_ck else not cell or cell.endswith((".", ","))
+
+
+def _library_of(name: str) -> str:
+    """Tuners wrote no libtype while CK was the only one."""
+    return "cktile" if "_cktile_" in name else "ck" if name.startswith("a8w8_blockscale_") else ""
+
+
 def read_rows(path: Path) -> Iterator[tuple[int, Key, dict[str, str]]]:
     """Each with its line number."""
     names, text = {column.lower(): column for column in COLUMNS}, read_text(path)
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    unended_line = text.count("\n") + 1
     try:
         filled = filter(any, (list(map(str.strip, line)) for line in lines))
         header = [names.get(name.lower(), name) for name in next(filled, [])]
         if missing := [column for column in ("cu_num", "M", "N", "K") if header.count(column) != 1]:
             raise ValueError(f"the first row must be a header with each of these once: {', '.join(missing)}")
+        width = max(place for place, name in enumerate(header, 1) if name)
+        if twice := [name for name in COLUMNS if header.count(name) > 1]:
+            raise ValueError(f"the header has {twice[0]} twice")
         for cells in filled:
-            if any(cells[len(header) :]):
-                raise ValueError(f"the row has {len(cells)} cells and the header {len(header)}")
+            if len(cells) < width or any(cells[len(header) :]):
+                hint = ". Is the file cut off?" * (len(cells) < width)
+                raise ValueError(f"the row has {len(cells)} cells and the header {width}{hint}")
+            if lines.line_num == unended_line and _ends_early(header[width - 1], cells[width - 1]):
+                raise ValueError(f"the file ends in this row's {header[width - 1]}. Is it cut off?")
             row = dict(zip(header, cells, strict=False))
             row.pop("", None)
+            if "kernelName" in row and not row.get("libtype"):
+                row["libtype"] = _library_of(row["kernelName"])
             if delimiter == ";":
                 # Spreadsheets write semicolons where the comma is the decimal mark.
                 row |= {column: row[column].replace(",", ".") for column in _FRACTIONS if column in row}
