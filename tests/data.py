@@ -1,14 +1,18 @@
-"""Real configs and tables, which are not ours to ship. Tests that need them skip where they are absent."""
+"""Real configs and tables, which are not ours to ship. Tests that need them skip without KIMI_TEST_DATA."""
 
 import os
 from pathlib import Path
 
 import pytest
 
-DATA = Path(os.environ.get("KIMI_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
+_NAMED = os.environ.get("KIMI_TEST_DATA")
+if _NAMED and not os.path.isdir(_NAMED):
+    raise pytest.UsageError(f"KIMI_TEST_DATA={_NAMED} is no folder")
+
+DATA = Path(_NAMED or os.devnull).absolute()
 CONFIGS = DATA / "configs"
 
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="set KIMI_TEST_DATA; see docs/architecture.md")
+needs_data = pytest.mark.skipif(not _NAMED, reason="set KIMI_TEST_DATA; see CONTRIBUTING.md")
 
 
 def real_configs():

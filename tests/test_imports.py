@@ -1,9 +1,14 @@
 """Imports point down the list of layers, and only the top ones know vLLM."""
 
 import ast
+import sys
+import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import vllm_kimi_plugin
 
@@ -32,3 +37,16 @@ def test_layering(layer):
             top, *rest = module.split(".")
             assert top not in ("vllm", "aiter") or layer in KNOW_VLLM, f"{path} imports {module}"
             assert top != "vllm_kimi_plugin" or rest[0] in below, f"{path} imports {module}"
+
+
+def test_what_is_imported_is_declared_without_bounds():
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
+    declared = [Requirement(line) for line in project["dependencies"]]
+    assert [str(one) for one in declared if one.specifier] == []
+
+    paths = [*PACKAGE.rglob("*.py"), *(PACKAGE / "overlays").glob("*.py")]
+    modules = {module.partition(".")[0] for path in paths for module in imported_modules(path)}
+    # pyproject.toml says why the last two are left out.
+    modules -= {*sys.stdlib_module_names, "vllm_kimi_plugin", "triton", "humming"}
+    distributions = metadata.packages_distributions()
+    assert {canonicalize_name(distributions[module][0]) for module in modules} == {one.name for one in declared}

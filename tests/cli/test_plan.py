@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tests.data import CONFIGS, needs_data
 from tests.engine.engines import engine
 from tests.fakes import quantization
+from tests.models.published import STAND_INS
 from vllm_kimi_plugin.models import files
 from vllm_kimi_plugin.models.catalog import CATALOG
 
@@ -41,7 +41,6 @@ def parse_with_vllm(command):
     return arguments
 
 
-@needs_data
 @pytest.mark.parametrize(
     ("name", "options", "fits", "gigabytes"),
     [
@@ -58,8 +57,9 @@ def parse_with_vllm(command):
         ("Qwen__Qwen3-VL-235B-A22B-Instruct", "--gpu mi300x", True, 471),
     ],
 )
-def test_real_models(cli, name, options, fits, gigabytes):
-    plan = cli("plan", CONFIGS / f"{name}.json", *options.split())
+def test_real_models(cli, tmp_path, name, options, fits, gigabytes):
+    (tmp_path / "model.json").write_text(json.dumps(STAND_INS[name]))
+    plan = cli("plan", tmp_path / "model.json", *options.split())
     assert plan["fits"] == fits == (plan["smallest"]["gpus"] <= plan["gpus"])
     assert plan["weight_bytes"] == pytest.approx(gigabytes * 1e9, rel=0.03)
     assert plan["weight_bytes"] / plan["gpus"] <= plan["weight_bytes_per_gpu"] < plan["peak_bytes_per_gpu"] + 1

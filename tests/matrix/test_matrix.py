@@ -99,7 +99,7 @@ def test_every_pair_and_compose_file(gpu, tmp_path):
 def test_compose_file_with_the_real_config(name, tmp_path):
     model = compose.real_config_of(name)
     if model not in real_configs():
-        pytest.skip("set KIMI_TEST_DATA; see docs/architecture.md")
+        pytest.skip("set KIMI_TEST_DATA; see CONTRIBUTING.md")
     assert run_compose_file(name, checkpoint(model, tmp_path, short=False))[1] == []
 
 

@@ -1,5 +1,6 @@
-"""Every layer is classified as the published checkpoints store it."""
+"""Every layer is classified as the published checkpoints store it. With their configs, ours are held to them."""
 
+import copy
 import dataclasses
 import gzip
 import json
@@ -8,19 +9,35 @@ import re
 import pytest
 
 from tests.data import CONFIGS, needs_data
+from tests.models.published import SECOND_FILES, STAND_INS
 from vllm_kimi_plugin.formats.dialects.lookup import scheme_of
 from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model
-from vllm_kimi_plugin.models.files import read_config
+from vllm_kimi_plugin.models.files import read_config, read_json
 from vllm_kimi_plugin.models.parts import Experts, Matrix
 from vllm_kimi_plugin.selection.memory import Parallelism, Sizer, as_stored
 
-pytestmark = needs_data
 REAP = "0xSero__DeepSeek-V4-Flash-0731-REAP"
 
 
-def config_of(name):
+def published(name):
     return read_config(CONFIGS / f"{name}.json")
+
+
+def config_of(name):
+    return copy.deepcopy(STAND_INS[name]) if name in STAND_INS else published(name)
+
+
+@needs_data
+@pytest.mark.parametrize("name", STAND_INS)
+def test_our_config_describes_the_published_model(name):
+    ours, theirs = describe_model(STAND_INS[name]), describe_model(published(name))
+    assert (ours.family, ours.layers, ours.drafts, ours.last) == (
+        theirs.family,
+        theirs.layers,
+        theirs.drafts,
+        theirs.last,
+    )
 
 
 def quantized(block):
@@ -45,7 +62,7 @@ V32_FP8 = dict.fromkeys(("fused_qkv_a_proj", "q_b_proj", "kv_b_proj", "o_proj", 
         ("nvidia__Kimi-K2.6-NVFP4", {}, {"experts": "nvfp4"}),
         ("deepseek-ai__DeepSeek-V3.2", V32_FP8, {**V32_FP8, "experts": "fp8-block"}),
         ("deepseek-ai__DeepSeek-V4-Flash", None, {**V4_FP8, "experts": "mxfp4"}),
-        (REAP, None, {**V4_FP8, "experts": "mxfp4"}),
+        pytest.param(REAP, None, {**V4_FP8, "experts": "mxfp4"}, marks=needs_data),
         ("nvidia__DeepSeek-V4-Flash-NVFP4", None, {**V4_FP8, "experts": "nvfp4"}),
         ("RedHatAI__DeepSeek-V4-Flash-NVFP4-FP8", None, {**V4_FP8, **dict.fromkeys((*MLP, "experts"), "nvfp4")}),
         ("meta-llama__Meta-Llama-3.1-405B", {}, {}),
@@ -62,28 +79,36 @@ def test_nvidias_v4_leaves_the_draft_in_the_source_format():
     assert quantized(describe_model(config_of("nvidia__DeepSeek-V4-Flash-NVFP4")).drafts[0])["experts"] == "mxfp4"
 
 
-@pytest.mark.parametrize("name", ["nvidia__Kimi-K2.6-NVFP4", "nvidia__DeepSeek-V4-Flash-NVFP4"])
-def test_modelopts_second_file_gives_the_same_experts(tmp_path, name):
+@pytest.mark.parametrize("is_ours", [True, pytest.param(False, marks=needs_data)])
+@pytest.mark.parametrize("name", SECOND_FILES)
+def test_modelopts_second_file_gives_the_same_experts(tmp_path, name, is_ours):
     config = config_of(name)
-    (tmp_path / "config.json").write_text(json.dumps({**config, "quantization_config": None}))
-    (tmp_path / "hf_quant_config.json").write_bytes((CONFIGS / f"{name}.hf_quant_config.json").read_bytes())
+    config.get("text_config", config).pop("quantization_config")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    second = SECOND_FILES[name] if is_ours else read_json(CONFIGS / f"{name}.hf_quant_config.json")
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(second))
     layers = describe_model(read_config(tmp_path / "config.json")).layers
     assert all(quantized(layer) == {"experts": "nvfp4"} for layer in layers[1:])
 
 
+@needs_data
 def test_every_tensor_of_k3():
     names = json.loads(gzip.decompress((CONFIGS / "moonshotai__Kimi-K3.model.safetensors.index.json.gz").read_bytes()))
-    config, modules = config_of("moonshotai__Kimi-K3"), {}
+    config, modules = published("moonshotai__Kimi-K3"), {}
     for name in names["weight_map"]:
         module, _, tensor = name.rpartition(".")
         modules.setdefault(module, set()).add(tensor)
     for module, tensors in modules.items():
         scheme = scheme_of(config, [module], is_expert=".experts." in module)
         assert (tensors == {"weight_packed", "weight_scale"}) == (scheme is not None and scheme.name == "mxfp4"), module
-    size = Sizer(describe_model(config)).fullest(Parallelism(), as_stored)
+
+
+def test_k3_has_the_size_that_its_index_gives():
+    size = Sizer(describe_model(config_of("moonshotai__Kimi-K3"))).fullest(Parallelism(), as_stored)
     assert size == pytest.approx(1_560_860_324_864, rel=1e-4)
 
 
+@needs_data
 def test_every_tensor_of_a_v4_shard():
     header = json.loads((CONFIGS / f"{REAP}.layer3.safetensors_header.json").read_text())
     header.pop("__metadata__", None)
@@ -107,6 +132,7 @@ def test_every_tensor_of_a_v4_shard():
     )
 
 
+@needs_data
 @pytest.mark.parametrize(
     ("key", "name"),
     [
@@ -117,6 +143,6 @@ def test_every_tensor_of_a_v4_shard():
     ],
 )
 def test_the_catalog_has_the_real_sizes(key, name):
-    config = config_of(name)
+    config = published(name)
     config.get("text_config", config).pop("quantization_config")
     assert describe_model(CATALOG[key]).layers == describe_model(config).layers
