@@ -43,12 +43,15 @@ def _gather_copies(values: list[Any], value: Any, group: Any = None) -> None:
 
 def pretend_cluster() -> None:
     from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+    from vllm.distributed.eplb.eplb_state import EplbState
 
     new_group = torch.distributed.new_group
     torch.distributed.new_group = lambda ranks=None, **_: new_group(ranks, backend="fake")
     torch.distributed.all_gather_object = _gather_copies  # type: ignore[assignment]
     parallel_state.in_the_same_node_as = _in_the_same_node
     MessageQueue.create_from_process_group = lambda *_, **_named: None
+    # It reads its maps back from the device, and opens links to move experts through.
+    EplbState.add_model = lambda *_, **_named: None
     for module, name in _LINKS.items():
         setattr(import_module(f"vllm.distributed.device_communicators.{module}"), name, _Link)
 

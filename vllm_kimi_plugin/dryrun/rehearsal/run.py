@@ -53,12 +53,18 @@ def _record_variables(names: set[str]) -> None:
     sys.addaudithook(audit)
 
 
+def _compile_nothing(module: Any) -> None:
+    """On Hopper, DeepSeek-V4.1 compiles kernels as it is built."""
+    module.prepare = lambda *_: None
+
+
 def _start(report: Report, arguments: Sequence[str], scratch: Path) -> None:
     parsed = command.parse(arguments)
     report.cannot_show += command.blind_spots(parsed)
     config = command.engine_config(parsed, scratch)
     pretend_cluster()
     after_import("vllm.models.deepseek_v41.common.engram", spare_the_tokenizer)
+    after_import("vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.mhc", _compile_nothing)
     with on_meta():
         executor = StageExecutor(config)
         report.layers = describe_layers(pair for worker in executor.workers for pair in worker.models().items())
