@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.storage import expand_home
 
 BACKEND = "VLLM_KIMI_BACKEND"
 NVFP4_BACKEND = "VLLM_NVFP4_GEMM_BACKEND"
@@ -94,17 +95,22 @@ def _read_dry_run_kernels(environ: Mapping[str, str]) -> str:
 
 def _read_path(name: str, environ: Mapping[str, str]) -> Path | None:
     value = environ.get(name, "").strip()
-    return Path(value).expanduser() if value else None
+    return expand_home(value) if value else None
+
+
+def _in_home(name: str) -> Path:
+    """As vLLM does it. pathlib would raise in a container whose user has no home."""
+    return Path(os.path.expanduser("~"), name)
 
 
 def data_folder(environ: Mapping[str, str] = os.environ) -> Path:
     """Holds tuning profiles and imported tables. It is no cache: they take GPU time to make."""
-    shared = _read_path("XDG_DATA_HOME", environ) or Path("~/.local/share").expanduser()
+    shared = _read_path("XDG_DATA_HOME", environ) or _in_home(".local/share")
     return _read_path(DATA_DIR, environ) or shared / "vllm-kimi"
 
 
 def cache_folder(environ: Mapping[str, str] = os.environ) -> Path:
-    caches = _read_path("XDG_CACHE_HOME", environ) or Path("~/.cache").expanduser()
+    caches = _read_path("XDG_CACHE_HOME", environ) or _in_home(".cache")
     return (_read_path("VLLM_CACHE_ROOT", environ) or caches / "vllm") / "kimi"
 
 
