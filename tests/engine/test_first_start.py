@@ -183,8 +183,11 @@ def test_a_busy_gpu_is_not_tried_again_but_another_is(tiny, script, configure, m
     assert "timing needs an sm90" in warnings_in(configure(tiny("int4").folder))[0]
 
 
-@pytest.mark.parametrize(("error", "tries"), [(KeyboardInterrupt, 2), (SystemExit, 1)])
+@pytest.mark.parametrize(
+    ("error", "tries"), [(KeyboardInterrupt(), 2), (KeyboardInterrupt("terminated"), 1), (SystemExit(), 1)]
+)
 def test_ctrl_c_leaves_it_open_and_a_kill_does_not(tiny, script, configure, monkeypatch, error, tries):
+    """The last two are what vLLM's launchers make of a SIGTERM."""
     calls = []
 
     def stopped(*_arguments):
@@ -193,11 +196,21 @@ def test_ctrl_c_leaves_it_open_and_a_kill_does_not(tiny, script, configure, monk
 
     monkeypatch.setattr("vllm_kimi_plugin.integration.race_process.race_apart", stopped)
     for _ in range(tries):
-        with pytest.raises(error):
+        with pytest.raises(type(error)):
             configure(tiny("int4").folder)
     if tries == 1:
         assert "the server was stopped while it measured" in configure(tiny("int4").folder)
     assert len(calls) == tries
+
+
+@pytest.mark.parametrize("broken", ["_environment", "attempt_path", "locked", "race_process.race_apart"])
+def test_an_unforeseen_error_costs_only_the_measurement(tiny, script, configure, monkeypatch, broken):
+    def fail(*_arguments):
+        raise NotImplementedError("no flock here")
+
+    monkeypatch.setattr(f"vllm_kimi_plugin.integration.first_start.{broken}", fail)
+    [warning] = warnings_in(configure(tiny("int4").folder))
+    assert "NotImplementedError: no flock here" in warning
 
 
 def test_it_serves_without_a_writable_folder(tiny, script):

@@ -108,11 +108,13 @@ class _FirstStart:
         write_attempt(path, Attempt(earlier.units, "the server was stopped while it measured"))
         try:
             attempt = self._race(races, path)
-        except KeyboardInterrupt:
-            write_attempt(path, earlier)
+        except KeyboardInterrupt as interrupt:
+            # vLLM turns a SIGTERM into one too, with a message.
+            if not interrupt.args:
+                write_attempt(path, earlier)
             raise
-        except (PluginError, OSError) as error:
-            attempt = Attempt(earlier.units, str(error))
+        except Exception as error:  # As in `measure_once`, but this one is remembered.
+            attempt = Attempt(earlier.units, race_process.cause_of(error))
         write_attempt(path, attempt)
         if attempt.failure:
             logger.warning(
@@ -130,14 +132,17 @@ class _FirstStart:
             logger.info("vllm-kimi: not measuring, since Ray has yet to assign the GPUs; `vllm-kimi tune` measures")
             return
         logger.info("vllm-kimi: the profile lacks some layers; if another server is measuring them, this one waits")
-        try:
-            with locked(path, _LOCK_SECONDS):
-                self._attempt(path)
-        except (PluginError, OSError) as error:
-            logger.warning("vllm-kimi: nothing is measured, and the rules decide: %s", error)
+        with locked(path, _LOCK_SECONDS):
+            self._attempt(path)
 
 
 def measure_once(config: Any, arch: Architecture, sizer: Sizer) -> None:
     """The workers find the result in the profile."""
-    parallel = config.parallel_config
-    _FirstStart(config, arch, sizer).run(parallel.use_ray or parallel.data_parallel_backend == "ray")
+    try:
+        parallel = config.parallel_config
+        _FirstStart(config, arch, sizer).run(parallel.use_ray or parallel.data_parallel_backend == "ray")
+    except Exception as error:  # Nothing that goes wrong here is worth a server, or the plugin's stepping aside.
+        logger.warning(
+            "vllm-kimi: nothing is measured, and the rules decide: %s",
+            race_process.cause_of(error), exc_info=not isinstance(error, PluginError),
+        )  # fmt: skip

@@ -47,6 +47,10 @@ class Outcome:
     is_busy: bool = False
 
 
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
+
+
 def _stop(child: subprocess.Popen[bytes]) -> None:
     """Gently at first: a build of AITER's that is killed leaves a lock, for which the server would then wait."""
     for number in (signal.SIGTERM, signal.SIGKILL):
@@ -116,7 +120,7 @@ def _run(races: Sequence[Race], outcome: Outcome, save: Callable[[], None]) -> N
                 gc.collect()
                 torch.cuda.empty_cache()
     except Exception as error:
-        outcome.failure = str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
+        outcome.failure = cause_of(error)
         outcome.is_busy = isinstance(error, first_race.BusyError)
         save()
         raise
