@@ -146,7 +146,11 @@ def test_every_layout_and_load(plan, tmp_path, gpu, model):
 @pytest.mark.parametrize("model", [*real_configs(), "v4.1", "k3.1"])
 def test_published_checkpoints(plan, tmp_path, quick_rehearsals, model):
     gpu = "h200" if len(model) % 2 else "mi355x"
-    assert faults_of(plan(gpu, model), tmp_path, tolerance=0.05) == []
+    found = plan(gpu, model)
+    if "deepseek_ref" in str(found["why_not"]):
+        assert "deepseek_ref" in rehearse(gpu, tmp_path / model).error
+    else:
+        assert faults_of(found, tmp_path, tolerance=0.05) == []
 
 
 @pytest.mark.slow

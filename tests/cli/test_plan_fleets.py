@@ -76,6 +76,12 @@ def test_dcp_is_offered_and_deep_pipelines_are_not(plan):
     assert " PP " not in plan("k2-int4", "--gpu=h200", as_json=False)
 
 
+def test_options_that_exclude_each_other_say_so(plan):
+    dcp, *_, draft = plan("k3-mxfp4", "--gpu=mi325x")["options"]
+    assert (dcp.endswith("KV cache, but not with the draft"), draft) == (True, "speculative decoding")
+    assert "DCP" in plan("k3-mxfp4", "--gpu=mi325x --gpus=8 --decode-context-parallel-size=8 --speculative")["why_not"]
+
+
 def test_each_node_gets_a_command(plan):
     found = plan("k3-mxfp4", "--gpu=h200")
     first, second = map(shlex.split, found["commands"])
@@ -183,8 +189,13 @@ def test_sglangs_copy_of_v4(cli, tmp_path):
     config = {**MODELS["v4-mxfp4"], "model_type": "deepseek_ref", "quantization_config": CONFIGS["fp8"]}
     del config["expert_dtype"]
     found = cli("plan", write(tmp_path, {"config.json": config}), "--gpu=h200")
-    assert value_of("--hf-overrides", found["command"]) == {"model_type": "deepseek_v4", "expert_dtype": "fp8"}
+    assert (found["is_refused"], found["command"]) == (True, None)
     assert {layer["format"] for layer in found["layers"]} == {"fp8-block"}
+
+    advice = json.loads("{" + re.search("put (.*) in config.json", found["why_not"])[1] + "}")
+    edited = cli("plan", write(tmp_path, {"config.json": config | advice}), "--gpu=h200")
+    assert edited["command"]
+    assert (edited["layouts"], edited["kv_cache_tokens"]) == (found["layouts"], found["kv_cache_tokens"])
 
 
 @pytest.mark.parametrize(

@@ -116,10 +116,13 @@ def _gpus(search: Search, machine: Machine, arguments: argparse.Namespace) -> in
 def _options(source: Source, fit: Fit, others: list[Fit], is_speculative: bool) -> dict[str, str]:
     if not fit.fits:
         return {}
-    options = further_options(source.model, is_speculative or not source.can_speculate(fit.parallelism))
+    offers_draft = not is_speculative and source.can_speculate(fit.parallelism)
+    options = further_options(source.model, not offers_draft)
     for other in others:
         if other.fits and other.parallelism._replace(context=1) == fit.parallelism != other.parallelism:
             purpose = f"{other.cache_tokens / fit.cache_tokens:.1f} times the KV cache"
+            if offers_draft and source.model and source.model.speculative_method:
+                purpose += "" if source.can_speculate(other.parallelism) else ", but not with the draft"
             options = {purpose: f"--decode-context-parallel-size={other.parallelism.context}", **options}
     return options
 
@@ -144,6 +147,8 @@ def _answer(source: Source, machine: Machine, arguments: argparse.Namespace, ser
     smallest = free.smallest(sorted({*GPU_COUNTS, layout.gpus}))
     if fit.fits and (not smallest or smallest.parallelism.gpus > layout.gpus):
         smallest = fit
+    if source.refusal:
+        fit = fit._replace(fits=False, why_not=source.refusal, is_refused=True)
     options = [*_with_sequences(serving, fit).options(), *source.options]
     commands = [
         serve_command(source.location, source.model, fit, options, source.variables, node)

@@ -17,7 +17,7 @@ from vllm_kimi_plugin.dryrun.rehearsal import series
 from vllm_kimi_plugin.dryrun.rehearsal.estimator import RehearsedSizes
 from vllm_kimi_plugin.errors import PluginError, UnknownModelError
 from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS
-from vllm_kimi_plugin.models.describe import overrides_for, text_size
+from vllm_kimi_plugin.models.describe import edits_for_vllm, text_size
 from vllm_kimi_plugin.models.drafts import published_draft
 from vllm_kimi_plugin.models.parts import Model, Parallelism
 from vllm_kimi_plugin.selection.combinations import combination_obstacle
@@ -40,6 +40,8 @@ class Source(ABC):
     variables: dict[str, str]
     """This and the last two are for `vllm serve`."""
     notes: list[str] = field(default_factory=list)
+    refusal: str | None = None
+    """Why vLLM cannot run the checkpoint in any layout, though it can be sized."""
     is_rehearsed: ClassVar[bool] = False
 
     @abstractmethod
@@ -170,18 +172,14 @@ def _rehearsed_gpu(machine: Machine) -> str:
 def open_source(
     arguments: argparse.Namespace, path: Path, config: Mapping[str, Any], machine: Machine, serving: Serving
 ) -> Iterator[Source]:
-    location, variables, overrides = (
-        _location(arguments.model, path),
-        _variables(arguments.backend),
-        overrides_for(config),
-    )
+    location, variables = _location(arguments.model, path), _variables(arguments.backend)
     options, notes = [f"--dtype={arguments.dtype}"] * (arguments.dtype != "auto"), []
-    if overrides:
-        options.append(f"--hf-overrides={json.dumps(overrides)}")
-        notes.append(f"vLLM does not know model_type={config['model_type']}, so the plan takes it for {overrides}.")
+    refusal = None
+    if edits := edits_for_vllm(config):
+        refusal = f"vLLM cannot read model_type={config['model_type']}; put {json.dumps(edits)[1:-1]} in config.json"
     try:
         planner = make_planner(
-            {**config, **overrides}, machine, arguments.backend, arguments.dtype, serving.kv_cache_dtype or "auto",
+            {**config, **edits}, machine, arguments.backend, arguments.dtype, serving.kv_cache_dtype or "auto",
             arguments.speculative, published_draft(config, arguments.model),
         )  # fmt: skip
     except UnknownModelError as error:
@@ -200,7 +198,7 @@ def open_source(
             planner.sizer = replace(planner.sizer, fp8_parents=dense_parents(model))
             options.append(fp8_option(planner.sizer.fp8_parents))
         if model.has_known_cache:
-            yield _FromConfig(planner, model, location, options, variables, notes)
+            yield _FromConfig(planner, model, location, options, variables, notes, refusal)
             return
 
     def arguments_for(layout: Parallelism, serving: Serving) -> list[str]:

@@ -25,8 +25,8 @@ def is_known(model_type: object) -> bool:
     return str(model_type) in _FAMILIES or bool(re.fullmatch(r"(kimi_k|deepseek_v)\d+", str(model_type)))
 
 
-def overrides_for(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What vLLM needs as `--hf-overrides`. SGLang's copy of V4 has a type of its own, and FP8 experts."""
+def edits_for_vllm(config: Mapping[str, Any]) -> dict[str, Any]:
+    """SGLang's copy of V4 has a type of its own, and FP8 experts. `--hf-overrides` comes too late for that type."""
     if config.get("model_type") != "deepseek_ref":
         return {}
     return {"model_type": "deepseek_v4", "expert_dtype": config.get("expert_dtype", "fp8")}
