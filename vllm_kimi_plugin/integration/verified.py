@@ -1,5 +1,6 @@
 """The plugin's kernels, once they have passed their check on this device."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -26,11 +27,18 @@ def refuse_fallback(deployment: Deployment, cause: str) -> None:
         raise PluginError(f"{SELF_CHECK}=strict allows no fallback: {cause}")
 
 
-def _schedule(layer: Layer, deployment: Deployment, layout: Layout, dtype: torch.dtype) -> tuple[Any, ...]:
+def _variants(
+    layer: Layer, backend: str, deployment: Deployment, dtype: torch.dtype
+) -> Iterator[tuple[Layout, tuple[Any, ...], bool]]:
+    """Each with its schedule, and whether that is a profile's."""
     assert deployment.gpu is not None
-    defaults = default_schedule(deployment.gpu, layout, dtype, layer.shape, deployment.repeatable)
-    as_tuned = layout.is_fp8 and not layout.portable and not deployment.repeatable and dtype.itemsize == 2
-    return deployment.profile.schedule(layer.format, layer.shape, defaults) if as_tuned else defaults
+    for portable in (False, True):
+        layout = Layout(FORMATS[layer.format], backend, deployment.gpu.arch, portable)
+        defaults = default_schedule(deployment.gpu, layout, dtype, layer.shape, deployment.repeatable)
+        as_tuned = layout.is_fp8 and not portable and not deployment.repeatable and dtype.itemsize == 2
+        if as_tuned and (tuned := deployment.profile.schedule(layer.format, layer.shape, defaults)) != defaults:
+            yield layout, tuned, True
+        yield layout, defaults, False
 
 
 def _check(shape: Shape, layout: Layout, schedule: tuple[Any, ...], dtype: torch.dtype, batched: bool) -> float | str:
@@ -46,11 +54,9 @@ def _check(shape: Shape, layout: Layout, schedule: tuple[Any, ...], dtype: torch
 def verified_kernel(
     layer: Layer, selection: Selection, deployment: Deployment, dtype: torch.dtype, ranks: Ranks
 ) -> MoEKernel | LinearKernel | None:
-    """The fast kernels, else the portable ones, else None. Every rank gets the same answer."""
-    assert deployment.gpu is not None
-    for portable in (False, True):
-        layout = Layout(FORMATS[layer.format], selection.chosen.backend, deployment.gpu.arch, portable)
-        schedule, shape = _schedule(layer, deployment, layout, dtype), layer.shape
+    """The fast kernels as tuned, or by default, else the portable ones, else None. Every rank gets the same answer."""
+    shape = layer.shape
+    for layout, schedule, is_tuned in _variants(layer, selection.chosen.backend, deployment, dtype):
         case = shape, layout, schedule, dtype, layer.is_batched
         results = ranks.check(_check, *case) if deployment.settings.self_check else {}
         failures = [f"rank {rank}: {result}" for rank, result in results.items() if isinstance(result, str)]
@@ -65,9 +71,11 @@ def verified_kernel(
                 decisions.record_self_check(layer.kind, layer.format, layout.backend, error)
             return kernel
         message = f"the {layout} kernels for {layer.kind} FAILED THEIR SELF-CHECK ({failures[0]})"
-        if selection.required:
+        if selection.required and not is_tuned:
             raise PluginError(f"{selection.chosen.reason} cannot be met: {message}.")
         refuse_fallback(deployment, message)
-        fallback = "vLLM's own kernels" if portable else "the slower portable variant"
+        fallback = "vLLM's own kernels" if layout.portable else "the slower portable variant"
+        if is_tuned:
+            fallback = "the default tile configs, in place of the profile's"
         logger.warning("vllm-kimi: %s. Moving to %s. Please report this.", message, fallback)
     return None
