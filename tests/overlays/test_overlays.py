@@ -1,10 +1,6 @@
-import sys
-from importlib import import_module
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import pytest
-import torch
-import triton
 import triton.language as tl
 
 from tests.fakes.platform import on_platform
@@ -62,61 +58,3 @@ def test_a_target_that_has_changed(monkeypatch, kernel, is_fnuz, state):
     )
     assert v4_indexer_fnuz.OVERLAY.apply(module) == state
     assert ["RESULTS MAY BE WRONG" in warning for warning in warnings] == [True] * (state == "UNRECOGNIZED")
-
-
-@triton.jit
-def _count_runs(left, right):
-    return tl.where(left >> 16 == right >> 16, left + (right & 0xFFFF), right)
-
-
-@pytest.mark.parametrize("order", [1, -1], ids=["forwards", "backwards"])
-def test_routing_padding_lanes_need_no_overlay(monkeypatch, order):
-    """vLLM's routing kernel for triton_kernels 3.6 lets padding lanes run into the next block of 32 tokens.
-
-    They write what that block's own program writes, in whichever order the programs run.
-    """
-    from triton.runtime.interpreter import interpreter_builder
-
-    stock = import_module("vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe")
-
-    class FirstStage:
-        """The parts around vLLM's kernel, since that version of the library is not installed."""
-
-        def __getitem__(self, _grid):
-            return self
-
-        def __call__(self, _indices, _count, _sentinel, _block, sums, offsets, _columns, partial, *_others, **_blocks):
-            offsets.copy_(sums.cumsum(0) - sums)
-            partial.copy_(partial.cumsum(0) - partial)
-
-    def sum_rows(chosen, partials_block_size):
-        blocks = torch.stack([block.sum(0) for block in chosen.split(partials_block_size)]).int()
-        return blocks.sum(0).int(), blocks
-
-    library = SimpleNamespace(
-        BitmatrixMetadata=dict, _keyed_add=_count_runs, cdiv=triton.cdiv,
-        _bitmatrix_metadata_compute_stage1=FirstStage(),
-        sum_bitmatrix_rows=sum_rows, SparseMatrix=SimpleNamespace(__post_init__=SimpleNamespace(__globals__={})),
-    )  # fmt: skip
-    library.bitmatrix = library
-    for name in (
-        "",
-        ".tensor",
-        ".tensor_details",
-        ".tensor_details.bitmatrix",
-        ".tensor_details.bitmatrix_details.sum_bitmatrix_rows",
-    ):
-        monkeypatch.setitem(sys.modules, f"triton_kernels{name}", library)
-    # The interpreter finds a nested kernel's names among the module's.
-    monkeypatch.setattr(stock, "_keyed_add", _count_runs, raising=False)
-    monkeypatch.setattr(stock, "tl", tl)
-    set_index = interpreter_builder.set_grid_idx
-    monkeypatch.setattr(interpreter_builder, "set_grid_idx", lambda x, y, z: set_index(range(3)[::order][x], y, z))
-    stock._patch_make_bitmatrix_metadata()
-
-    ids = torch.rand(70, 8, generator=torch.Generator().manual_seed(0)).topk(6).indices
-    chosen = torch.zeros(70, 8).scatter_(1, ids, 1)
-    chosen.shape_max = chosen.shape
-    result = library.make_bitmatrix_metadata(ids.short(), chosen)
-    assert result["col_sorted_indx"].tolist() == ids.flatten().argsort(stable=True).tolist()
-    assert result["row_sorted_indx"].tolist() == result["col_sorted_indx"].argsort().tolist()

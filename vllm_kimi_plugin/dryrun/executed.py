@@ -27,6 +27,7 @@ from vllm_kimi_plugin.kernels.moe import moe
 from vllm_kimi_plugin.kernels.pack import pack
 from vllm_kimi_plugin.kernels.reference import Reference, relative_error
 from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS
 
@@ -128,7 +129,7 @@ def count_executed(arch: str, tokens: int, model: str, backends: Sequence[str]) 
             tiles=list(tiles),
             error=error,
             gemm_instructions=_instructions(gemms),
-            layer_instructions=None if backend == "stock" else _instructions(layer),
+            layer_instructions=None if backend == Backend.STOCK else _instructions(layer),
             gemm_counts={name: gemms[name] for name in (*INSTRUCTION_CLASSES, *_BYTES)},
         )
 
@@ -147,4 +148,4 @@ def count_executed(arch: str, tokens: int, model: str, backends: Sequence[str]) 
 
     tiles = stock_tiles(gpu_name, shape, tokens)
     run_stock = partial(stock_moe, x, w13, w2, weights, ids, shape.activation, tiles)
-    return [measure("stock", tiles, Reference(), run_stock), *map(measure_ours, backends)]
+    return [measure(Backend.STOCK, tiles, Reference(), run_stock), *map(measure_ours, backends)]

@@ -33,7 +33,7 @@ class Builder:
         if value is None and default is not None:
             return default
         if type(value) is not int or not (default is None) <= value <= limit:
-            raise refusal(key, f"a whole number from {int(default is None)} to {limit}", value)
+            raise refusal(key, f"an integer from {int(default is None)} to {limit}", value)
         return value
 
     def needed(self, key: str) -> Any:

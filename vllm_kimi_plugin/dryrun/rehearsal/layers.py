@@ -11,12 +11,13 @@ from vllm.model_inspection import collect_layer_backends
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.models.parts import Experts, Matrix, Parallelism
 from vllm_kimi_plugin.selection.memory import weight_bytes
+from vllm_kimi_plugin.settings import Backend
 
 
 def _backend(method: Any) -> str:
     if not type(method).__module__.startswith("vllm_kimi_plugin.integration.methods."):
-        return "stock"
-    return str(method.kernel.layout.backend) if hasattr(method, "kernel") else "fp8-compute"
+        return Backend.STOCK
+    return str(method.kernel.layout.backend) if hasattr(method, "kernel") else Backend.FP8_COMPUTE
 
 
 def _described(model: torch.nn.Module) -> Iterator[tuple[tuple[str, ...], str]]:
@@ -26,7 +27,7 @@ def _described(model: torch.nn.Module) -> Iterator[tuple[tuple[str, ...], str]]:
             module = modules[name]
             method = module if entry.kind == "attention" else getattr(module, "scheme", None) or module.quant_method
             backend = _backend(method)
-            kernel = entry.backend if backend in ("stock", "fp8-compute") else "plugin"
+            kernel = entry.backend if backend in (Backend.STOCK, Backend.FP8_COMPUTE) else "plugin"
             yield (entry.kind, type(method).__name__, backend, kernel), name
 
 
@@ -65,7 +66,7 @@ def resident_bytes(models: Iterable[torch.nn.Module]) -> int:
         if isinstance(method, Fp8PtpcOnlineLinearMethod):
             # It is built in 16 bits, and rounded as it loads.
             sizes[id(module)] = module.weight.numel() + 4 * len(module.weight)
-        elif (backend := _backend(method)) == "stock":
+        elif (backend := _backend(method)) == Backend.STOCK:
             # V4.1's n-gram tables are in the host's memory.
             if not getattr(module, "cpu_offload", False):
                 tensors += module.parameters(recurse=False)

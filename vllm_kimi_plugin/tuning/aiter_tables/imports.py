@@ -1,6 +1,7 @@
 """Rows that the user has measured or was given."""
 
 import math
+import re
 from pathlib import Path
 
 from vllm_kimi_plugin.errors import PluginError
@@ -40,8 +41,9 @@ def _check(row: dict[str, str], kind: Kind) -> None:
     name, row["libtype"] = row.get("kernelName", ""), row.get("libtype", "").lower()
     if row["libtype"] not in _LIBRARIES[kind]:
         raise ValueError(f"libtype must be one of {', '.join(_LIBRARIES[kind])}, and is {row['libtype']!r}")
-    prefix = "a8w8_blockscale_bpreshuffle_1x" if kind == PRESHUFFLED else "a8w8_blockscale_1x"
-    if len(name.split()) != 1 or (row["libtype"] == "ck" and not name.startswith(prefix)):
+    ck = "a8w8_blockscale_bpreshuffle_1x" if kind == PRESHUFFLED else "a8w8_blockscale_1x"
+    prefix = {"ck": ck, "cktile": "a8w8_blockscale_"}.get(row["libtype"], "")
+    if not re.fullmatch("[!-~]+", name) or not name.startswith(prefix):
         raise ValueError(f"kernelName {name!r} is no kernel of the {kind.name} table")
     if not 0 <= _number(row.get("errRatio") or "0") <= MAX_ERROR_RATIO:
         raise ValueError(

@@ -80,7 +80,7 @@ def whole_number(row: dict[str, str], column: str, least: int = 1) -> int:
     text = row.get(column, "").removesuffix(".0")
     if not text.isdecimal() or (number := int(text)) < least:
         raise ValueError(f"{column} must be a whole number from {least}, and is {row.get(column, '')!r}")
-    row[column] = text
+    row[column] = str(number)
     return number
 
 
