@@ -44,7 +44,7 @@ def test_what_workers_record_reaches_a_bug_report(cli, monkeypatch):
     monkeypatch.setattr(decisions, "_lines", set())
     start_client(lambda: [[worker(0, 0.001), worker(1, 0.004)], [worker(0, 0.002)]])
     monkeypatch.setattr(check, "_LAYERS", {})
-    monkeypatch.setattr(check, "_overlays", list)
+    monkeypatch.setattr(check, "_overlays", lambda as_fnuz: [])
     monkeypatch.setenv("VLLM_KIMI_DRY_RUN", "h100")
     with scripted(lambda route, _: (200, generate_latest().decode()) if route == "/metrics" else (404, "")) as url:
         report, text = cli("check", "--server", f" {url}/v1/ ")["server"], cli("check", "--server", url, as_json=False)
@@ -66,8 +66,21 @@ def test_a_failure_to_collect_costs_one_warning(monkeypatch, caplog):
     assert ["will lack the plugin's gauges" in line for line in caplog.messages] == [True]
 
 
+def test_a_workers_error_does_not_reach_the_executor(monkeypatch):
+    answers = []
+
+    def collective_rpc(answer):
+        answers.extend(answer(SimpleNamespace(rank=rank)) for rank in range(2))
+        return answers
+
+    monkeypatch.delattr(decisions, "gauges")
+    with pytest.raises(PluginError, match="a worker could not tell: AttributeError"):
+        gauges._ask_workers(SimpleNamespace(collective_rpc=collective_rpc))
+    assert len(answers) == 2
+
+
 def test_a_worker_without_the_plugin_answers():
-    question = gauges._ask_workers(SimpleNamespace(collective_rpc=cloudpickle.dumps))
+    [(_, question)] = gauges._ask_workers(SimpleNamespace(collective_rpc=lambda one: [(0, cloudpickle.dumps(one))]))
     worker = """
 import pickle, sys, types
 sys.modules["vllm_kimi_plugin"] = None

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from vllm_kimi_plugin import __version__
+from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.integration import compat, decisions
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.overlays import OVERLAYS
@@ -37,12 +38,18 @@ def worker_gauges() -> Gauges:
 def _ask_workers(core: Any) -> list[tuple[int, Gauges]]:
     module_name = __name__
 
-    # Nested, so that it travels by value: an error in a worker that lacks the plugin would derail the executor.
+    # It must not raise: the executor would leave the other workers' answers unread, and take them for the next step's.
+    # Nested, so that it travels by value, to a worker that lacks the plugin too.
     def answer(worker: Any) -> tuple[int, Any]:
         module = sys.modules.get(module_name)
-        return worker.rank, module.worker_gauges() if module else {}
+        try:
+            return worker.rank, module.worker_gauges() if module else {}
+        except Exception as error:
+            return worker.rank, f"{type(error).__name__}: {error}"
 
-    answers: list[tuple[int, Gauges]] = core.collective_rpc(answer)
+    answers: list[tuple[int, Any]] = core.collective_rpc(answer)
+    if failures := [text for _, text in answers if isinstance(text, str)]:
+        raise PluginError(f"a worker could not tell: {failures[0]}")
     return answers
 
 
