@@ -33,12 +33,12 @@ class Overlay:
     fix: Callable[[ModuleType], None]
     fnuz_only: bool = False
 
-    def _apply(self, module: ModuleType, is_covered: bool) -> str:
+    def _apply(self, module: ModuleType, is_covered: bool, as_fnuz: bool = False) -> str:
         from vllm.platforms import current_platform
 
         if self.name in read_settings().disabled_overlays:
             return OFF
-        if not is_covered or (self.fnuz_only and not current_platform.is_fp8_fnuz()):
+        if not is_covered or (self.fnuz_only and not (as_fnuz or current_platform.is_fp8_fnuz())):
             return OTHER_GPU
         try:
             if not self.probe(module):
@@ -60,6 +60,12 @@ class Overlay:
         if self.name not in states:
             states[self.name] = self._apply(module, is_covered)
         return states[self.name]
+
+    def apply_as_fnuz(self, module: ModuleType) -> str:
+        """For a process that only reports on such a GPU. A dry run's server goes without, since a CPU has OCP FP8."""
+        if self.apply(module) == OTHER_GPU:
+            vars(module)["_kimi_overlays"][self.name] = self._apply(module, True, as_fnuz=True)
+        return self.apply(module)
 
     def state_in(self, module: ModuleType) -> str | None:
         """None until it has been tried there."""

@@ -65,4 +65,5 @@ def test_the_report_holds_no_secret():
     assert "hush" not in output
     assert (report["passed"], report["settings"], len(report["kernels"])) == (True, {"VLLM_KIMI_BACKEND": "w4a8"}, 10)
     assert {"vllm", "torch", "triton"} <= set(report["versions"])
-    assert {one["state"] for one in report["overlays"]} == {"applied", "not for this GPU"}
+    assert report["gpu"].endswith("as mi300x")
+    assert {one["state"] for one in report["overlays"]} == {"applied"}

@@ -85,14 +85,14 @@ def _check(gpu: Gpu, layout: "Layout", workload: str, on_gpu: bool) -> dict[str,
         return {**result, "failure": f"{type(error).__name__}: {error}".replace(os.path.expanduser("~"), "~")}
 
 
-def _overlays() -> list[dict[str, str]]:
+def _overlays(as_fnuz: bool) -> list[dict[str, str]]:
     if not find_spec("vllm"):
         return []
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     register()
     from vllm_kimi_plugin.integration.overlays import overlay_states
 
-    return overlay_states()
+    return overlay_states(as_fnuz)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -122,7 +122,7 @@ def run(arguments: argparse.Namespace) -> int:
         for workload in workloads
     ]
     kernels = [_check(gpu, *case, on_gpu=real_gpu is not None) for case in progress(cases, "Checking")]
-    overlays = _overlays()
+    overlays = _overlays(as_fnuz=real_gpu is None and gpu.arch.fnuz)
     passed = not any(one["failure"] for one in kernels) and not any("UNRECOGNIZED" in one["state"] for one in overlays)
     versions = {"vllm-kimi-plugin": __version__, "python": platform.python_version(), **installed_versions()}
     if arguments.json:
