@@ -14,6 +14,7 @@ from tests.engine.checkpoints import changed, wrap_as_k25
 from tests.engine.engines import backends, settings_for
 from vllm_kimi_plugin.cli.main import main
 from vllm_kimi_plugin.comparison import probes
+from vllm_kimi_plugin.comparison.run import run_side
 
 TEMPLATE = """{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}
 {% for part in message.content %}{{ part.text if part.type == 'text' else '<|media_pad|>' }}{% endfor %}
@@ -65,29 +66,51 @@ def compare(capsys, output, *arguments):
     return printed
 
 
-def test_end_to_end(tiny, tmp_path, capsys, monkeypatch):
+@pytest.fixture
+def command(tiny, tmp_path, monkeypatch):
+    """All of it but the levels of load."""
     monkeypatch.setattr(probes, "_PLACES", ("library",))  # Each fact takes a long prefill.
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:0")  # No client may go through it.
     monkeypatch.delenv("no_proxy", raising=False)
     monkeypatch.delenv("NO_PROXY", raising=False)
-    model, output = chat_model(tiny, tmp_path / "a model"), tmp_path / "out"
-    arguments = ["--users", 1, 4, *LOAD, "--task", local_task(tiny("nvfp4-w4a4"), tmp_path), "--", model]
-    arguments += ["--dtype=float32", "--api-key", "hush", "--host=127.0.0.2", "--served-model-name=other"]
-    arguments += [
-        "--enable-auto-tool-choice",
-        "--tool-call-parser=hermes",
-        "--override-generation-config.max_new_tokens=4",
-    ]
-    report = json.loads(compare(capsys, output, "--json", *arguments).out)
+    return [
+        *LOAD, "--task", local_task(tiny("nvfp4-w4a4"), tmp_path), "--", chat_model(tiny, tmp_path / "a model"),
+        "--dtype=float32", "--api-key", "hush", "--host=127.0.0.2", "--served-model-name=other",
+        "--enable-auto-tool-choice", "--tool-call-parser=hermes", "--override-generation-config.max_new_tokens=4",
+    ]  # fmt: skip
 
+
+def check_side(side, backend, loads):
+    assert {choice[2] for choice in backends(side["server"]["gauges"]["choice"])} == {backend}
+    assert side["server"]["kv_cache_tokens"] > side["server"]["max_model_len"] == 4096
+    assert [(row["users"], row["completed"], row["failed"]) for row in side["text"]] == loads
+    assert [answer["prompt_tokens"] > 2048 for answer in side["recall"]] == [True]
+    assert [answer["right"] for answer in side["tools"]] == [False] * 5
+    assert ["takes no image" in reason for reason in side["skipped"].values()] == [True] * len(loads)
+
+
+def test_every_step_on_the_baseline_is_kept_after_ctrl_c(command, tmp_path, monkeypatch):
+    def only_the_baseline(name, *arguments):
+        if name == "plugin":
+            raise KeyboardInterrupt
+        run_side(name, *arguments)
+
+    monkeypatch.setattr("vllm_kimi_plugin.cli.compare.run_side", only_the_baseline)
+    output = tmp_path / "out"
+    assert main(["compare", f"--output={output}", "--users=2", *map(str, command)]) == 130
+    report = json.loads((output / "report.json").read_text())
+    check_side(report["baseline"], "stock", [(2, 8, 0)])
+    assert [(row["baseline"], row["plugin"]) for row in report["accuracy"]] == [({"right": 6, "total": 8}, None)]
+    assert not [path for path in output.iterdir() if "hush" in path.read_text()]
+    assert "Its times and KV capacity mean nothing" in (output / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_end_to_end(command, tmp_path, capsys):
+    output, arguments = tmp_path / "out", ["--users", 1, 4, *command]
+    report = json.loads(compare(capsys, output, "--json", *arguments).out)
     for name, backend in (("baseline", "stock"), ("plugin", "w4a8")):
-        side = report[name]
-        assert {choice[2] for choice in backends(side["server"]["gauges"]["choice"])} == {backend}
-        assert side["server"]["kv_cache_tokens"] > side["server"]["max_model_len"] == 4096
-        assert [(row["users"], row["completed"], row["failed"]) for row in side["text"]] == [(1, 8, 0), (4, 16, 0)]
-        assert [answer["prompt_tokens"] > 2048 for answer in side["recall"]] == [True]
-        assert [answer["right"] for answer in side["tools"]] == [False] * 5
-        assert ["takes no image" in reason for reason in side["skipped"].values()] == [True] * 2
+        check_side(report[name], backend, [(1, 8, 0), (4, 16, 0)])
     [accuracy] = report["accuracy"]
     assert accuracy["baseline"] == {"right": 6, "total": 8}
     assert accuracy["recovery_interval"][0] < accuracy["recovery"] == accuracy["plugin"]["right"] / 6

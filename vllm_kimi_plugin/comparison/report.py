@@ -86,7 +86,10 @@ def _gains(report: Report) -> Iterator[str]:
 
 def _warnings(report: Report) -> Iterator[str]:
     if report["setup"]["dry_run"]:
-        yield f"This is a dry run on a CPU, as {report['setup']['dry_run']}. Its times and KV capacity mean nothing."
+        yield (
+            f"This is a dry run on a CPU, as {report['setup']['dry_run']}. Its times and KV capacity mean nothing, "
+            "and its accuracy leaves out the rounding of vLLM's GPU kernels."
+        )
     for name in SIDES:
         side = report[name]
         if START in side["failed"]:
