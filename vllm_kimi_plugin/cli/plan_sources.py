@@ -120,7 +120,7 @@ class _FromRehearsals(Source):
     def choices(self, layout: Parallelism, serving: Serving) -> dict[str, Any]:
         report, alone = self.estimator.report(layout, serving), self.estimator.alone
         built = report.layers or alone.layers
-        layers = [
+        layers: list[dict[str, Any]] = [
             {"kind": _KINDS[layer["kind"]], "format": None, "stock": None, "why": _AS_BUILT, "rejected": {}}
             | {key: layer[key] for key in ("backend", "kernel")}
             for layer in built

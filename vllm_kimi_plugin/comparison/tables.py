@@ -1,6 +1,6 @@
 """The report as tables, for the terminal and the page alike. None holds a model's output."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vllm_kimi_plugin.comparison.command import BASELINE, PLUGIN, SIDES
@@ -24,7 +24,7 @@ _COLUMNS = {
 class Table(NamedTuple):
     title: str
     headings: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
     load: str | None = None
     """The kind of load that it shows, if any."""
 

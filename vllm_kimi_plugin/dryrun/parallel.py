@@ -9,9 +9,9 @@ from torch import Tensor
 def _all_gatherv(group: Any, tensors: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None) -> Any:
     if isinstance(tensors, list):
         return [_all_gatherv(group, tensor, dim, sizes) for tensor in tensors]
-    parts = [None] * group.world_size
+    parts: list[Any] = [None] * group.world_size
     torch.distributed.all_gather_object(parts, tensors.clone(), group=group.cpu_group)
-    return torch.cat(parts, dim)  # type: ignore[arg-type]
+    return torch.cat(parts, dim)
 
 
 def _reduce_scatterv(group: Any, tensor: Tensor, dim: int = -1, sizes: list[int] | None = None) -> Tensor:

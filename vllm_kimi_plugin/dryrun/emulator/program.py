@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import yaml  # type: ignore[import-untyped]
+import yaml
 
 from vllm_kimi_plugin.dryrun.emulator import control, global_access, lds_access, scalar, scratch, vector
 from vllm_kimi_plugin.dryrun.emulator.assembly import Instruction, parse_instruction, registers_of

@@ -65,7 +65,8 @@ def resident_bytes(models: Iterable[torch.nn.Module]) -> int:
         method = getattr(module, "quant_method", None)
         if isinstance(method, Fp8PtpcOnlineLinearMethod):
             # It is built in 16 bits, and rounded as it loads.
-            sizes[id(module)] = module.weight.numel() + 4 * len(module.weight)
+            weight = module.get_parameter("weight")
+            sizes[id(module)] = weight.numel() + 4 * len(weight)
         elif (backend := _backend(method)) == Backend.STOCK:
             # V4.1's n-gram tables are in the host's memory.
             if not getattr(module, "cpu_offload", False):
