@@ -17,27 +17,31 @@ class LogitsRecorder:
     """A worker extension. vLLM's API would return whole distributions only as Python objects, one for each value."""
 
     get_model: Any
-    rank: int
 
     def plugin_gauges(self) -> Gauges:
         """There is no API server to publish them."""
         return worker_gauges()
 
     def record_logits(self) -> None:
+        from vllm.distributed import get_pp_group, get_tp_group
+
+        # Only the last stage has logits.
+        self._is_recording = get_pp_group().is_last_rank and get_tp_group().is_first_rank
+        if not self._is_recording:
+            return
         model = self.get_model()
         compute, self._recorded = model.compute_logits, list[Tensor]()
 
         def compute_and_record(*args: Any, **kwargs: Any) -> Any:
             logits = compute(*args, **kwargs)
-            if self.rank == 0:
-                self._recorded.append(logits.to("cpu", copy=True))
+            self._recorded.append(logits.to("cpu", copy=True))
             return logits
 
         model.compute_logits = compute_and_record
 
     def save_logits(self, path: str, targets: list[int], logprobs: list[float]) -> None:
         """`logprobs` are vLLM's own for the targets, and prove that the rows are the right ones."""
-        if self.rank != 0:
+        if not self._is_recording:
             return
         logits, tokens = max(self._recorded, key=len)[: len(targets)], torch.tensor(targets)
         self._recorded.clear()
