@@ -76,8 +76,8 @@ def test_equals_what_the_engine_loads(cli, tiny, scheme, gpu, backend):
     folder = tiny(scheme).folder
     plan = cli("plan", folder, "--gpu", gpu, "--backend", backend)
     with engine(folder, {"dtype": "bfloat16"}, gpu=gpu, backend=backend, VLLM_KIMI_SELF_CHECK="off") as running:
-        # The attention layers' few scalars are not weights.
-        weights = [one for one in running.model.parameters() if one.numel() > 1]
+        # The attention layers' few scalars are not weights, nor are the places for tensors that loading discards.
+        weights = [one for one in running.model.parameters() if getattr(one, "weight_loader_numel", one.numel()) > 1]
         storages = {one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in weights}
         logged, log = running.choices(), running.log()
     assert plan["weight_bytes"] == plan["weight_bytes_per_gpu"] == sum(storages.values())

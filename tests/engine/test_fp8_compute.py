@@ -31,7 +31,9 @@ def test_serves_and_gives_a_receipt(tiny, tmp_path, scheme, settings, kernels, e
         }
         experts = running.model.model.layers[1].mlp.experts.routed_experts
         assert "receipt for MoE experts" in running.log()
-    held = [one for name, one in experts.named_parameters() if name.startswith("w2") and one.numel() > 1]
+    # Without the places for tensors that loading discards.
+    held = [one for name, one in experts.named_parameters() if name.startswith("w2")]
+    held = [one for one in held if getattr(one, "weight_loader_numel", one.numel()) > 1]
     assert sorted(map(id, held)) == sorted(map(id, (experts.w2_weight, experts.w2_weight_scale_inv)))
     assert (experts.w2_weight.dtype, experts.w2_weight_scale_inv.dtype) == (torch.float8_e4m3fn, torch.float32)
 
@@ -48,3 +50,9 @@ def test_what_cannot_fit_is_refused_before_loading(tiny, tmp_path, monkeypatch):
     message = r"would take 2\.4 GB on each GPU.*1\.8 of its 2\.0 GB.*w4a8 backend they take 1\.4 GB, which fits"
     with pytest.raises(ValueError, match=message), engine(folder, gpu="h100", backend="fp8-compute"):
         pass
+
+
+def test_a_receipt_that_cannot_be_written_does_not_stop_it(tiny):
+    with engine(tiny("mxfp4").folder, backend="fp8-compute", VLLM_KIMI_RECEIPT=".") as running:
+        assert running.log().count("cannot write .: it is a folder") == 1
+        assert "receipt for MoE experts" in running.log()
