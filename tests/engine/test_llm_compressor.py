@@ -1,4 +1,7 @@
-"""INT4 in groups of 64 and 128, as llm-compressor's presets have it."""
+"""INT4 in groups of 64 and 128, as llm-compressor's presets have it.
+
+KIMI_LLMCOMPRESSOR_PYTHON names an interpreter that has that tool.
+"""
 
 import os
 import subprocess
@@ -16,10 +19,10 @@ from vllm_kimi_plugin.demo.compare import ask
 from vllm_kimi_plugin.errors import PluginError
 
 EXPERT, DENSE = "model.layers.1.mlp.experts.5.down_proj", "model.layers.0.mlp.down_proj"
-PYTHON = os.environ.get("KIMI_LLM_COMPRESSOR_PYTHON")
+PYTHON = os.environ.get("KIMI_LLMCOMPRESSOR_PYTHON")
 
 
-@pytest.mark.parametrize("module", [EXPERT, DENSE], ids=["expert", "dense"])
+@pytest.mark.parametrize("module", [EXPERT, pytest.param(DENSE, marks=pytest.mark.slow)], ids=["expert", "dense"])
 @pytest.mark.parametrize(
     ("name", "make", "message"),
     [
@@ -46,7 +49,10 @@ def written(tmp_path_factory):
     source, out = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("written")
     tensors = random_tensors(source)
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
-    subprocess.run([PYTHON, Path(packed.__file__).with_name("llm_compressor.py"), source, out], check=True)
+    # The tool's own kernels must not go to Triton's interpreter.
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(packed.__file__).with_name("llm_compressor.py")
+    subprocess.run([PYTHON, script, source, out], env=environment, check=True)
 
     def checkpoint(recipe):
         values = {f"{name}.weight": value for name, value in load_file(out / f"{recipe}.safetensors").items()}
@@ -56,7 +62,7 @@ def written(tmp_path_factory):
     return checkpoint
 
 
-needs_the_tool = pytest.mark.skipif(not PYTHON, reason="set KIMI_LLM_COMPRESSOR_PYTHON; see docs/architecture.md")
+needs_the_tool = pytest.mark.skipif(not PYTHON, reason="set KIMI_LLMCOMPRESSOR_PYTHON")
 
 
 @pytest.mark.slow
@@ -73,7 +79,8 @@ def test_what_the_tool_wrote(written, recipe):
 @needs_the_tool
 @pytest.mark.parametrize(("recipe", "gpu"), [("w4a16", "mi300x"), ("w4afp8", "h100")])
 def test_two_ranks_serve_it_with_half_a_group_each(written, recipe, gpu):
+    """vLLM gets MLA's weights back by multiplying an identity matrix, which takes the interpreter many minutes."""
     folder, model = written(recipe)
-    with served(folder, "--tensor-parallel-size=2", gpu=gpu, backend="w4a16") as server:
+    with served(folder, "--tensor-parallel-size=2", gpu=gpu, backend="w4a16", kernels="reference") as server:
         assert ask(server, PROMPT, new_tokens=2).gaps(model).max() < EXACT
         assert {choice["kernel"] for choice in server.choices()} == {"plugin"}

@@ -17,7 +17,7 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from make import llama, save, stored_matrices
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 # The preset, the size of its groups, and the format to save in if it is not the tool's own choice.
 RECIPES = {
@@ -63,3 +63,4 @@ if __name__ == "__main__":
         else:
             folder = Path(sys.argv[2], recipe)
             save_file(write(sys.argv[1], folder, recipe, ["lm_head", r"re:.*mlp\.gate$"]), f"{folder}.safetensors")
+            AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(folder)
