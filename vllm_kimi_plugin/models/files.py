@@ -1,6 +1,5 @@
 """Read a checkpoint's configs and safetensors headers, and nothing else of it."""
 
-import contextlib
 import json
 import os
 from pathlib import Path
@@ -46,18 +45,26 @@ def read_json(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
 
 
 def _download_configs(repository: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub import constants, hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         path = Path(hf_hub_download(repository, _CONFIG))
-        with contextlib.suppress(EntryNotFoundError):
-            hf_hub_download(repository, _MODELOPT_CONFIG)
     except (OSError, ValueError, EntryNotFoundError) as error:
         cause = str(error).strip().splitlines()[0]
         raise PluginError(
             f"{repository} is no file or folder here, and the hub has no {_CONFIG} for it: {cause}"
         ) from error
+    try:
+        hf_hub_download(repository, _MODELOPT_CONFIG)
+    except (OSError, EntryNotFoundError) as error:
+        is_absent = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
+        # Without that file, a ModelOpt checkpoint would pass for an unquantized one.
+        if not (is_absent or constants.HF_HUB_OFFLINE or quantization_of(read_json(path))):
+            raise PluginError(
+                f"the hub did not say whether {repository} has a {_MODELOPT_CONFIG}. "
+                "Try again, or set HF_HUB_OFFLINE=1 to go by the cache."
+            ) from error
     return path
 
 
