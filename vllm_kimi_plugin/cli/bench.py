@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     timed.add_argument("--peers", choices=SOURCES, help="default: the first that is installed")
     timed.add_argument("--output", type=Path, metavar="FILE", help="keep the JSON here, rewritten after each case")
     timed.add_argument("--resume", action="store_true", help="keep the finished cases in --output, and time the rest")
-    timed.add_argument("--seconds", type=positive, help="start no further case or peer after this long")
+    timed.add_argument("--seconds", type=positive, help="start no further case or kernel after this long")
     bench_static.add_arguments(parser)
 
 
