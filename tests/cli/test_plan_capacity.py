@@ -27,21 +27,24 @@ EP, LENGTH, BATCH, FP8 = (
 CASES = {
     "h200": [
         ("k2-int4", f"--users=1000 {LENGTH}=256K"),
-        ("k2-int4", f"--gpus=8 {DCP}=8 --speculative --fp8-dense"),
-        ("k3-mxfp4", f"{LENGTH}=128K --gpu-memory-utilization=0.8"),
         ("k3-mxfp4", f"{TP}=8 {DP}=4 {EP} {LENGTH}=32K --speculative"),
         ("v3.2", f"--gpus=8 {DCP}=4 {FP8} --speculative"),
         ("v4-mxfp4", f"--gpus=4 {TP}=2 {LENGTH}=1M --speculative"),
-        ("v4-nvfp4", f"{TP}=2 {DP}=4 {EP} {LENGTH}=4096 --max-num-seqs=64"),
     ],
     "mi325x": [
         ("k2-nvfp4", f"--gpus=4 {LENGTH}=100k"),
         ("k3-mxfp4", f"--gpus=8 {DCP}=8 {FP8} {LENGTH}=256K --fp8-dense"),
-        ("k3-mxfp4", f"--gpus=8 {LENGTH}=8K --speculative"),
-        ("v3.2", f"--users=200 {LENGTH}=64K"),
         ("v4-mxfp4", "--gpus=1 --gpu-memory-utilization=0.64"),
         ("v4-dspark", f"--users=100 {LENGTH}=256K --speculative"),
     ],
+}
+SLOW_CASES = {
+    "h200": [
+        ("k2-int4", f"--gpus=8 {DCP}=8 --speculative --fp8-dense"),
+        ("k3-mxfp4", f"{LENGTH}=128K --gpu-memory-utilization=0.8"),
+        ("v4-nvfp4", f"{TP}=2 {DP}=4 {EP} {LENGTH}=4096 --max-num-seqs=64"),
+    ],
+    "mi325x": [("k3-mxfp4", f"--gpus=8 {LENGTH}=8K --speculative"), ("v3.2", f"--users=200 {LENGTH}=64K")],
     "mi350x": [("v4-mxfp4", f"--gpus=1 {LENGTH}=256K"), ("k3-mxfp4", f"--gpus=8 {LENGTH}=4K")],
 }
 
@@ -66,9 +69,11 @@ def quick_rehearsals(monkeypatch):
     return tried
 
 
-@pytest.mark.parametrize("gpu", CASES)
-def test_capacity_is_vllms(plan, tmp_path, gpu):
-    faults = [fault for model, options in CASES[gpu] for fault in faults_of(plan(gpu, model, options), tmp_path)]
+@pytest.mark.parametrize(
+    ("gpu", "cases"), [*CASES.items(), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in SLOW_CASES.items())]
+)
+def test_capacity_is_vllms(plan, tmp_path, gpu, cases):
+    faults = [fault for model, options in cases for fault in faults_of(plan(gpu, model, options), tmp_path)]
     assert not faults, "\n".join(faults)
 
 

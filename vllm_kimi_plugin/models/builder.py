@@ -14,6 +14,11 @@ from vllm_kimi_plugin.schema import MAX_SIZE, refusal
 _MAX_LAYERS = 1024
 _VOCABULARY_MULTIPLE = 64
 _ALIASES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_VISION_DEFAULTS = {
+    "kimi_k25": {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304},
+    "kimi_k3": {"num_hidden_layers": 27, "hidden_size": 1024, "intermediate_size": 4096, "qkv_hidden_size": 1536},
+}
+"""What vLLM's config classes take for a size that is left out."""
 
 
 class Builder:
@@ -102,12 +107,12 @@ class Builder:
 
     def vision_tower(self) -> Block:
         """Its large matrices only. Counted on every rank, as with `--mm-encoder-tp-mode data`."""
-        if not self.config.get("vision_config"):
+        if (vision := self.config.get("vision_config")) is None:
             return ()
-        vision = self.config["vision_config"]
+        defaults = _VISION_DEFAULTS.get(str(self.config.get("model_type")), {})
 
         def size(key: str) -> int:
-            return self.size(f"vt_{key}", 0, within=vision) or self.size(key, 0, within=vision)
+            return self.size(f"vt_{key}", 0, within=vision) or self.size(key, defaults.get(key, 0), within=vision)
 
         width, mlp, depth = size("hidden_size"), size("intermediate_size"), size("num_hidden_layers") or size("depth")
         block = 4 * width * (size("qkv_hidden_size") or width) + 2 * width * mlp
