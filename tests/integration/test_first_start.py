@@ -67,12 +67,17 @@ def test_the_child_gets_the_servers_gpu_and_switches_and_the_fusion_follows_the_
 @pytest.mark.parametrize(
     "flags",
     [
-        "--moe-backend=marlin", "--enable-lora", "--distributed-executor-backend=ray",
+        "--moe-backend=marlin", "--distributed-executor-backend=ray",
         "-dp 2 -ep --all2all-backend=deepep_low_latency", "--load-format=sharded_state",
     ],
 )  # fmt: skip
 def test_what_no_measurement_would_decide_is_not_measured(flags, model):
     assert first_start("h200", model("k2-int4"), *flags.split())[0] == []
+
+
+def test_lora_is_not_measured(tiny):
+    """vLLM has no LoRA for Kimi K2.5's wrapper."""
+    assert [len(first_start("h200", tiny("int4").folder, *flags)[0]) for flags in (["--enable-lora"], [])] == [0, 1]
 
 
 def _measure_by_exiting():
