@@ -84,8 +84,8 @@ class Sizer:
         for stage in range(stages):
             end = start + each + (stages - 1 - left_over <= stage < stages - 1)
             ending = [model.last, *drafts] if stage == stages - 1 else []
-            # Every stage builds the vision tower. Only the first, and a draft, need the embedding.
-            opening = model.first if stage == 0 or (ending and drafts) else model.first[1:]
+            # The first stage has the embedding and the vision tower. A draft needs the embedding too.
+            opening = model.first if stage == 0 else model.first[:1] if ending and drafts else ()
             yield [opening, *model.layers[start:end], *ending]
             start = end
 
