@@ -6,6 +6,8 @@ import torch
 from vllm_kimi_plugin.dryrun.emulator import emulate
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 
+_SLOW = ("batches_with_other_configs", "covers_the_batched_format", "in_groups_of_")
+
 
 @pytest.fixture(params=["gfx942", "gfx950"])
 def gpu(request):
@@ -21,3 +23,10 @@ def emulator(gpu, request):
     with emulate(gpu) as emulator:
         yield emulator
     torch.set_deterministic_debug_mode("default")
+
+
+def pytest_collection_modifyitems(items):
+    """These compile more kernels, and the interpreter runs them by default."""
+    for item in items:
+        if item.nodeid.startswith("tests/emulator/") and any(name in item.name for name in _SLOW):
+            item.add_marker(pytest.mark.slow)
