@@ -1,6 +1,7 @@
 """Read a checkpoint's configs and safetensors headers, and nothing else of it."""
 
 import json
+from http import HTTPStatus
 import os
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def read_json(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
 
 def _download_configs(repository: str) -> Path:
     from huggingface_hub import constants, hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
         path = Path(hf_hub_download(repository, _CONFIG))
@@ -58,7 +59,9 @@ def _download_configs(repository: str) -> Path:
     try:
         hf_hub_download(repository, _MODELOPT_CONFIG)
     except (OSError, EntryNotFoundError) as error:
-        is_absent = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
+        # A mirror's plain 404 arrives as the cause of a LocalEntryNotFoundError.
+        response = getattr(error, "response", getattr(error.__cause__, "response", None))
+        is_absent = response is not None and response.status_code == HTTPStatus.NOT_FOUND
         # Without that file, a ModelOpt checkpoint would pass for an unquantized one.
         if not (is_absent or constants.HF_HUB_OFFLINE or quantization_of(read_json(path))):
             raise PluginError(
