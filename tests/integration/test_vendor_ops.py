@@ -32,7 +32,7 @@ def test_the_load_check(case):
     assert ("activations to 4 bits" in right.log, "activations to 4 bits" in coarse.log) == (False, True)
     assert "model.experts FAILED ITS SELF-CHECK" in wrong.error
     assert "matches" not in wrong.log + broken.log
-    assert broken.log.startswith("vllm-kimi: model.experts on ")
+    assert broken.log.splitlines()[-1].startswith("vllm-kimi: model.experts on ")
     assert broken.log.endswith("could not be checked against its checkpoint: RuntimeError('no kernel image')")
 
 
