@@ -1,8 +1,8 @@
 """Read a checkpoint's configs and safetensors headers, and nothing else of it."""
 
 import json
-from http import HTTPStatus
 import os
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
