@@ -57,7 +57,7 @@ def _base_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, rows: float, output
     return tile if layout.is_fp8 else tile._replace(num_stages=min(tile.num_stages, 3))
 
 
-def _fill_gpu(tile: Tile, gpu: Gpu, blocks: int, shape: LinearShape) -> Tile:
+def _fill_gpu(tile: Tile, gpu: Gpu, layout: Layout, blocks: int, shape: LinearShape) -> Tile:
     """Cut the work finer until each unit has two programs, or a program would be mostly overhead."""
     outputs, inputs = shape.padded
     steps = inputs // STEP
@@ -71,7 +71,8 @@ def _fill_gpu(tile: Tile, gpu: Gpu, blocks: int, shape: LinearShape) -> Tile:
     # The parts of a tall tile are large, so one program for each unit must do.
     wanted = gpu.units * (2 if tile.block_m <= 32 else 1)
     split = next((split for split in splits if programs * split >= wanted), splits[-1])
-    if gpu.arch.is_amd and tile.block_m == 16 and programs * split < gpu.units:
+    # With one warp, Triton would emulate the scaled matrix instruction.
+    if gpu.arch.is_amd and tile.block_m == 16 and programs * split < gpu.units and not layout.is_native:
         tile = tile._replace(block_n=32, num_warps=1)
     # Storing float32 parts would spill under a register cap.
     return tile._replace(split_k=split, max_registers=None) if split > 1 else tile
@@ -115,9 +116,9 @@ def moe_config(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: MoEShape, to
     elif is_short and is_scheduled:
         down = _short_k_tile(gpu, layout, rows, shape.down)
     elif tokens <= _DECODE_TOKENS:
-        down = _fill_gpu(down, gpu, blocks, shape.down)
+        down = _fill_gpu(down, gpu, layout, blocks, shape.down)
     if tokens <= _DECODE_TOKENS:
-        gate_up = _fill_gpu(gate_up, gpu, blocks, shape.gate_up)
+        gate_up = _fill_gpu(gate_up, gpu, layout, blocks, shape.gate_up)
         gate_up, down = (tile._replace(stream=gpu.arch.is_amd) for tile in (gate_up, down))
     # The fused sum rounds once for each expert, which only w4a8 can afford. After a short K, AMD's atomics would be
     # the limit.
@@ -129,14 +130,14 @@ def linear_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: LinearShape
     tile = _base_tile(gpu, layout, dtype, tokens, shape.padded[0])
     if tokens > _DECODE_TOKENS:
         return tile
-    tile = _fill_gpu(tile, gpu, -(-tokens // tile.block_m), shape)
+    tile = _fill_gpu(tile, gpu, layout, -(-tokens // tile.block_m), shape)
     if (
         tile.block_m > 64
         and tile.split_k > 1
         and shape.padded[1] // STEP // tile.split_k < _FEWEST_STEPS_PER_TALL_SPLIT
     ):
         # Storing the parts would outweigh the product. Shorter tiles make more programs too.
-        return _fill_gpu(_base_tile(gpu, layout, dtype, 64, shape.padded[0]), gpu, -(-tokens // 64), shape)
+        return _fill_gpu(_base_tile(gpu, layout, dtype, 64, shape.padded[0]), gpu, layout, -(-tokens // 64), shape)
     return tile._replace(stream=gpu.arch.is_amd and tokens <= tile.block_m)
 
 
