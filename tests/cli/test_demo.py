@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from vllm_kimi_plugin.demo.processes import failure_of
+
 COMMAND = [Path(sys.executable).with_name("vllm-kimi"), "demo", "--json"]
 
 
@@ -16,6 +18,11 @@ def test_demo_passes():
     report = json.loads(result.stdout)
     assert (report["backend"], report["dry_run"], report["kernels"]) == ("w4a8", "mi300x", "emulator")
     assert 0 < report["gap"] < report["allowed_gap"]
+
+
+def test_an_error_that_a_warning_quotes_is_no_cause():
+    log = "WARNING errors like `OSError: [Errno 24] Too many open files`.\nERROR RuntimeError: no kernel\n"
+    assert failure_of(log) == "RuntimeError: no kernel"
 
 
 def test_hopper_has_no_emulator(cli, monkeypatch):

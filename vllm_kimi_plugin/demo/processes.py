@@ -15,8 +15,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 def failure_of(log: str) -> str:
-    # A worker's error is far above the end of the log, which only says that the engine died.
-    causes = re.findall(r"\w+Error: .*|Value error, .*|(?<=: )error: .*", log)
+    # A worker's error is far above the end of the log, which only says that the engine died. A warning may quote one.
+    causes = re.findall(r"(?<!`)\b\w+Error: .*|Value error, .*|(?<=: )error: .*", log)
     return "\n".join(dict.fromkeys(causes) or log.splitlines()[-20:])
 
 
