@@ -130,7 +130,7 @@ NVFP4_EXPERTS = {"moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-quan
     [
         (modelopt("NVFP4"), {"model": LLAMA_4, "language_model_only": True}, "stacked experts"),
         ({"quant_method": "mxfp4"}, {}, "a loader of their own"),
-        ({"quant_method": "mxfp8", **NVFP4_EXPERTS}, {"quantization": "modelopt_mxfp8"}, "moe_quant_algo"),
+        ({"quant_method": "modelopt_mxfp8", **NVFP4_EXPERTS}, {}, "moe_quant_algo"),
         (CONFIGS["fp8"], {"quantization": "deepseek_v4_fp8"}, "as DeepSeek-V4's"),
     ],
     ids=["llama-4", "mxfp4", "mxfp8-with-nvfp4", "v4s-config"],

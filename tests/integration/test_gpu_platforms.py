@@ -24,7 +24,7 @@ def selection_faults(selections):
     """Where what we log is not what vLLM built, or `auto` ends in emulation or refusal."""
     for (dialect, workload, backend, aiter), (choice, built) in selections.items():
         logged, kernel = choice.get("kernel"), built.partition(":")[0]
-        if (dialect, logged, backend) == ("int4", "humming-fp8", "auto"):
+        if dialect.startswith("int4") and (logged, backend) == ("humming-fp8", "auto"):
             logged = "humming"  # Its activations are checked below.
         if logged != kernel or (backend != "stock" and kernel in ("emulation", "refuses")):
             yield f"{dialect} {workload} {backend} aiter={aiter}: logged {logged}, built {built[:200]}"
