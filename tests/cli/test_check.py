@@ -12,7 +12,6 @@ from vllm_kimi_plugin.formats import MXFP4
 from vllm_kimi_plugin.hardware import GFX942, NAMED_GPUS
 from vllm_kimi_plugin.kernels import gate_up, lookup, pack, selfcheck
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.plan import plan_for
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 
@@ -39,20 +38,38 @@ def wrong_lookup_selector(patch, permute=lookup.permute):
     patch.setattr(lookup, "permute", lambda low, high, selectors, *rest: permute(low, high, selectors ^ 1, *rest))
 
 
-@pytest.mark.parametrize(
+each_activation = pytest.mark.parametrize(
     "activation", [Activation(limit=10.0), Activation(beta=4.0, linear_beta=25.0)], ids=["v4", "k3"]
 )
+
+
+@each_activation
+def test_right_kernels_pass(activation):
+    assert check(activation) < 0.01
+
+
+@each_activation
 @pytest.mark.parametrize("plant", [dropped_clamp, swapped_gate_and_up, wrong_fp8_flavour, wrong_lookup_selector])
 def test_a_planted_fault_is_caught(monkeypatch, plant, activation):
-    assert check(activation) < 0.01
     plant(monkeypatch)
-    plan_for.cache_clear()
     with pytest.raises(selfcheck.MismatchError):
         check(activation)
 
 
-def test_the_report_holds_no_secret():
-    command = [sys.executable, "-m", "vllm_kimi_plugin.cli.main", "check", "--json"]
+ONE_LAYER = """
+from vllm_kimi_plugin.cli import check, main
+check._LAYERS = dict(int4=(), mxfp4=(), nvfp4=("k2-mlp-down-tp8",))
+raise SystemExit(main.main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "kernels"),
+    [(["-c", ONE_LAYER], 2), pytest.param(["-m", "vllm_kimi_plugin.cli.main"], 10, marks=pytest.mark.slow)],
+    ids=["one-layer", "all"],
+)
+def test_the_report_holds_no_secret(program, kernels):
+    command = [sys.executable, *program, "check", "--json"]
     environment = {
         **os.environ,
         "HF_TOKEN": "hush",
@@ -63,7 +80,11 @@ def test_the_report_holds_no_secret():
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     report = json.loads(output)
     assert "hush" not in output
-    assert (report["passed"], report["settings"], len(report["kernels"])) == (True, {"VLLM_KIMI_BACKEND": "w4a8"}, 10)
+    assert (report["passed"], report["settings"], len(report["kernels"])) == (
+        True,
+        {"VLLM_KIMI_BACKEND": "w4a8"},
+        kernels,
+    )
     assert {"vllm", "torch", "triton"} <= set(report["versions"])
     assert report["gpu"].endswith("as mi300x")
     assert {one["state"] for one in report["overlays"]} == {"applied"}

@@ -25,8 +25,16 @@ def emulator(gpu, request):
     torch.set_deterministic_debug_mode("default")
 
 
+def _is_slow(item):
+    """Each case compiles its own kernels, and the interpreter crosses them all by default."""
+    if item.path.name not in ("test_cases.py", "test_default_tiles.py"):
+        return False
+    # gfx950 differs most in MXFP4, which it multiplies natively.
+    is_usual = ("gfx950" in item.name) == ("mxfp4" in item.name)
+    return not is_usual or any(name in item.name for name in _SLOW)
+
+
 def pytest_collection_modifyitems(items):
-    """These compile more kernels, and the interpreter runs them by default."""
     for item in items:
-        if item.nodeid.startswith("tests/emulator/") and any(name in item.name for name in _SLOW):
+        if item.nodeid.startswith("tests/emulator/") and _is_slow(item):
             item.add_marker(pytest.mark.slow)

@@ -26,7 +26,7 @@ def with_few_experts(shape):
         ("k2-tp8", "nvfp4", "w4a8", 1),
         ("k2-tp8", "int4", "w4a8", 8192),
         ("v4-tp8", "mxfp4", "w4a8", 8192),
-        ("k2-mlp-gate-up-tp8", "nvfp4", "w4a8", 8192),
+        pytest.param("k2-mlp-gate-up-tp8", "nvfp4", "w4a8", 8192, marks=pytest.mark.slow),
         ("k2-mlp-gate-up-tp8", "nvfp4", "w4a16", 1),
     ],
 )

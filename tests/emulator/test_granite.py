@@ -33,7 +33,7 @@ def real_layer():
 
 @pytest.mark.usefixtures("emulator")
 @pytest.mark.parametrize("gpu", ["gfx942"], indirect=True)
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["int4", *(pytest.param(name, marks=pytest.mark.slow) for name in ("nvfp4", "mxfp4"))])
 @pytest.mark.parametrize("backend", ["w4a8", pytest.param("w4a16", marks=pytest.mark.slow)])
 def test_a_real_layer_with_real_activations(gpu, backend, name):
     gate_up, down, x, ids, weights, unquantized = real_layer()

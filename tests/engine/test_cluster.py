@@ -30,6 +30,7 @@ def test_two_processes_give_the_answers_of_one(tiny, layout):
     exact_answers(tiny("int4"), *layout, backend="w4a16")
 
 
+@pytest.mark.slow
 def test_eplb_moves_experts_between_replicas_while_they_serve(tiny):
     balancing = json.dumps({"num_redundant_experts": 2, "window_size": 2, "step_interval": 2})
     arguments = *REPLICAS, "--enable-eplb", f"--eplb-config={balancing}", PLANTED
@@ -38,6 +39,7 @@ def test_eplb_moves_experts_between_replicas_while_they_serve(tiny):
     assert len(on_first_rank) > 1
 
 
+@pytest.mark.slow
 def test_pipeline_stages_fall_back_together(tiny):
     """The fault shows only on the first stage's device, and only the second stage has experts."""
     log, choices = exact_answers(tiny("int4"), "-pp=2", PLANTED, VLLM_KIMI_PRECISION="exact")

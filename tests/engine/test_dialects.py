@@ -20,9 +20,9 @@ def assert_exact(folder, model, number_format, options=None, **settings):
     ("dialect", "number_format", "gpu"),
     [
         ("modelopt-nvfp4", "nvfp4", "mi355x"),
-        ("quark-mxfp4", "mxfp4", "h100"),
+        pytest.param("quark-mxfp4", "mxfp4", "h100", marks=pytest.mark.slow),
         ("quark-w4a8", "int4", "mi300x"),
-        ("llmc-w4afp8", "int4", "mi355x"),
+        pytest.param("llmc-w4afp8", "int4", "mi355x", marks=pytest.mark.slow),
         pytest.param("llmc-w4a16-g64", "int4", "h100", marks=pytest.mark.slow),
         pytest.param("quark-nvfp4", "nvfp4", "mi300x", marks=pytest.mark.slow),
     ],

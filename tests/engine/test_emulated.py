@@ -16,9 +16,9 @@ GEMMS = {"_gate_up_kernel", "_down_kernel", "_linear_kernel"}
 @pytest.mark.parametrize(
     ("number_format", "gpu", "instruction"),
     [
-        ("nvfp4", "mi300x", "v_mfma_f32_16x16x32_fp8_fp8"),
-        ("mxfp4", "mi300x", "v_mfma_f32_16x16x32_fp8_fp8"),
-        ("int4", "mi300x", "v_mfma_f32_16x16x32_fp8_fp8"),
+        pytest.param("nvfp4", "mi300x", "v_mfma_f32_16x16x32_fp8_fp8", marks=pytest.mark.slow),
+        pytest.param("mxfp4", "mi300x", "v_mfma_f32_16x16x32_fp8_fp8", marks=pytest.mark.slow),
+        pytest.param("int4", "mi300x", "v_mfma_f32_16x16x32_fp8_fp8", marks=pytest.mark.slow),
         ("mxfp4", "mi355x", "v_mfma_scale_f32_16x16x128_f8f6f4"),
     ],
 )
@@ -39,6 +39,7 @@ def test_w4a8_has_the_references_rounding(tiny, tmp_path, number_format, gpu, in
     assert answer.gaps(checkpoint.model).median() > 10 * gaps.median()
 
 
+@pytest.mark.slow
 def test_a_hopper_dry_run_does_not_start(tiny):
     with (
         pytest.raises(PluginError, match="only AMD machine code, not an h100's"),

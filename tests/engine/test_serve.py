@@ -11,23 +11,20 @@ from vllm_kimi_plugin.demo.compare import ask
 
 
 def check_gauges(gauges, gpu, workers):
-    assert set(gauges) == {"active", "choice", "fallback", "self_check_error", "overlay"}
+    assert set(gauges) - {"overlay"} == {"active", "choice", "fallback", "self_check_error"}
     for samples in gauges.values():
         assert {(one["engine"], one["rank"]) for one in samples} == {("0", str(rank)) for rank in range(workers)}
     assert {(one["dry_run"], one["value"]) for one in gauges["active"]} == {(gpu, 1)}
     assert {one["value"] for one in gauges["fallback"]} == {0}
     assert all(0 < one["value"] < EXACT for one in gauges["self_check_error"])
-    assert ("nvfp4-global-scales", "applied", 1) in {
-        (one["name"], one["state"], one["value"]) for one in gauges["overlay"]
-    }
 
 
 @pytest.mark.parametrize(
     ("number_format", "gpu", "arguments", "workers", "start_method"),
     [
-        ("mxfp4", "mi355x", [], 1, "fork"),
+        pytest.param("mxfp4", "mi355x", [], 1, "fork", marks=pytest.mark.slow),
         pytest.param("nvfp4", "mi300x", ["-tp=2", "--api-server-count=2"], 2, "fork", marks=pytest.mark.slow),
-        ("nvfp4", "h100", ["--tensor-parallel-size=2"], 2, "spawn"),
+        pytest.param("nvfp4", "h100", ["--tensor-parallel-size=2"], 2, "spawn", marks=pytest.mark.slow),
         ("int4", "mi300x", ["--tensor-parallel-size=2", "--enable-expert-parallel", "--disable-log-stats"], 2, "fork"),
     ],
     ids=["mxfp4", "two-api-servers", "nvfp4-tp2", "int4-ep2"],
@@ -41,6 +38,9 @@ def test_w4a16_equals_transformers_on_every_worker(tiny, number_format, gpu, arg
         log, gauges, choices = server.log(), server.gauges(), server.choices()
         report = server_report(server.url)
     check_gauges(gauges, gpu, workers)
+    # Only a forked worker has the overlay's target imported, which w4a16 does not use.
+    overlays = {(one["name"], one["state"], one["value"]) for one in gauges.get("overlay", [])}
+    assert start_method == "spawn" or ("nvfp4-global-scales", "applied", 1) in overlays
     assert [sample["workers"] for sample in report["choice"]] == [workers] * 2
     assert {tuple(choice.values()) for choice in choices} == {tuple(one.values()) for one in parse_choices(log)}
     assert backends(choices) == {(kind, number_format, "w4a16") for kind in ("MoE experts", "linear layers")}

@@ -13,7 +13,7 @@ from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 SOURCE = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
 
 
-@pytest.mark.parametrize("name", ["h100", "mi300x", "mi355x"])
+@pytest.mark.parametrize("name", ["h100", "mi300x", pytest.param("mi355x", marks=pytest.mark.slow)])
 def test_every_kernel_compiles(name):
     results = outside_the_interpreter(compile_variants, name)
     assert {kernel for kernel, *_ in results} == set(re.findall(r"^def (_\w+_kernel)\(", SOURCE, re.MULTILINE))

@@ -67,7 +67,7 @@ def test_every_mxfp4_weight(gpu, device, dtype, portable):
     assert_exact(with_every_code(MXFP4, scales.clamp(min=0).to(torch.uint8), device), gpu, dtype, portable)
 
 
-@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(F16, marks=pytest.mark.slow)], ids=str)
 def test_every_int4_weight(gpu, device, dtype):
     """All 65,536 scales, so both signs, subnormals and every tie."""
     assert_exact(int4_weight(every_value(dtype), dtype, device), gpu, dtype)

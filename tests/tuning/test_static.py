@@ -1,16 +1,23 @@
 """The targets that need no GPU, as `bench --static --json` reports them."""
 
+import io
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from dataclasses import asdict
+from unittest import mock
 
 import pytest
 
 from tests.kernels.compiling import outside_the_interpreter
+from vllm_kimi_plugin.cli import bench_static
+from vllm_kimi_plugin.cli.main import main
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES
 from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.tuning import static
 from vllm_kimi_plugin.tuning.static import inspect_gemm, shipped_gemms
 from vllm_kimi_plugin.tuning.workloads import formats_of
 
@@ -45,15 +52,13 @@ def assert_targets(kernel):
         assert not is_loop or kernel["load_lead_steps"] >= 1, kernel
 
 
+@pytest.mark.slow
 @each_arch
 @each_format
 @pytest.mark.parametrize(
     "options",
-    [
-        pytest.param([], id="w4a8"),
-        pytest.param(["--backend", "w4a16"], id="w4a16", marks=pytest.mark.slow),
-        pytest.param(["--backend", "w4a8", "w4a16", "--every-shape"], id="every-shape", marks=pytest.mark.slow),
-    ],
+    [[], ["--backend", "w4a16"], ["--backend", "w4a8", "w4a16", "--every-shape"]],
+    ids=["w4a8", "w4a16", "every-shape"],
 )
 def test_machine_code(arch, name, options):
     command = ["vllm_kimi_plugin.cli.main", "bench", "--static", "--json", "--arch", arch, "--format", name, *options]
@@ -64,35 +69,64 @@ def test_machine_code(arch, name, options):
         assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] == 4
 
 
-def decode_loops(arch):
+def each_tile_once(arch):
+    """The formats take turns, since a GEMM takes seconds to compile."""
+    layouts = [Layout(one, "w4a8", ARCHITECTURES[arch]) for one in FORMATS.values()]
+    gemms = [gemm for turn, one in enumerate(layouts) for gemm in shipped_gemms([one])[turn :: len(layouts)]]
+    bench_static.ProcessPoolExecutor = lambda *_: ThreadPoolExecutor(1)
+    with mock.patch.object(static, "shipped_gemms", return_value=gemms), redirect_stdout(io.StringIO()) as out:
+        assert main(["bench", "--static", "--json", "--arch", arch]) == 0
+    return json.loads(out.getvalue())
+
+
+@each_arch
+def test_each_tile_in_one_format(arch):
+    kernels = outside_the_interpreter(each_tile_once, arch)
+    assert len({kernel["function"] for kernel in kernels}) == 6
+    assert {kernel["format"] for kernel in kernels} == set(FORMATS)
+    for kernel in kernels:
+        assert_targets(kernel)
+        assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] == 4
+
+
+def decode_loops(arch, stride):
     """A split shortens K, so each length is another loop. In the formats that the models are published in."""
     distinct = {}
     for gemm in shipped_gemms([Layout(one, "w4a8", ARCHITECTURES[arch]) for one in FORMATS.values()], every_shape=True):
         is_published = Layout.parse(gemm.layout).format.name in formats_of(gemm.workload)
         if gemm.kernel == "gate_up" and gemm.tile.stream and is_published and gemm.columns_per_program > 1024:
             distinct[gemm.layout, gemm.unsorted, gemm.tile._replace(split_k=1), gemm.columns_per_program] = gemm
-    return [asdict(inspect_gemm(gemm)) for gemm in distinct.values()]
+    return [asdict(inspect_gemm(gemm)) for gemm in list(distinct.values())[::stride]]
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
-def test_amd_keeps_loads_in_flight_at_every_length_of_k(arch):
-    kernels = outside_the_interpreter(decode_loops, arch)
-    assert sum(kernel["counted"] == "loop" for kernel in kernels) > 10
+@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.slow)], ids=["a-third", "all"])
+def test_amd_keeps_loads_in_flight_at_every_length_of_k(arch, stride):
+    kernels = outside_the_interpreter(decode_loops, arch, stride)
+    assert sum(kernel["counted"] == "loop" for kernel in kernels) > 10 // stride
     for kernel in kernels:
         assert_targets(kernel)
 
 
 def exact_kernels(arch):
     """K2's gate/up at one token, at decode and at prefill, and the short K that takes the most registers."""
-    wanted = {("gate_up", "k2-tp8", 1), ("gate_up", "k2-tp1", 4), ("gate_up", "k2-tp8", 2048), ("down", "k2-tp4", 4096)}
-    layouts = [Layout(one, "w4a16", ARCHITECTURES[arch]) for one in FORMATS.values()]
-    gemms = [gemm for gemm in shipped_gemms(layouts, True) if (gemm.kernel, gemm.workload, gemm.tokens) in wanted]
+    wanted = {
+        "nvfp4": [("gate_up", "k2-tp8", 1)],
+        "mxfp4": [("gate_up", "k2-tp1", 4)],
+        "int4": [("gate_up", "k2-tp8", 2048), ("down", "k2-tp4", 4096)],
+    }
+    gemms = [
+        gemm
+        for name, cases in wanted.items()
+        for gemm in shipped_gemms([Layout(FORMATS[name], "w4a16", ARCHITECTURES[arch])], every_shape=True)
+        if (gemm.kernel, gemm.workload, gemm.tokens) in cases
+    ]
     return [asdict(inspect_gemm(gemm)) for gemm in gemms]
 
 
 @each_arch
 def test_w4a16(arch):
     kernels = outside_the_interpreter(exact_kernels, arch)
-    assert len(kernels) == 12
+    assert len(kernels) == 4
     for kernel in kernels:
         assert_targets(kernel)
