@@ -12,6 +12,7 @@ from vllm_kimi_plugin.storage import MAX_FILE_BYTES
 TEXT = "Keep the weights 4-bit in memory,\nand multiply them in FP8."
 
 
+@pytest.mark.slow
 def test_perplexity_equals_transformers(cli, tiny, tmp_path):
     checkpoint, path = tiny("mxfp4"), tmp_path / "text"
     path.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")

@@ -33,6 +33,7 @@ def model():
     return AutoModelForCausalLM.from_pretrained(granite.MODEL, dtype=torch.bfloat16, num_hidden_layers=4)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_real_layer_with_real_activations(model):
     from transformers import AutoTokenizer

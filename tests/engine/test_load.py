@@ -33,6 +33,7 @@ def memory(server):
 @pytest.mark.parametrize(
     ("count", "kernels"), [(200, "reference"), pytest.param(1000, "interpreter", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_mixed_requests(tiny, count, kernels):
     pick, checkpoint = random.Random(0), tiny("int4")
     requests = [

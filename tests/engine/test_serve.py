@@ -49,6 +49,7 @@ def test_w4a16_equals_transformers_on_every_worker(tiny, number_format, gpu, arg
     assert len(set(re.findall(r"pid=(\d+).*vllm-kimi: MoE experts", log))) == workers
 
 
+@pytest.mark.slow
 def test_plain_serve_runs_w4a8_with_the_references_rounding(tiny):
     checkpoint = tiny("nvfp4-w4a4")
     with served(checkpoint.folder, gpu="mi300x") as server:

@@ -74,7 +74,9 @@ def test_unsorted_experts_side_by_side(gpu, device, number_format, backend):
 @pytest.mark.parametrize(
     "down", [TILE._replace(block_n=64), TILE._replace(block_n=64, split_k=2)], ids=["experts", "splits"]
 )
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.int32, marks=pytest.mark.slow), torch.int64], ids=["int32", "int64"]
+)
 def test_unsorted_slots_that_go_elsewhere(gpu, device, down, dtype):
     """Their hidden rows are never written. The last token has no expert here at all."""
     case = MoECase.random(Layout(NVFP4, "w4a8", gpu.arch), MoEShape(6, 5, 256, 256, expert_parallel=2), 3, device)
