@@ -15,7 +15,7 @@ import vllm_kimi_plugin
 PACKAGE = Path(vllm_kimi_plugin.__file__).parent
 LAYERS = ["__init__", "api", "cli", "comparison", "evaluation", "demo", "dryrun", "integration", "overlays"]
 LAYERS += ["selection", "tuning", "tuning_tables", "models", "kernels", "formats"]
-LAYERS += ["settings", "storage", "schema", "hardware", "errors"]
+LAYERS += ["settings", "storage", "schema", "hardware", "errors", "old_names"]
 NO_CODE = {"__pycache__", "py.typed"}
 KNOW_VLLM = {"dryrun", "integration", "overlays"}
 

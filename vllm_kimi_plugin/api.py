@@ -1,5 +1,6 @@
 """The kernels without vLLM: pack a weight, run a linear or MoE layer, and get the reference. See docs/api.md."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,14 @@ from vllm_kimi_plugin.formats import FORMATS, INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
-from vllm_kimi_plugin.kernels.layout import BACKENDS, Layout
+from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import LinearKernel
 from vllm_kimi_plugin.kernels.moe import MoEKernel
 from vllm_kimi_plugin.kernels.reference import relative_error
+from vllm_kimi_plugin.kernels.scales import raised_groups
 from vllm_kimi_plugin.kernels.selfcheck import MismatchError, check_layer
 from vllm_kimi_plugin.kernels.shapes import MAX_COLUMNS, MAX_EXPERTS, Activation, LinearShape, MoEShape, Shape
-from vllm_kimi_plugin.settings import DRY_RUN, Backend, read_variable
+from vllm_kimi_plugin.settings import DRY_RUN, TRITON_BACKENDS, Backend, read_variable
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 
 __all__ = [
@@ -37,6 +39,7 @@ __all__ = [
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SWIGLU = Activation()
+_logger = logging.getLogger("vllm.kimi_plugin")
 
 
 def _require(condition: object, message: str) -> None:
@@ -84,7 +87,7 @@ class _Setup:
 
     @classmethod
     def of(cls, shape: Shape, weight: QuantizedWeight, backend: str, dtype: torch.dtype, repeatable: bool) -> "_Setup":
-        _require(backend in BACKENDS, f"backend must be {' or '.join(BACKENDS)}, and is {backend!r}")
+        _require(backend in TRITON_BACKENDS, f"backend must be {' or '.join(TRITON_BACKENDS)}, and is {backend!r}")
         _require(dtype in _DTYPES, f"dtype must be {' or '.join(map(str, _DTYPES))}, and is {dtype}")
         gpu = _gpu_for(weight.codes.device)
         layout = Layout(weight.format, backend, gpu.arch)
@@ -100,16 +103,31 @@ class _Setup:
 
 class _Layer:
     _setup: _Setup
+    _kernel: LinearKernel | MoEKernel
+
+    @property
+    def fp8_from_tokens(self) -> int | None:
+        """The smallest batch that is multiplied in FP8, or None if none is."""
+        switch = self._kernel.exact_tokens
+        return 1 if self._setup.layout.is_fp8 else switch and switch + 1
+
+    def _keep_exact_if_distorted(self, *weights: QuantizedWeight) -> None:
+        kernel = self._kernel
+        if kernel.exact_tokens and (groups := sum(raised_groups(weight, kernel.layout) for weight in weights)):
+            _logger.warning("vllm-kimi: this layer stays exact, since FP8 would distort %d of its groups", groups)
+            self._kernel = kernel.always_exact()
 
     def check(self) -> float:
         """Run the kernels for every batch size against the reference. The largest error, or a `MismatchError`."""
         setup = self._setup
         with torch.cuda.device(setup.device.index if setup.device.type == "cuda" else -1):
-            return check_layer(setup.layout, setup.shape, setup.schedule, setup.dtype, setup.device)
+            return check_layer(setup.layout, setup.shape, self._kernel.schedule, setup.dtype, setup.device)
 
 
 class Linear(_Layer):
     """`x @ weight.T`, for a weight of [outputs, inputs]. It keeps only a packed copy, on the weight's device."""
+
+    _kernel: LinearKernel
 
     def __init__(
         self,
@@ -123,6 +141,7 @@ class Linear(_Layer):
         self._shape = LinearShape(weight.rows, weight.columns)
         self._setup = _Setup.of(self._shape, weight, backend, dtype, batch_invariant)
         self._kernel = LinearKernel(self._setup.layout, weight.rows, self._setup.schedule)
+        self._keep_exact_if_distorted(weight[None])
         self._weight = self._kernel.pack(weight[None])
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -132,11 +151,13 @@ class Linear(_Layer):
 
     def reference(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         """The same in plain torch, rounding where the kernels round."""
-        return self._kernel.reference.linear(x, weight)
+        return self._kernel.reference_for(x.shape[:-1].numel()).linear(x, weight)
 
 
 class MoE(_Layer):
     """`w13` is [experts, 2 * intermediate, hidden], gate rows first, and `w2` is [experts, hidden, intermediate]."""
+
+    _kernel: MoEKernel
 
     def __init__(
         self,
@@ -162,6 +183,7 @@ class MoE(_Layer):
         self._shape = MoEShape(experts, top_k, w2.rows, w2.columns, activation)
         self._setup = _Setup.of(self._shape, w13, backend, dtype, batch_invariant)
         self._kernel = MoEKernel(self._setup.layout, activation, self._setup.schedule)
+        self._keep_exact_if_distorted(w13, w2)
         self._weights = self._kernel.pack(w13, gated=True), self._kernel.pack(w2)
 
     def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
@@ -181,4 +203,5 @@ class MoE(_Layer):
         self, x: Tensor, w13: QuantizedWeight, w2: QuantizedWeight, topk_weights: Tensor, topk_ids: Tensor
     ) -> Tensor:
         """The same in plain torch, rounding where the kernels round."""
-        return self._kernel.reference.moe(x, w13, w2, topk_weights, topk_ids, None, self._shape.activation)
+        reference = self._kernel.reference_for(len(x))
+        return reference.moe(x, w13, w2, topk_weights, topk_ids, None, self._shape.activation)

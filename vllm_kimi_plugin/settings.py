@@ -30,13 +30,16 @@ class Backend(StrEnum):
     W4A16 = "w4a16"
     FP8_COMPUTE = "fp8-compute"
     STOCK = "stock"
+    ADAPTIVE = "adaptive"
 
     __repr__ = str.__repr__
 
 
 AUTO = "auto"
 FP8, EXACT = "fp8", "exact"
-OWN_BACKENDS = (Backend.W4A8, Backend.W4A16, Backend.FP8_COMPUTE)
+TRITON_BACKENDS = (Backend.W4A8, Backend.W4A16, Backend.ADAPTIVE)
+"""Those that run the plugin's own kernels."""
+OWN_BACKENDS = (*TRITON_BACKENDS, Backend.FP8_COMPUTE)
 BACKENDS = (AUTO, *Backend)
 STOCK_NVFP4_KERNELS = (
     "marlin",

@@ -28,7 +28,7 @@ each_activation = pytest.mark.parametrize("activation", [SWIGLU, CLAMPED, SITU],
 
 
 def reference_for(layout):
-    return Reference(layout.is_fp8, layout.arch.fnuz)
+    return Reference.of(layout, layout.is_fp8)
 
 
 def after(monkeypatch, module, name, fault):

@@ -1,4 +1,4 @@
-"""Time the w4a8 kernels beside vLLM's on this GPU, or with --static count their instructions without one."""
+"""Time the plugin's kernels beside vLLM's on this GPU, or with --static count their instructions without one."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ from vllm_kimi_plugin.cli.planning import positive
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
-from vllm_kimi_plugin.settings import Backend, data_folder
+from vllm_kimi_plugin.settings import TRITON_BACKENDS, Backend, data_folder
 from vllm_kimi_plugin.storage import read_text, write_atomically
 from vllm_kimi_plugin.tuning.profile import load_profile
 from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS, WORKLOADS, formats_of
@@ -30,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend",
         nargs="+",
-        choices=(Backend.W4A8, Backend.W4A16),
+        choices=TRITON_BACKENDS,
         default=[Backend.W4A8],
-        help="default: w4a8. On a GPU, w4a8 is always timed, and w4a16 joins its peers",
+        help="default: w4a8. On a GPU, w4a8 is always timed, and the others join its peers",
     )
     timed = parser.add_argument_group("on a GPU")
     timed.add_argument(
@@ -99,6 +99,7 @@ def _timed(arguments: argparse.Namespace) -> list[dict[str, Any]]:
             done=done,
             out_of_time=out_of_time,
             with_w4a16=Backend.W4A16 in arguments.backend,
+            with_adaptive=Backend.ADAPTIVE in arguments.backend,
         )
         for row in progress(cases, "Timing", total):
             rows[_case(row)] = row

@@ -68,6 +68,7 @@ def _small(shape: Shape) -> Shape:
 def _check(gpu: Gpu, layout: "Layout", workload: str, on_gpu: bool) -> dict[str, Any]:
     import torch
 
+    from vllm_kimi_plugin.kernels.schedule import by_reader
     from vllm_kimi_plugin.kernels.selfcheck import check_layer
     from vllm_kimi_plugin.tuning.defaults import default_schedule
 
@@ -77,9 +78,13 @@ def _check(gpu: Gpu, layout: "Layout", workload: str, on_gpu: bool) -> dict[str,
         # These layers' kernels do not depend on the number of experts, and a server may hold most of the GPU's memory.
         shape = shape._replace(experts=min(shape.experts, 32))
     result = {"layout": str(layout), "layer": workload, "error": None, "failure": None}
+    device = "cuda" if on_gpu else "cpu"
     try:
-        configs = (schedule[0], schedule[-1]) if on_gpu else schedule[:1]
-        return {**result, "error": check_layer(layout, shape, configs, torch.bfloat16, "cuda" if on_gpu else "cpu")}
+        errors = [
+            check_layer(reader, shape, (configs[0], configs[-1]) if on_gpu else configs[:1], torch.bfloat16, device)
+            for reader, configs in by_reader(layout, schedule)
+        ]
+        return {**result, "error": max(errors)}
     except Exception as error:  # Triton and its assemblers raise many kinds.
         # Their messages hold paths.
         return {**result, "failure": f"{type(error).__name__}: {error}".replace(os.path.expanduser("~"), "~")}
@@ -113,11 +118,11 @@ def run(arguments: argparse.Namespace) -> int:
 
         fix_interpreter()
         gpu, where = NAMED_GPUS[dry_run], f"none; small layers ran in Triton's interpreter as {dry_run}"
-    from vllm_kimi_plugin.kernels.layout import BACKENDS, Layout
+    from vllm_kimi_plugin.kernels.layout import Layout
 
     cases = [
         (Layout(FORMATS[name], backend, gpu.arch, arguments.portable), workload)
-        for backend in BACKENDS
+        for backend in settings.TRITON_BACKENDS
         for name, workloads in _LAYERS.items()
         for workload in workloads
     ]

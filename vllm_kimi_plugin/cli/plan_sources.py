@@ -54,12 +54,14 @@ class Source(ABC):
 
 def _kind_of_layer(plan: LayerPlan) -> dict[str, Any]:
     *rejected, chosen = plan.selection.candidates
+    switch = plan.exact_tokens if chosen.backend == settings.Backend.ADAPTIVE else None
     return {
         "kind": plan.layer.kind,
         "format": plan.layer.format,
         "stock": plan.stock,
         "backend": chosen.backend,
         "kernel": chosen.kernel,
+        "fp8_from_tokens": switch and switch + 1,
         "why": chosen.reason,
         "rejected": {candidate.name: candidate.reason for candidate in rejected},
     }
@@ -121,7 +123,14 @@ class _FromRehearsals(Source):
         report, alone = self.estimator.report(layout, serving), self.estimator.alone
         built = report.layers or alone.layers
         layers: list[dict[str, Any]] = [
-            {"kind": _KINDS[layer["kind"]], "format": None, "stock": None, "why": _AS_BUILT, "rejected": {}}
+            {
+                "kind": _KINDS[layer["kind"]],
+                "format": None,
+                "stock": None,
+                "fp8_from_tokens": None,
+                "why": _AS_BUILT,
+                "rejected": {},
+            }
             | {key: layer[key] for key in ("backend", "kernel")}
             for layer in built
             if layer["kind"] in _KINDS and layer["kernel"] != "unquantized"

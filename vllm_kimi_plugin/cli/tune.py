@@ -37,6 +37,7 @@ def _result(layer: Layer, peers: list[str], profile: Profile, default: str) -> d
         "format": layer.format,
         "shape": layer.shape,
         "ranking": ranking,
+        "fp8_from_tokens": profile.exact_tokens(layer.format, layer.shape) + 1,
         "untimed": [name for name in peers if name not in (*timed, *excused)],
         "default": default,
         "decides": default in ranking and not layer.has_wide_groups,
@@ -46,6 +47,7 @@ def _result(layer: Layer, peers: list[str], profile: Profile, default: str) -> d
 def _print_result(result: dict[str, Any]) -> None:
     ranking = ", then ".join(result["ranking"]) or "tuned, with no peer to race"
     print(f"{result['format']} {result['kind']} {result['shape']}: {ranking}")
+    print(f"  `adaptive` multiplies in FP8 from {result['fp8_from_tokens']} tokens.")
     if result["untimed"]:
         print(f"  Not timed: {', '.join(result['untimed'])}. --again tries anew, and logs why a peer fails.")
     if not result["decides"]:
@@ -59,14 +61,16 @@ def run(arguments: argparse.Namespace) -> int:
 
     config, clock, machine = read_config(find_config(arguments.model)), Clock(), find_machine(None)
     planner, folder = make_planner(config, machine, backend="auto"), data_folder()
-    # It tunes w4a8, whatever precision this shell serves with.
+    # It tunes both readers, whatever precision this shell serves with.
     planner.deployment = replace(planner.deployment, settings=replace(planner.deployment.settings, precision=FP8))
     parallelism = choose_fit(planner, machine, arguments).parallelism
     layers = [
-        plan.layer for plan in planner.layers(parallelism) if not obstacle(Backend.W4A8, plan.layer, planner.deployment)
+        plan.layer
+        for plan in planner.layers(parallelism)
+        if not obstacle(Backend.ADAPTIVE, plan.layer, planner.deployment)
     ]
     if not layers:
-        raise PluginError("this model has no layer that the w4a8 kernels can run")
+        raise PluginError("this model has no layer that the plugin's kernels can run")
 
     profile, results = user_profile(folder, clock.gpu, clock.name), []
     unmeasured = replace(planner.deployed(parallelism), profile=Profile())
@@ -78,7 +82,8 @@ def run(arguments: argparse.Namespace) -> int:
             tuner = Tuner(clock, problem, peers_of(problem))
             waiting = [tokens for tokens in TOKEN_BUCKETS if arguments.again or tokens not in done]
             for tokens in progress(waiting, f"{layer.format} {layer.kind}"):
-                done[tokens] = tuner.measure(tokens, done[tokens // 2].config if tokens // 2 in done else None)
+                half = done.get(tokens // 2)
+                done[tokens] = tuner.measure(tokens, *((half.config, half.exact_config) if half else (None, None)))
                 record_measurement(folder, clock.gpu, layer.format, layer.shape, tokens, done[tokens], clock.name)
             peers = [peer.name for peer in tuner.peers]
             results.append(_result(layer, peers, profile, defaults[layer.format, layer.shape]))

@@ -9,7 +9,7 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS, Architecture, Gpu
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.kernels.shapes import Shape
-from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.settings import Backend, read_settings
 
 
@@ -49,8 +49,9 @@ class DryRunDevice(Device):
     def vllm_backend(self, kernel: str) -> str:
         return "auto"
 
-    def stand_in(self, layer: Layer, backend: str) -> Any:
+    def stand_in(self, layer: Layer, backend: str, deployment: Deployment) -> Any:
         from vllm_kimi_plugin.dryrun.reference_kernels import reference_kernel
+        from vllm_kimi_plugin.kernels.layout import Layout
 
         _prepare_kernels()
         if backend == Backend.FP8_COMPUTE or (
@@ -59,7 +60,9 @@ class DryRunDevice(Device):
             return None
         if not isinstance(layer.scheme, Dialect) or layer.uncovered_feature:
             return None  # The reference could not compute it either; vLLM's CPU kernels may.
-        return reference_kernel(layer.scheme.format, layer.shape, backend == Backend.W4A8, self.arch().fnuz)
+        layout = None if backend == Backend.STOCK else Layout(layer.scheme.format, backend, self.arch())
+        switch = deployment.exact_tokens(layer) if backend == Backend.ADAPTIVE else None
+        return reference_kernel(layer.scheme.format, layer.shape, layout, switch)
 
     def configs_to_check(self, schedule: tuple[Any, ...]) -> tuple[Any, ...]:
         # The interpreter has nothing to compile, and the emulator is slow.

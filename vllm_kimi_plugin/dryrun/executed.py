@@ -21,11 +21,11 @@ from vllm_kimi_plugin.formats import INT4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu
-from vllm_kimi_plugin.kernels.config import config_for
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe import moe
 from vllm_kimi_plugin.kernels.pack import pack
 from vllm_kimi_plugin.kernels.reference import Reference, relative_error
+from vllm_kimi_plugin.kernels.schedule import launch_choice
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
@@ -135,16 +135,16 @@ def count_executed(arch: str, tokens: int, model: str, backends: Sequence[str]) 
 
     def measure_ours(backend: str) -> Executed:
         layout = Layout(INT4, backend, gpu.arch)
-        config = config_for(default_schedule(gpu, layout, x.dtype, shape), tokens)
+        reader, config = launch_choice(layout, default_schedule(gpu, layout, x.dtype, shape), tokens)
         packed = pack(w13, layout, gated=True), pack(w2, layout)
 
         def run() -> Tensor:
             out = torch.full_like(x, torch.nan)
-            moe(out, x, *packed, weights, ids, None, shape.activation, layout, config)
+            moe(out, x, *packed, weights, ids, None, shape.activation, reader, config)
             return out
 
         tiles = config.gate_up._asdict(), config.down._asdict()
-        return measure(backend, tiles, Reference(layout.is_fp8, gpu.arch.fnuz), run)
+        return measure(backend, tiles, Reference.of(layout, reader.is_fp8), run)
 
     tiles = stock_tiles(gpu_name, shape, tokens)
     run_stock = partial(stock_moe, x, w13, w2, weights, ids, shape.activation, tiles)

@@ -1,15 +1,19 @@
-"""The two machine instructions that the kernels name, modelled from their ISA manuals.
+"""The machine instructions that the kernels name, modelled from their ISA manuals.
 
 With these, the interpreter runs the same source as a GPU, operand order included.
 """
 
-import re
+from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
+
+from vllm_kimi_plugin.formats.number_format import E2M1_VALUES
 
 
 def _bytes(*words: np.ndarray) -> np.ndarray:
@@ -35,17 +39,70 @@ def v_perm_b32(s0: np.ndarray, s1: np.ndarray, s2: np.ndarray) -> np.ndarray:
     return _pick(choices, np.minimum(_bytes(s2), 13))
 
 
+def _unpair(words: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(words[..., None].copy()).view(dtype)
+
+
+def _pair(values: torch.Tensor) -> np.ndarray:
+    return values.view(torch.uint32)[..., 0].numpy()
+
+
+def _fma_pairs(dtype: torch.dtype, *words: np.ndarray) -> np.ndarray:
+    a, b, c = (_unpair(one, dtype).double() for one in words)
+    # Rounded to the dtype's grid here, because torch would round twice, by way of float32.
+    exact, limits = a * b + c, torch.finfo(dtype)
+    steps = torch.frexp(exact.abs().clamp(min=limits.tiny)).exponent.sub(1).double().exp2() * limits.eps
+    return _pair(((exact / steps).round() * steps).to(dtype))
+
+
+def _max_pairs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.maximum(a & 0xFFFF, b & 0xFFFF) | np.maximum(a >> 16, b >> 16) << 16
+
+
+def _fp8_bytes(dtype: torch.dtype, *values: np.ndarray) -> np.ndarray:
+    return _pair(torch.from_numpy(np.stack(values, -1)).to(dtype))
+
+
+def _fp4_pairs(dtype: torch.dtype, codes: np.ndarray, scales: np.ndarray, byte: np.ndarray) -> np.ndarray:
+    """Only the exponent of a scale counts."""
+    nibbles = ((codes >> 8 * byte)[..., None] >> np.array([0, 4], np.uint32)) & 15
+    powers = (scales.view(np.uint32) & 0x7F800000).view(np.float32)
+    return _pair(torch.from_numpy(np.array(E2M1_VALUES, np.float32)[nibbles] * powers[..., None]).to(dtype))
+
+
+_Model = Callable[..., np.ndarray]
+_PTX: dict[str, _Model] = {
+    "prmt.b32 $0, $1, $2, $3;": prmt,
+    "fma.rn.f16x2 $0, $1, $2, $3;": partial(_fma_pairs, torch.float16),
+    "fma.rn.bf16x2 $0, $1, $2, $3;": partial(_fma_pairs, torch.bfloat16),
+    "max.u16x2 $0, $1, $2;": _max_pairs,
+    # The first source of a conversion goes to the upper byte.
+    "{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;"
+    " mov.b32 $0, {low, high};}": partial(_fp8_bytes, torch.float8_e4m3fn),
+}
+_AMD: dict[str, _Model] = {
+    "llvm.amdgcn.perm": v_perm_b32,
+    "vllm_kimi_fence": np.zeros_like,
+    "vllm_kimi_twice": lambda words: (words & 0xFFFF) * np.uint32(0x10001),
+    "vllm_kimi_fma_pairs": partial(_fma_pairs, torch.float16),
+    "vllm_kimi_max_pairs": _max_pairs,
+    "vllm_kimi_to_fp8e4nv": partial(_fp8_bytes, torch.float8_e4m3fn),
+    "vllm_kimi_to_fp8e4b8": partial(_fp8_bytes, torch.float8_e4m3fnuz),
+    "vllm_kimi_fp4_to_fp16": partial(_fp4_pairs, torch.float16),
+    "vllm_kimi_fp4_to_bf16": partial(_fp4_pairs, torch.bfloat16),
+}
+
+
+def _run(models: dict[str, _Model], name: str, inputs: list[TensorHandle]) -> TensorHandle:
+    if name not in models:
+        raise NotImplementedError(f"the interpreter has no model of {name!r}")
+    return TensorHandle(models[name](*(operand.data for operand in inputs)).view(np.uint32), tl.uint32)
+
+
 def inline_asm(_builder: Any, text: str, _constraints: str, inputs: list[TensorHandle], *_options: Any) -> Any:
-    operands = re.fullmatch(r"prmt\.b32 \$0, \$(\d), \$(\d), \$(\d);", text)
-    if operands is None:
-        raise NotImplementedError(f"the interpreter has no model of {text!r}")
-    result = TensorHandle(prmt(*(inputs[int(index) - 1].data for index in operands.groups())), tl.uint32)
+    result = _run(_PTX, text, inputs)
     return SimpleNamespace(get_result=lambda _index: result)
 
 
 def intrinsic(_builder: Any, _library: str, _path: str, name: str, inputs: list[TensorHandle], *_options: Any) -> Any:
-    if name == "vllm_kimi_fence":
-        return inputs[0]
-    if name != "llvm.amdgcn.perm":
-        raise NotImplementedError(f"the interpreter has no model of {name}")
-    return TensorHandle(v_perm_b32(*(operand.data for operand in inputs)), tl.uint32)
+    return _run(_AMD, name, inputs)

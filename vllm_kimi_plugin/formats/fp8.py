@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from vllm_kimi_plugin.formats.number_format import NumberFormat
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, decode_codes, decode_scales
 
 OCP_MAX = 448.0
@@ -40,6 +41,23 @@ def _has_values(weight: QuantizedWeight) -> Tensor:
     return (magnitudes != 0x11 * values.index(0.0)).unflatten(-1, (-1, weight.format.group_size // 2)).any(-1)
 
 
+def smallest_scale(number_format: NumberFormat) -> float:
+    """The smallest scale under which every value is a normal OCP FP8."""
+    return OCP_MIN_NORMAL / number_format.smallest
+
+
+def fit_rows(weight: QuantizedWeight) -> QuantizedWeight:
+    """The same matrix, with each row's scales times the largest power of two that keeps its values in OCP FP8's range.
+
+    The scales come back in float32. Those of all-zero groups become zero.
+    """
+    # Quantizers give an all-zero group any scale, often 1, which must not set the row's range.
+    scales = decode_scales(weight.scales).where(_has_values(weight), 0)
+    shift = headroom(scales.abs().amax(-1), OCP_MAX / weight.format.largest)
+    row_scales = weight.row_scales * power_of_two(-shift)
+    return QuantizedWeight(weight.format, weight.codes, scales * power_of_two(shift)[..., None], row_scales)
+
+
 def fit_to_fp8(weight: QuantizedWeight) -> QuantizedWeight:
     """Rescale each row by a power of two so that every value * scale is zero or a normal OCP FP8.
 
@@ -48,13 +66,8 @@ def fit_to_fp8(weight: QuantizedWeight) -> QuantizedWeight:
     lets the kernels build their tables with integer adds, and none rounds to -0, which is NaN
     in FNUZ. The scales come back in float32, and only INT4 keeps negative ones.
     """
-    number_format = weight.format
-    # Quantizers give an all-zero group any scale, often 1, which must not set the row's range.
-    scales = decode_scales(weight.scales) * _has_values(weight)
-    shift = headroom(scales.abs().amax(-1) * number_format.largest, OCP_MAX)
-    scales = scales * power_of_two(shift)[..., None]
-
-    floor = OCP_MIN_NORMAL / number_format.smallest
+    weight = fit_rows(weight)
+    number_format, scales, floor = weight.format, weight.scales, smallest_scale(weight.format)
     can_negate = min(number_format.values) == -max(number_format.values)
     misfits = ((scales if can_negate else scales.abs()) < floor).nonzero(as_tuple=True)
     codes = weight.codes
@@ -68,6 +81,4 @@ def fit_to_fp8(weight: QuantizedWeight) -> QuantizedWeight:
         nibbles = order.to(torch.uint8)[nearest]
         groups[misfits] = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
         codes = groups.flatten(-2)
-
-    row_scales = weight.row_scales * power_of_two(-shift)
-    return QuantizedWeight(number_format, codes, scales, row_scales)
+    return QuantizedWeight(number_format, codes, scales, weight.row_scales)

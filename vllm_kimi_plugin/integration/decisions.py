@@ -46,6 +46,22 @@ def record_self_check(kind: str, number_format: str, backend: str, error: float)
     _keep_largest("self_check_error", (kind, number_format, backend), error)
 
 
+def record_switch(kind: str, number_format: str, backend: str, fp8_from_tokens: int) -> None:
+    _keep_largest("fp8_from_tokens", (kind, number_format, backend), fp8_from_tokens)
+
+
+def announce_exact_layer(kind: str, number_format: str, backend: str, name: str, groups: int) -> None:
+    """It counts for the compile cache's key too, because a compiled graph holds each dense layer's kernel."""
+    logger.warning(
+        "vllm-kimi: %s stays exact at every batch size, so its prefill is slower. FP8 would distort %d of its groups "
+        "of weights, whose scales are over 1,000 times below their row's largest.",
+        name, groups,
+    )  # fmt: skip
+    record_kernel(f"{name} stays exact")
+    counts, labels = _values.setdefault("exact_layers", {}), (kind, number_format, str(backend))
+    counts[labels] = counts.get(labels, 0.0) + 1
+
+
 def gauges() -> Gauges:
     return {
         name: [dict(zip(DEFINITIONS[name].labels, labels, strict=True), value=value) for labels, value in each.items()]

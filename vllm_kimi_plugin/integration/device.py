@@ -7,7 +7,7 @@ from vllm.platforms import current_platform
 
 from vllm_kimi_plugin.hardware import ARCHITECTURES, Architecture, Gpu, detect_gpu
 from vllm_kimi_plugin.kernels.shapes import Shape
-from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.selection.request import Deployment, Layer
 
 
 class Device:
@@ -52,7 +52,7 @@ class Device:
         """The value of `--moe-backend` or `--linear-backend` for a kernel."""
         return kernel.replace("-", "_")
 
-    def stand_in(self, layer: Layer, backend: str) -> Any:
+    def stand_in(self, layer: Layer, backend: str, deployment: Deployment) -> Any:
         """What computes in place of a backend that cannot run here."""
         return None
 

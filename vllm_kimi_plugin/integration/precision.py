@@ -8,7 +8,7 @@ from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
 from vllm_kimi_plugin.selection.backend import Candidate
 from vllm_kimi_plugin.selection.request import Deployment, Layer
-from vllm_kimi_plugin.settings import PRECISION, normalize
+from vllm_kimi_plugin.settings import PRECISION, Backend, normalize
 
 
 class PrecisionWarning:
@@ -24,9 +24,10 @@ class PrecisionWarning:
             return
         self.is_due = False
         advice = "cannot be met: nothing else may run them" if deployment.is_exact else "keeps the checkpoint's"
+        batches = "large batches " if chosen.name == Backend.ADAPTIVE else ""
         parallel = get_current_vllm_config().parallel_config
         if parallel.rank == 0 and not parallel.data_parallel_rank_local:
             logger.warning(
-                "vllm-kimi: `auto` lowers precision: it multiplies in FP8, first the %s %s on %s. %s=exact %s.",
-                layer.format, layer.kind, chosen.name, PRECISION, advice,
+                "vllm-kimi: `auto` lowers precision: it multiplies %sin FP8, first the %s %s on %s. %s=exact %s.",
+                batches, layer.format, layer.kind, chosen.name, PRECISION, advice,
             )  # fmt: skip

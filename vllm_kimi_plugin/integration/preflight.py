@@ -118,7 +118,7 @@ def _check_that_fp8_fits(config: Any, sizer: Sizer, settings: Settings) -> None:
     allowed = memory * (config.cache_config.gpu_memory_utilization or MEMORY_SHARE)
     offloads = config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size
     if needed > max(allowed, size_with(Backend.STOCK)) and not offloads:
-        packed = size_with(Backend.W4A8)
+        packed = size_with(Backend.ADAPTIVE)
         advice = (
             "which fits"
             if packed < allowed
@@ -126,7 +126,7 @@ def _check_that_fp8_fits(config: Any, sizer: Sizer, settings: Settings) -> None:
         )
         raise PluginError(
             f"fp8-compute does not fit: the weights would take {needed / 1e9:.1f} GB on each GPU, and vLLM may use "
-            f"{allowed / 1e9:.1f} of its {memory / 1e9:.1f} GB. With the w4a8 backend they take "
+            f"{allowed / 1e9:.1f} of its {memory / 1e9:.1f} GB. With the adaptive backend they take "
             f"{packed / 1e9:.1f} GB, {advice}."
         )
 

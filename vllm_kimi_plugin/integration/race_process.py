@@ -109,7 +109,7 @@ def _run(races: Sequence[Race], outcome: Outcome, save: Callable[[], None]) -> N
             for race in races:
                 print(f"Racing {race}", flush=True)
                 problem = Problem(FORMATS[race.format], race.shape, clock.device)
-                ours = Backend.W4A16 if Backend.W4A16 in race.names else Backend.W4A8
+                ours = Backend.W4A16 if Backend.W4A16 in race.names else Backend.ADAPTIVE
                 peers = [peer for peer in peers_of(race, problem) if peer.name in race.names]
                 if not peers:
                     raise PluginError(f"vLLM offers none of {', '.join(race.names)} for a lone layer")

@@ -36,7 +36,7 @@ from vllm_kimi_plugin.selection.aiter import precision_variables
 from vllm_kimi_plugin.selection.attention import AITER
 from vllm_kimi_plugin.selection.backend import Candidate, contenders
 from vllm_kimi_plugin.selection.request import Deployment, Layer
-from vllm_kimi_plugin.settings import FP8, Backend, Settings
+from vllm_kimi_plugin.settings import FP8, TRITON_BACKENDS, Backend, Settings
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Run
 from vllm_kimi_plugin.tuning.workloads import family_of
@@ -148,7 +148,7 @@ def stock_peers(
     if variables := precision_variables([layer], deployment, os.environ):
         os.environ.update(variables)
         compat.refresh_aiter_flags()
-    ours = Backend.W4A8, Backend.W4A16
+    ours = TRITON_BACKENDS
     candidates = {one.name: one for one in contenders(layer, deployment) if one.accepted and one.backend not in ours}
     # Asked for a dense kernel that the format lacks, vLLM would run its default without a word.
     has_marlin = layer.format == "nvfp4" and current_platform.is_cuda()

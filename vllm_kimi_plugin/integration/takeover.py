@@ -18,6 +18,7 @@ from vllm_kimi_plugin.integration.asking import around_creation, read_back, try_
 from vllm_kimi_plugin.integration.deployment import describe_deployment
 from vllm_kimi_plugin.integration.describe import describe_layer
 from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.loading.exact_layers import ExactLayers, Settle, keep_kernel
 from vllm_kimi_plugin.integration.loading.ledger import Ledger
 from vllm_kimi_plugin.integration.loading.spot_check import SpotChecks
 from vllm_kimi_plugin.integration.loading.watch import watch_experts, watch_linear
@@ -26,10 +27,11 @@ from vllm_kimi_plugin.integration.precision import PrecisionWarning
 from vllm_kimi_plugin.integration.ranks import Ranks
 from vllm_kimi_plugin.integration.temporary import undoer
 from vllm_kimi_plugin.integration.verified import refuse_fallback, verified_kernel
+from vllm_kimi_plugin.kernels.schedule import describe_switch
 from vllm_kimi_plugin.selection.backend import Candidate, Selection, depends_on_stock, select_backend
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.selection.stock import REFUSES, stock_kernel
-from vllm_kimi_plugin.settings import Backend
+from vllm_kimi_plugin.settings import TRITON_BACKENDS, Backend
 
 
 class _Choice(NamedTuple):
@@ -46,9 +48,11 @@ class _Choice(NamedTuple):
     def is_untouched(self) -> bool:
         return not self.is_ours and not self.candidate.steered
 
-    def method(self, layer: Layer, module: Any, recorder: Recorder, build_stock: Callable[[], Any]) -> Any:
+    def method(
+        self, layer: Layer, module: Any, recorder: Recorder, build_stock: Callable[[], Any], settle: Settle
+    ) -> Any:
         if self.kernel is not None:
-            return plugin_method(layer, module, self.kernel, recorder)
+            return plugin_method(layer, module, self.kernel, recorder, settle)
         if self.candidate.backend == Backend.STOCK:
             return stock_method(layer, module, self.candidate, build_stock)
         return fp8_method(layer, module, self.candidate.kernel, recorder)[0]
@@ -56,7 +60,7 @@ class _Choice(NamedTuple):
 
 def _refusal(choice: _Choice, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> str | None:
     """Why vLLM would not build what was chosen."""
-    build = partial(choice.method, layer, module, lambda _: lambda _: None, build_stock)
+    build = partial(choice.method, layer, module, lambda _: lambda *_: None, build_stock, keep_kernel)
     trial = try_building(module, layer, build, choice.candidate.steered)
     # Asked for a kernel that it lacks, vLLM may take another. What follows a hyphen is only a variant.
     is_another = not choice.is_ours and trial.kernel.partition("-")[0] != choice.candidate.kernel.partition("-")[0]
@@ -83,6 +87,7 @@ class Takeovers:
     deployment: Deployment
     is_watching: bool
     ledger: Ledger
+    exact_layers: ExactLayers
     spot_checks: SpotChecks = field(default_factory=SpotChecks)
     precision_warning: PrecisionWarning = field(default_factory=PrecisionWarning)
     _resolved: dict[tuple[object, ...], _Choice] = field(default_factory=dict)
@@ -92,8 +97,8 @@ class Takeovers:
         self, layer: Layer, module: Any, selection: Selection, deployment: Deployment, ranks: Ranks
     ) -> _Choice:
         chosen, device = selection.chosen, Device.current
-        kernel = device.stand_in(layer, chosen.backend)
-        if kernel is not None or chosen.backend not in (Backend.W4A8, Backend.W4A16):
+        kernel = device.stand_in(layer, chosen.backend, deployment)
+        if kernel is not None or chosen.backend not in TRITON_BACKENDS:
             return _Choice(chosen, kernel)
         key = layer, chosen.backend
         if key not in self._verified:
@@ -103,7 +108,7 @@ class Takeovers:
         chosen = Candidate(
             Backend.STOCK, stock_kernel(layer, deployment), True, "the plugin's kernels failed their self-check"
         )
-        return _Choice(chosen, device.stand_in(layer, Backend.STOCK), is_fallback=True)
+        return _Choice(chosen, device.stand_in(layer, Backend.STOCK, deployment), is_fallback=True)
 
     def _resolve(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> _Choice:
         """The first candidate that every rank can build."""
@@ -146,6 +151,10 @@ class Takeovers:
         kernel, reason = chosen.kernel, chosen.reason
         if choice.kernel is not None:
             reason += f"; {choice.kernel.description}"
+            if chosen.backend == Backend.ADAPTIVE:
+                reason += f"; {describe_switch(choice.kernel.exact_tokens)}"
+            if choice.kernel.exact_tokens:
+                decisions.record_switch(layer.kind, layer.format, chosen.backend, choice.kernel.exact_tokens + 1)
         elif not self.deployment.settings.dry_run:
             with compat.or_step_aside():
                 built = read_back(module)
@@ -192,7 +201,8 @@ class Takeovers:
             choice = self._choice(layer, module, build_stock)
             if not choice.is_untouched:
                 recorder = partial(self.ledger.expect, layer, choice.candidate.backend)
-                return self._equip(choice.method(layer, module, recorder, build_stock), choice, layer, module)
+                settle = partial(self.exact_layers.kernel_for, layer, module)
+                return self._equip(choice.method(layer, module, recorder, build_stock, settle), choice, layer, module)
         if choice is None or not compat.usable():
             undo()
             return build_stock()
@@ -220,7 +230,9 @@ def _takeovers() -> Takeovers:
         compat.probe_layers()
         deployment = describe_deployment(config, Device.current.gpu())
         is_watching = deployment.settings.self_check and _can_watch(config.load_config.load_format)
-        _current = Takeovers(config.model_config, deployment, is_watching, Ledger(deployment.settings.receipt))
+        exact_layers = ExactLayers(deployment.settings.self_check, config.load_config.load_format == "dummy")
+        ledger = Ledger(deployment.settings.receipt)
+        _current = Takeovers(config.model_config, deployment, is_watching, ledger, exact_layers)
     return _current
 
 

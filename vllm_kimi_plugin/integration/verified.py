@@ -14,11 +14,12 @@ from vllm_kimi_plugin.integration.ranks import Ranks
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import LinearKernel
 from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.schedule import by_reader
 from vllm_kimi_plugin.kernels.selfcheck import check_layer
 from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
 from vllm_kimi_plugin.selection.backend import Selection
 from vllm_kimi_plugin.selection.request import Deployment, Layer
-from vllm_kimi_plugin.settings import SELF_CHECK
+from vllm_kimi_plugin.settings import SELF_CHECK, Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 
 
@@ -35,17 +36,22 @@ def _variants(
     for portable in (False, True):
         layout = Layout(FORMATS[layer.format], backend, deployment.gpu.arch, portable)
         defaults = default_schedule(deployment.gpu, layout, dtype, layer.shape, deployment.repeatable)
-        as_tuned = layout.is_fp8 and not portable and not deployment.repeatable and dtype.itemsize == 2
+        as_tuned = backend != Backend.W4A16 and not portable and not deployment.repeatable and dtype.itemsize == 2
         if as_tuned and (tuned := deployment.profile.schedule(layer.format, layer.shape, defaults)) != defaults:
             yield layout, tuned, True
         yield layout, defaults, False
 
 
-def _check(shape: Shape, layout: Layout, schedule: tuple[Any, ...], dtype: torch.dtype, batched: bool) -> float | str:
+def check_kernels(
+    shape: Shape, layout: Layout, schedule: tuple[Any, ...], dtype: torch.dtype, batched: bool
+) -> float | str:
     """The largest error, or why it failed."""
     device = Device.current
     try:
-        return check_layer(layout, shape, device.configs_to_check(schedule), dtype, device.torch_device, batched)
+        return max(
+            check_layer(reader, shape, device.configs_to_check(tuple(configs)), dtype, device.torch_device, batched)
+            for reader, configs in by_reader(layout, schedule)
+        )
     except Exception as error:  # Triton and its assemblers raise many kinds.
         logger.debug("vllm-kimi: self-check of %s", layout, exc_info=True)
         return f"{type(error).__name__}: {error}"
@@ -58,7 +64,7 @@ def verified_kernel(
     shape = layer.shape
     for layout, schedule, is_tuned in _variants(layer, selection.chosen.backend, deployment, dtype):
         case = shape, layout, schedule, dtype, layer.is_batched
-        results = ranks.check(_check, *case) if deployment.settings.self_check else {}
+        results = ranks.check(check_kernels, *case) if deployment.settings.self_check else {}
         failures = [f"rank {rank}: {result}" for rank, result in results.items() if isinstance(result, str)]
         if not failures:
             kernel = (

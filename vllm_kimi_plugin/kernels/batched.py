@@ -22,7 +22,7 @@ from vllm_kimi_plugin.kernels.gate_up import gate_up_of
 from vllm_kimi_plugin.kernels.hidden import offer_hidden, read_operand
 from vllm_kimi_plugin.kernels.launch import launch
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.operand import Operand, row_arguments, store_operand
+from vllm_kimi_plugin.kernels.operand import Operand, in_lane_order, row_arguments, store_operand
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.routing import Routing
 from vllm_kimi_plugin.kernels.shapes import Activation, padded
@@ -38,7 +38,7 @@ def _compact_kernel(
     places_ptr: tl.tensor, weights_ptr: tl.tensor,
     experts: tl.tensor, capacity: tl.tensor, most_rows: tl.tensor, block_m: tl.tensor, top_k: tl.tensor,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
-    K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
+    K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, SWAP_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
 ) -> None:  # fmt: skip
     rank, expert = tl.program_id(0), tl.program_id(1)
     count = tl.minimum(tl.maximum(tl.load(counts_ptr + expert), 0), capacity)
@@ -62,8 +62,7 @@ def _compact_kernel(
                 tl.store(out_ptr + place * WIDTH + start + columns, float("nan"), mask=start + columns < WIDTH)
         else:
             x = tl.load(x_ptr + place * WIDTH + columns, mask=(columns < K) & (columns < WIDTH), other=0.0)
-            # See `Layout.lane_run`.
-            x = x.reshape(BLOCK_K // 128, 4, 32 // LANE_RUN, LANE_RUN).permute(0, 2, 1, 3).reshape(1, BLOCK_K)
+            x = in_lane_order(x[None, :], LANE_RUN, SWAP_RUN)
             rows = row + tl.arange(0, 1)
             store_operand(x, rows, rows >= 0, values_ptr, scales_ptr, K, FP8_MAX, False)
             # The first GEMM divides by top_k, and so is the very kernel that the standard format compiles.

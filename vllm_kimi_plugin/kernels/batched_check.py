@@ -1,6 +1,7 @@
 """One call in the batched format, with every token's result held to the reference."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -49,4 +50,6 @@ def try_batched(
 
     ids = counts.new_tensor(experts.ids).repeat_interleave(sizes)[:, None]
     x = experts.inputs(len(ids), buffer.dtype, generator)
-    return experts.try_kernel(run, x, torch.ones_like(ids, dtype=torch.float32), ids)
+    return replace(experts, reference=kernel.reference_for(tokens)).try_kernel(
+        run, x, torch.ones_like(ids, dtype=torch.float32), ids
+    )

@@ -14,7 +14,7 @@ TOKEN_BUCKETS = tuple(2**power for power in range(15))
 
 SHORT_K = 4 * STEP
 
-_FENCE = Path(__file__).with_name("fence.ll")
+_INTRINSICS = Path(__file__).with_name("intrinsics.ll")
 _Config = TypeVar("_Config")
 
 
@@ -87,7 +87,7 @@ class Tile(NamedTuple):
         # The stored order is that of the 16 x 16 matrix instruction.
         amd: dict[str, Any] = {"matrix_instr_nonkdim": 16}
         if not layout.portable:
-            amd["extern_libs"] = (("vllm_kimi_fence", str(_FENCE)),)
+            amd["extern_libs"] = (("vllm_kimi", str(_INTRINSICS)),)
         options = amd if layout.arch.is_amd else {"maxnreg": self.max_registers}
         return {
             "N": rows,

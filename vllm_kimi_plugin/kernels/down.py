@@ -37,16 +37,20 @@ def _down_kernel(
     row_scales_ptr: tl.tensor,
     slots_ptr: tl.tensor, blocks_ptr: tl.tensor, block_count_ptr: tl.tensor, topk_weights_ptr: tl.tensor,
     TOP_K: tl.constexpr, COLUMNS: tl.constexpr, FUSED_SUM: tl.constexpr,
-    TILES_PER_BLOCK: tl.constexpr, REPEAT: tl.constexpr, HEIGHTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, REPEAT: tl.constexpr, HEIGHTS: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
 ) -> None:  # fmt: skip
+    TILES_PER_BLOCK: tl.constexpr = (BLOCK_ROWS + BLOCK_M - 1) // BLOCK_M
     # Blocks vary fastest, so the columns being summed stay in cache until every expert has added to them.
     block, split = tl.program_id(0) // TILES_PER_BLOCK, tl.program_id(2)
     if block >= tl.load(block_count_ptr):
         return
     expert, first, end = load_block(blocks_ptr, block)
+    if BLOCK_M > BLOCK_ROWS:
+        # `end` is the expert's. The rows between belong to its next blocks.
+        end = tl.minimum(end, first + BLOCK_ROWS)
     first += tl.program_id(0) % TILES_PER_BLOCK * BLOCK_M
     if first >= end:
         return
@@ -104,6 +108,6 @@ def down_products(
         grid = (len(routing.blocks) * tiles_per_block, weight.size[0] // (tile.block_n * tile.repeat), tile.split_k)
         launch(
             _down_kernel, grid, target, *hidden, *weight, *routing[:3], topk_weights,
-            TILES_PER_BLOCK=tiles_per_block, REPEAT=tile.repeat, HEIGHTS=tile.heights,
+            BLOCK_ROWS=config.gate_up.block_m, REPEAT=tile.repeat, HEIGHTS=tile.heights,
             **sums, **tile.arguments(layout, *weight.size),
         )  # fmt: skip

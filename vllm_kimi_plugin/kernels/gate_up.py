@@ -106,12 +106,13 @@ def _unsorted_gate_up_kernel(
 def _join_splits_kernel(
     parts_ptr: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, row_count_ptr: tl.tensor, like_ptr: tl.tensor,
     SPLIT_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
-    WIDE_HALF: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
+    WIDE_HALF: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, SWAP_RUN: tl.constexpr,
+    FP8_MAX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up one row's splits, activate, and make the operand of the down GEMM."""
     if row_count_ptr is not None and tl.program_id(0) >= tl.load(row_count_ptr):
         return
-    columns = source_columns(BLOCK_K, LANE_RUN)
+    columns = source_columns(BLOCK_K, LANE_RUN, SWAP_RUN)
     gate_ptrs = (
         parts_ptr + tl.program_id(0) * (SPLIT_K * 2 * K) + columns // GATE_RUN * (2 * GATE_RUN) + columns % GATE_RUN
     )

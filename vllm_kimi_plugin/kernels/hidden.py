@@ -52,6 +52,8 @@ def read_operand(hidden: Operand, routing: Routing | None, layout: Layout, slots
     """Without a routing, each slot is its own row."""
     rows = slots if routing is None else _rows(routing, slots)
     values = hidden.values.view(torch.uint8)[rows].view(hidden.values.dtype).float()
-    # See `Layout.lane_run`.
+    # See `Layout.lane_run` and `Layout.swap_run`.
     values = values.unflatten(1, (-1, STEP // (4 * layout.lane_run), 4, layout.lane_run)).transpose(2, 3).flatten(1)
+    if layout.swap_run > 1:
+        values = values.unflatten(1, (-1, 2, layout.swap_run // 2, 2)).transpose(2, 4).flatten(1)
     return values if hidden.scales is None else values * hidden.scales[rows, None]

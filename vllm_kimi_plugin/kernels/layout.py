@@ -1,6 +1,10 @@
-"""How a number format is laid out for one backend on one architecture."""
+"""How a number format is laid out for one backend on one architecture.
 
-from dataclasses import dataclass
+The weights have one packing, and two readers: w4a16 reads them exactly, and w4a8 as FP8. Each reader has its own order
+of the activations. `adaptive` has both, and its schedule picks one for each batch.
+"""
+
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -20,6 +24,7 @@ _LANE_RUN: dict[str, dict[str, int]] = {
     Backend.W4A16: {"sm90": 2, "gfx942": 4, "gfx950": 8},
 }
 BACKENDS = tuple(_LANE_RUN)
+"""Those with one reader."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,22 @@ class Layout:
         return self.backend == Backend.W4A8
 
     @property
+    def is_adaptive(self) -> bool:
+        return self.backend == Backend.ADAPTIVE
+
+    def reader(self, fp8: bool) -> "Layout":
+        """The layout of the kernels that read these weights exactly, or as FP8."""
+        return replace(self, backend=Backend.W4A8 if fp8 else Backend.W4A16)
+
+    @property
+    def keeps_fp4(self) -> bool:
+        """The GPU has instructions for this format, so the codes stay in the checkpoint's order."""
+        return self.format == MXFP4 and self.arch == GFX950 and not self.portable
+
+    @property
     def is_native(self) -> bool:
         """The matrix instruction reads the 4-bit codes and their scales itself."""
-        return self.is_fp8 and self.format == MXFP4 and self.arch == GFX950 and not self.portable
+        return self.is_fp8 and self.keeps_fp4
 
     @property
     def lane_run(self) -> int:
@@ -66,7 +84,21 @@ class Layout:
             operand      a e i m  b f j n  c g k o  d h l p
             lane         0 1 2 3  0 1 2 3  0 1 2 3  0 1 2 3
         """
+        if self.is_adaptive:
+            raise ValueError(f"{self} has two readers, and a single config runs on one of them")
         return 32 if self.is_native else _LANE_RUN[self.backend][self.arch.name]
+
+    @property
+    def swap_run(self) -> int:
+        """INT4's FP8 reader exchanges the bit of a column's number that is worth 1 with the one that is worth this.
+
+        The activations do the same, before they are put in runs.
+
+            1   0 1 2 3 4 5 6 7
+            2   0 2 1 3 4 6 5 7
+            4   0 4 2 6 1 5 3 7
+        """
+        return 1 if not self.is_fp8 or self.format != INT4 else 2 if self.arch.is_amd else 4
 
     @property
     def gate_run(self) -> int:
@@ -74,7 +106,11 @@ class Layout:
         return 2 if self.arch.is_amd else 8
 
     def operand_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
-        return fp8_dtype(self.arch.fnuz) if self.is_fp8 else model_dtype
+        """AMD has no packed arithmetic in bfloat16, so it reads in float16, with a power of two for each token."""
+        if self.is_fp8:
+            return fp8_dtype(self.arch.fnuz)
+        needs_half = self.arch.is_amd and not (self.portable or self.keeps_fp4)
+        return torch.float16 if needs_half and model_dtype == torch.bfloat16 else model_dtype
 
     def constants(self) -> dict[str, Any]:
         """The main loop's compile-time arguments."""
@@ -82,6 +118,6 @@ class Layout:
             "FORMAT": self.format.name,
             "AMD": self.arch.is_amd,
             "PORTABLE": self.portable,
-            "NATIVE": self.is_native,
+            "NATIVE": self.keeps_fp4,
             "LANE_RUN": self.lane_run,
         }

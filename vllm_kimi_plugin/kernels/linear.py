@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from vllm_kimi_plugin.kernels.config import Tile, config_for, token_chunks
 from vllm_kimi_plugin.kernels.launch import launch
-from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, define_op
+from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, define_op, reader_key
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.mainloop import input_pointers, multiply_tile, tile_rows
 from vllm_kimi_plugin.kernels.operand import make_operand
@@ -66,7 +67,7 @@ class LinearKernel(LayerKernel):
     """A linear layer's kernel for every token count, callable under graphs and `torch.compile`."""
 
     outputs: int
-    schedule: tuple[Tile, ...]
+    schedule: tuple[Any, ...]
 
     def __call__(self, x: Tensor, weight: PackedWeight) -> Tensor:
         if x.ndim == 2:
@@ -86,10 +87,11 @@ def _piece(key: str, out: Tensor, x: Tensor, *weight: Tensor) -> None:
 
 
 def _new_output(x: Tensor, words: Tensor, scales: Tensor, row_scales: Tensor, key: str) -> Tensor:
-    return x.new_empty((x.shape[0], _parse(key)[1]))
+    return x.new_empty((x.shape[0], _parse(reader_key(key, 0))[1]))
 
 
 def _linear_op(x: Tensor, words: Tensor, scales: Tensor, row_scales: Tensor, key: str) -> Tensor:
+    key = reader_key(key, x.shape[0])
     weight, out = PackedWeight(words, scales, row_scales), _new_output(x, words, scales, row_scales, key)
     chunks = token_chunks(x.shape[0], x.element_size() * max(weight.size))
     for chunk in chunks:

@@ -1,6 +1,6 @@
 """Unpack 4-bit codes by table lookup, and put them in the order that this needs.
 
-A code is a sign and a 3-bit index into a table of eight bytes, `high:low`. A word of eight
+An E2M1 code is a sign and a 3-bit index into a table of eight bytes, `high:low`. A word of eight
 codes becomes two words of four bytes: weights 0-3 and weights 4-7.
 """
 
@@ -67,25 +67,23 @@ def lookup_symmetric(
 
 @triton.jit
 def _lookup_either(
-    indices: tl.tensor, sides: tl.tensor, low: tl.tensor, high: tl.tensor, minus_low: tl.tensor, minus_high: tl.tensor,
-    AMD: tl.constexpr, PORTABLE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    plus = permute(low, high, indices, AMD, PORTABLE)
-    minus = permute(minus_low, minus_high, indices, AMD, PORTABLE)
-    return permute(plus, minus, sides, AMD, PORTABLE)
+    indices: tl.tensor, sides: tl.tensor, tables: tl.tuple, AMD: tl.constexpr, PORTABLE: tl.constexpr
+) -> tl.tensor:
+    lower = permute(tables[0], tables[1], indices, AMD, PORTABLE)
+    upper = permute(tables[2], tables[3], indices, AMD, PORTABLE)
+    return permute(lower, upper, sides, AMD, PORTABLE)
 
 
 @triton.jit
 def lookup_asymmetric(
-    words: tl.tensor, low: tl.tensor, high: tl.tensor, minus_low: tl.tensor, minus_high: tl.tensor, AMD: tl.constexpr,
-    PORTABLE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """For INT4, whose nine magnitudes outgrow one table: the sign picks between two.
+    words: tl.tensor, tables: tl.tuple, AMD: tl.constexpr, PORTABLE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For INT4: `tables` are four words with the bytes of codes 0 to 15. A code's top bit picks between two lookups.
 
-    The tables hold 0, 1 ... 7 and -8, -1 ... -7. Each sign stays in the nibble of its index.
+    The nibbles are in the exact reader's order, so the bytes come out in that of `Layout.swap_run`.
     """
     first, second = _selectors(words, AMD)
-    # Byte i comes from byte i of the first lookup, or, with the sign worth 4, of the second.
+    # Byte i comes from byte i of the first lookup, or, with the top bit worth 4, of the second.
     if AMD:
         first_sides = ((words >> 1) & 0x04040404) | 0x03020100
         second_sides = ((words >> 5) & 0x04040404) | 0x03020100
@@ -93,39 +91,23 @@ def lookup_asymmetric(
         first_sides = ((words >> 1) & 0x44444444) | 0x32103210
         second_sides = first_sides >> 16
     return (
-        _lookup_either(first, first_sides, low, high, minus_low, minus_high, AMD, PORTABLE),
-        _lookup_either(second, second_sides, low, high, minus_low, minus_high, AMD, PORTABLE),
+        _lookup_either(first, first_sides, tables, AMD, PORTABLE),
+        _lookup_either(second, second_sides, tables, AMD, PORTABLE),
     )
 
 
-@triton.jit
-def zeroing_selectors(codes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """For INT4 on AMD, where selector 12 gives a zero byte, so that one table holds the other eight magnitudes.
-
-    From the low nibble of each byte to selectors for a table of 4 1 2 3 8 5 6 7, and the signs.
-    """
-    signs, zero = codes & 0x08080808, tl.zeros(codes.shape, tl.uint32)
-    # Index 0 becomes 12. With a sign it stands for -8, and the sign takes that to 4.
-    selectors = permute(zero + 0x0302010C, zero + 0x07060500, codes & 0x07070707, True, False)
-    return selectors & (signs ^ 0xFFFFFFFF), (codes << 4) & SIGNS
-
-
 def encode_words(codes: Tensor, layout: Layout) -> Tensor:
-    """A format's bytes [..., K / 2] to the int32 words [..., K / 8] that the lookups read."""
+    """A format's bytes [..., K / 2] to the int32 words [..., K / 8] that both readers take."""
     words = codes.contiguous().view(torch.int32)
+    if layout.format == INT4:
+        # Nibbles 1 and 3 change places with 4 and 6. See `unpack_exact._int4_pairs`.
+        difference = (words ^ (words >> 12)) & 0xF0F0
+        return words ^ difference ^ (difference << 12)
     indices = words & _INDEX_BITS
-    if layout.format == INT4:
-        # Codes 0-7 are -8 ... -1, which sit at index (8 - code) mod 8.
-        signs = ~words & _SIGN_BITS
-        ones = (signs >> 3) & 0x11111111
-        indices = ((indices ^ (ones * 7)) + ones) & _INDEX_BITS
-    else:
-        # Adding 7 carries into the sign unless the index is 0. That drops -0, FNUZ's NaN.
-        signs = words & (indices + _INDEX_BITS) & _SIGN_BITS
-    if layout.is_native:
+    # Adding 7 carries into the sign unless the index is 0. That drops -0, FNUZ's NaN.
+    signs = words & (indices + _INDEX_BITS) & _SIGN_BITS
+    if layout.keeps_fp4:
         return indices | signs
-    if layout.format == INT4:
-        return interleave_nibbles(indices | signs) if layout.arch.is_amd else indices | signs
     signs = interleave_nibbles(signs)
     if layout.arch.is_amd:
         return interleave_nibbles(indices) | signs << 4 | (signs >> 28) & 8

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from vllm_kimi_plugin.kernels.fence import fence
-from vllm_kimi_plugin.kernels.step import add_product, empty_total, load_weights, unpack, weight_pointers
+from vllm_kimi_plugin.kernels.step import add_product, empty_total, load_weights, row_factors, unpack, weight_pointers
 
 
 @triton.jit
@@ -62,12 +62,11 @@ def _add_step(
 
 
 @triton.jit
-def _load_row_scales(row_scales_ptr: tl.tensor, first_row: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+def _row_scale_pointers(row_scales_ptr: tl.tensor, first_row: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     if len(first_row.shape) == 0:
-        return tl.load(row_scales_ptr + first_row + tl.arange(0, BLOCK_N))
+        return row_scales_ptr + first_row + tl.arange(0, BLOCK_N)
     else:
-        rows = first_row + tl.arange(0, 16)[None, :]
-        return tl.load(row_scales_ptr + rows.reshape(BLOCK_N))
+        return row_scales_ptr + (first_row + tl.arange(0, 16)[None, :]).reshape(BLOCK_N)
 
 
 @triton.jit
@@ -85,7 +84,7 @@ def multiply_tile(
     # Loaded early, they cost no wait. The tallest tiles have no registers to hold them.
     EARLY_SCALES: tl.constexpr = BLOCK_M * BLOCK_N < 128 * 128
     if EARLY_SCALES:
-        row_scales = _load_row_scales(row_scales_ptr, first_row, BLOCK_N)
+        row_scales = tl.load(_row_scale_pointers(row_scales_ptr, first_row, BLOCK_N))
 
     total = empty_total(BLOCK_M, BLOCK_N, AMD)
     if RING == 0:
@@ -109,7 +108,7 @@ def multiply_tile(
                 ring += (_load_step(input_ptrs, weight_ptrs, step, BLOCK_N, K, AMD, STREAM),)
 
     if not EARLY_SCALES:
-        row_scales = _load_row_scales(row_scales_ptr, first_row, BLOCK_N)
+        row_scales = tl.load(_row_scale_pointers(row_scales_ptr, first_row, BLOCK_N))
     if not AMD:
         total = total.T
-    return total * row_scales[None, :]
+    return total * row_factors(row_scales, input_ptrs.dtype.element_ty, FORMAT)[None, :]

@@ -14,7 +14,7 @@ from vllm_kimi_plugin.kernels.config import MoEConfig, config_for, parse_config,
 from vllm_kimi_plugin.kernels.down import down
 from vllm_kimi_plugin.kernels.gate_up import gate_up
 from vllm_kimi_plugin.kernels.hidden import offer_hidden, read_operand
-from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, define_op
+from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, define_op, reader_key
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.plan import run_planned
@@ -59,7 +59,7 @@ class MoEKernel(LayerKernel):
     """A MoE layer's kernels for every token count, callable under graphs and `torch.compile`."""
 
     activation: Activation
-    schedule: tuple[MoEConfig, ...]
+    schedule: tuple[Any, ...]
 
     def __call__(
         self,
@@ -104,6 +104,7 @@ def _moe_op(
 ) -> None:
     # Start-up compiled the kernels for these dtypes. Any other would compile them again.
     batch = out, x, topk_weights.float(), topk_ids if topk_ids.dtype == torch.int32 else topk_ids.long()
+    key = reader_key(key, x.shape[0])
     chunks = token_chunks(x.shape[0], topk_ids.shape[1] * x.element_size() * max(PackedWeight(*w2).size))
     for chunk in chunks:
         piece = batch if len(chunks) == 1 else [tensor[chunk] for tensor in batch]
@@ -121,7 +122,7 @@ def _batched_op(
     out: Tensor, x: Tensor, w13: list[Tensor], w2: list[Tensor], counts: Tensor, tokens: int, top_k: int, key: str
 ) -> None:
     # With one plan for each power of two, start-up can launch every kernel that a batch will.
-    key = f"{1 << max(tokens - 1, 0).bit_length()} {top_k} {key}"
+    key = f"{1 << max(tokens - 1, 0).bit_length()} {top_k} {reader_key(key, tokens)}"
     whole, chunks = (out, x, counts.int(), *w13, *w2), expert_chunks(x, PackedWeight(*w2))
     for chunk in chunks:
         run_planned(_batched_piece, key, *(whole if len(chunks) == 1 else [tensor[chunk] for tensor in whole]))

@@ -14,18 +14,19 @@ from vllm_kimi_plugin.kernels.shapes import padded
 
 # Keeps the reciprocal of an all-zero row's peak finite.
 SMALLEST_PEAK = tl.constexpr(1e-30)
+SMALLEST_POWER = tl.constexpr(-100)
 
 
 class Operand(NamedTuple):
     values: Tensor
     scales: Tensor | None
-    """float32, one per row; None unless the values are FP8, or float16 that may be out of range."""
+    """float32, one per row; None unless the values are FP8, or float16 that came from a wider range."""
 
     @classmethod
     def empty(cls, like: Tensor, rows: int, columns: int, layout: Layout, wide_half: bool = False) -> "Operand":
         dtype = layout.operand_dtype(torch.float16 if wide_half else like.dtype)
         values = like.new_empty(rows, padded(columns), dtype=dtype)
-        return cls(values, like.new_empty(rows, dtype=torch.float32) if layout.is_fp8 or wide_half else None)
+        return cls(values, like.new_empty(rows, dtype=torch.float32) if dtype != like.dtype or wide_half else None)
 
 
 def row_arguments(columns: int, layout: Layout) -> dict[str, Any]:
@@ -35,23 +36,37 @@ def row_arguments(columns: int, layout: Layout) -> dict[str, Any]:
         "K": padded(columns),
         "BLOCK_K": block,
         "LANE_RUN": layout.lane_run,
+        "SWAP_RUN": layout.swap_run,
         "FP8_MAX": fp8_max(layout.arch.fnuz),
         "num_warps": min(16, max(4, block // 1024)),
     }
 
 
 @triton.jit
-def source_columns(BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr) -> tl.tensor:
-    """The checkpoint's column for each column of the operand. See `Layout.lane_run`."""
+def source_columns(BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, SWAP_RUN: tl.constexpr) -> tl.tensor:
+    """The checkpoint's column for each column of the operand. See `Layout.lane_run` and `Layout.swap_run`."""
     k = tl.arange(0, BLOCK_K)
     lane, turn = k // LANE_RUN % 4, k % 128 // (4 * LANE_RUN)
-    return (k // 128 * 128 + lane * 32 + turn * LANE_RUN + k % LANE_RUN)[None, :]
+    columns = k // 128 * 128 + lane * 32 + turn * LANE_RUN + k % LANE_RUN
+    if SWAP_RUN > 1:
+        columns += (columns % 2 - columns // SWAP_RUN % 2) * (SWAP_RUN - 1)
+    return columns[None, :]
+
+
+@triton.jit
+def in_lane_order(x: tl.tensor, LANE_RUN: tl.constexpr, SWAP_RUN: tl.constexpr) -> tl.tensor:
+    """The columns of `x` that `source_columns` names."""
+    ROWS: tl.constexpr = x.shape[0]
+    BLOCK_K: tl.constexpr = x.shape[1]
+    if SWAP_RUN > 1:
+        x = x.reshape(ROWS, BLOCK_K // (2 * SWAP_RUN), 2, SWAP_RUN // 2, 2).permute(0, 1, 4, 3, 2)
+    return x.reshape(ROWS, BLOCK_K // 128, 4, 32 // LANE_RUN, LANE_RUN).permute(0, 1, 3, 2, 4).reshape(ROWS, BLOCK_K)
 
 
 @triton.jit
 def _to_half(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Rows of float32 as float16, each divided by the power of two that brings it below 2^15; and those powers."""
-    excess = tl.maximum((tl.max(tl.abs(x), axis=1).to(tl.int32, bitcast=True) >> 23) - (127 + 14), 0)
+    """Rows of float32 as float16, each divided by a power of two for a peak just below 2^15; and those powers."""
+    excess = tl.maximum((tl.max(tl.abs(x), axis=1).to(tl.int32, bitcast=True) >> 23) - (127 + 14), SMALLEST_POWER)
     shrink = ((127 - excess) << 23).to(tl.float32, bitcast=True)
     return (x * shrink[:, None]).to(tl.float16), ((127 + excess) << 23).to(tl.float32, bitcast=True)
 
@@ -62,8 +77,8 @@ def store_operand(
     FP8_MAX: tl.constexpr, WIDE_HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     scales = 1.0
-    if WIDE_HALF:
-        x, scales = _to_half(x)
+    if WIDE_HALF or (x.dtype.is_bf16() and values_ptr.dtype.element_ty.is_fp16()):
+        x, scales = _to_half(x.to(tl.float32))
     if values_ptr.dtype.element_ty.is_fp8():
         x = x.to(tl.float32)
         peaks = tl.maximum(tl.max(tl.abs(x), axis=1), SMALLEST_PEAK)
@@ -79,7 +94,7 @@ def store_operand(
 def _operand_kernel(
     x_ptr: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, row_count: tl.tensor, row_count_ptr: tl.tensor,
     COLUMNS: tl.constexpr, ROWS: tl.constexpr, WIDE_HALF: tl.constexpr,
-    K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
+    K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, SWAP_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
 ) -> None:  # fmt: skip
     if row_count_ptr is not None:
         row_count = tl.load(row_count_ptr)
@@ -90,8 +105,7 @@ def _operand_kernel(
     # Through `source_columns`, each element would be a load of its own. So they are read in order, then moved.
     columns = tl.arange(0, BLOCK_K)[None, :]
     x = tl.load(x_ptr + rows[:, None] * COLUMNS + columns, mask=live[:, None] & (columns < COLUMNS), other=0.0)
-    x = x.reshape(ROWS, BLOCK_K // 128, 4, 32 // LANE_RUN, LANE_RUN).permute(0, 1, 3, 2, 4).reshape(ROWS, BLOCK_K)
-    store_operand(x, rows, live, values_ptr, scales_ptr, K, FP8_MAX, WIDE_HALF)
+    store_operand(in_lane_order(x, LANE_RUN, SWAP_RUN), rows, live, values_ptr, scales_ptr, K, FP8_MAX, WIDE_HALF)
 
 
 def make_operand(x: Tensor, layout: Layout, row_count: Tensor | None = None, wide_half: bool = False) -> Operand:

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.formats.fp8 import fit_to_fp8
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
-from vllm_kimi_plugin.kernels import unpack_exact, unpack_fp8
 from vllm_kimi_plugin.kernels.layout import FRAGMENT_ROWS, Layout
 from vllm_kimi_plugin.kernels.lookup import encode_words
+from vllm_kimi_plugin.kernels.scales import fit_scales, store_scales, stored_dtype
 from vllm_kimi_plugin.kernels.shapes import STEP, padded
 
 
@@ -32,10 +31,7 @@ class PackedWeight(NamedTuple):
         cls, layout: Layout, experts: int, rows: int, columns: int, dtype: torch.dtype, device: torch.device | str
     ) -> "PackedWeight":
         """`dtype` is that of the checkpoint's scales, where the format leaves it open."""
-        if layout.format.name == "mxfp4":
-            dtype = torch.uint8
-        elif layout.format.name == "nvfp4" or layout.is_fp8:
-            dtype = torch.int16
+        dtype = stored_dtype(layout, dtype)
         rows, columns = padded(rows), padded(columns)
         return cls(
             torch.empty(experts, rows, columns // 8, dtype=torch.int32, device=device),
@@ -82,15 +78,9 @@ def _pack_chunk(weight: QuantizedWeight, layout: Layout, gated: bool) -> PackedW
         _arrange_rows(weight.scales, layout, gated),
         _arrange_rows(weight.row_scales, layout, gated),
     )
-    if layout.is_fp8:
-        weight = fit_to_fp8(weight)
-        scales = unpack_fp8.encode_scales(weight.scales, layout)
-        row_scales = weight.row_scales * (2 if layout.arch.fnuz else 1)
-    else:
-        weight = unpack_exact.fit_to_tables(weight)
-        scales, row_scales = unpack_exact.encode_scales(weight)
-    words = _to_fragments(encode_words(weight.codes, layout), 4, layout)
-    return PackedWeight(words, _to_fragments(scales, 1, layout), row_scales)
+    fitted = fit_scales(weight, layout)
+    words, scales = encode_words(fitted.codes, layout), store_scales(fitted.scales, layout, weight.scales.dtype)
+    return PackedWeight(_to_fragments(words, 4, layout), _to_fragments(scales, 1, layout), fitted.row_scales)
 
 
 def pack(weight: QuantizedWeight, layout: Layout, *, gated: bool = False) -> PackedWeight:

@@ -2,7 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language import core
+
+from vllm_kimi_plugin.kernels.intrinsics import call_amd
 
 
 @triton.jit
@@ -26,17 +27,6 @@ def _permute_twin(low: tl.tensor, high: tl.tensor, selectors: tl.tensor, AMD: tl
     return result
 
 
-def _v_perm_b32(high: tl.tensor, low: tl.tensor, selectors: tl.tensor, _semantic: object = None) -> tl.tensor:
-    # An intrinsic and not inline assembly: LLVM must know the instruction to insert the
-    # wait states that CDNA requires around matrix instructions.
-    signature = {(tl.uint32, tl.uint32, tl.uint32): ("llvm.amdgcn.perm", tl.uint32)}
-    return core.extern_elementwise("", "", [high, low, selectors], signature, is_pure=True, _semantic=_semantic)
-
-
-# As `core.extern` does, but without its wrapper, which refuses to run in the interpreter.
-setattr(_v_perm_b32, core.TRITON_BUILTIN, True)
-
-
 @triton.jit
 def permute(
     low: tl.tensor, high: tl.tensor, selectors: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr
@@ -49,7 +39,7 @@ def permute(
     if PORTABLE:
         return _permute_twin(low, high, selectors, AMD)
     elif AMD:
-        return _v_perm_b32(high, low, selectors)
+        return call_amd("llvm.amdgcn.perm", high, low, selectors)
     else:
         return tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selectors], tl.uint32, is_pure=True, pack=1

@@ -1,16 +1,20 @@
 """What the kernels must compute, in plain torch, from weights that were never repacked."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.formats.fp8 import fit_to_fp8, fp8_dtype, fp8_max, power_of_two
+from vllm_kimi_plugin.formats import MXFP4, NVFP4
+from vllm_kimi_plugin.formats.fp8 import fit_to_fp8, fp8_dtype, fp8_max, power_of_two, smallest_scale
+from vllm_kimi_plugin.formats.number_format import E8M0_BIAS
 from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.activation import activate_reference
-from vllm_kimi_plugin.kernels.operand import SMALLEST_PEAK
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.operand import SMALLEST_PEAK, SMALLEST_POWER
+from vllm_kimi_plugin.kernels.scales import HALF_FLOOR, INT4_FACTORS, INT4_UNIT, fit_scales, store_scales
 from vllm_kimi_plugin.kernels.shapes import Activation
 
 
@@ -20,17 +24,30 @@ class Reference:
 
     fp8: bool = False
     fnuz: bool = False
+    layout: Layout | None = None
+    """What the weights were packed for. With it, the ends of each reader's range are modelled too."""
+
+    @classmethod
+    def of(cls, layout: Layout, fp8: bool) -> "Reference":
+        return cls(fp8, layout.arch.fnuz, layout)
 
     def round_weight(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         """The float32 matrix that the kernels multiply by."""
-        if not self.fp8:
-            # FP4 times its scale is exact in 16 bits; INT4's product rounds as it does in any W4A16 kernel.
-            rounding = dtype if weight.format.scale_type is None else torch.float32
-            return weight.group_values().to(rounding).float().mul_(weight.row_scales[..., None])
-        weight = fit_to_fp8(weight)
+        layout = self.layout
+        if self.fp8 and layout and layout.is_adaptive:
+            return weight.dequantize() if layout.keeps_fp4 else self._as_fp8(_raised(fit_scales(weight, layout)))
+        if self.fp8:
+            return self._as_fp8(fit_to_fp8(weight))
+        if layout and layout.operand_dtype(dtype) == torch.float16 and weight.format != NVFP4:
+            return _as_float16(weight, layout)
+        # FP4 times its scale is exact in 16 bits; INT4's product rounds as it does in any W4A16 kernel.
+        rounding = dtype if weight.format.scale_type is None else torch.float32
+        return weight.group_values().to(rounding).float().mul_(weight.row_scales[..., None])
+
+    def _as_fp8(self, fitted: QuantizedWeight) -> Tensor:
         shrink = fp8_max(self.fnuz) / fp8_max(False)
-        values = weight.group_values().mul_(shrink).to(fp8_dtype(self.fnuz))
-        return values.float().mul_(weight.row_scales[..., None] / shrink)
+        values = fitted.group_values().mul_(shrink).to(fp8_dtype(self.fnuz))
+        return values.float().mul_(fitted.row_scales[..., None] / shrink)
 
     def receipt(self, weight: QuantizedWeight, dtype: torch.dtype) -> Receipt:
         """What that rounding changes in [experts, N, K]."""
@@ -83,11 +100,31 @@ class Reference:
         return out.to(dtype)
 
 
+def _raised(fitted: QuantizedWeight) -> QuantizedWeight:
+    scales = fitted.scales.abs().clamp(min=smallest_scale(fitted.format)).copysign(fitted.scales)
+    return replace(fitted, scales=scales)
+
+
+def _as_float16(weight: QuantizedWeight, layout: Layout) -> Tensor:
+    """INT4 or MXFP4 as the exact reader has them in float16, where groups far below their row's largest lose bits."""
+    fitted = fit_scales(weight, layout)
+    if weight.format == MXFP4:
+        return replace(fitted, scales=fitted.scales.clamp(min=2.0 ** (HALF_FLOOR.value - E8M0_BIAS))).dequantize()
+    stored = store_scales(fitted.scales, layout, weight.scales.dtype)
+    steps = stored.float() / INT4_FACTORS[stored.dtype] * INT4_UNIT.value
+    values = replace(fitted, scales=steps).group_values()
+    if stored.dtype == torch.float16 and not layout.portable:
+        # The FMA subtracts eight steps from the code's product, and those were rounded first.
+        values += (8 * steps - (8 * steps).half()).repeat_interleave(weight.format.group_size, -1)
+    return values.half().float().mul_(fitted.row_scales[..., None] / INT4_UNIT.value)
+
+
 def _round_hidden(hidden: Tensor, dtype: torch.dtype) -> Tensor:
-    """To the model's precision. A row that float16 could not hold is first brought below 2**15."""
+    """To the model's precision. For float16, a power of two first brings each row's peak below 2**15."""
     if dtype != torch.float16:
         return hidden.to(dtype).float()
-    powers = power_of_two((torch.frexp(hidden.abs().amax(-1, keepdim=True)).exponent - 15).clamp(min=0))
+    exponents = torch.frexp(hidden.abs().amax(-1, keepdim=True)).exponent
+    powers = power_of_two((exponents - 15).clamp(min=SMALLEST_POWER.value))
     return (hidden / powers).to(dtype) * powers
 
 

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_kimi_plugin.formats import INT4, NumberFormat
 from vllm_kimi_plugin.formats.random import random_weight
+from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.batched_check import try_batched
 from vllm_kimi_plugin.kernels.bounds import MismatchError
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
@@ -18,6 +20,7 @@ from vllm_kimi_plugin.kernels.moe import MoEKernel
 from vllm_kimi_plugin.kernels.pack import PackedWeight, pack
 from vllm_kimi_plugin.kernels.reference import Reference
 from vllm_kimi_plugin.kernels.routing_check import check_routing
+from vllm_kimi_plugin.kernels.schedule import by_reader
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
 from vllm_kimi_plugin.kernels.trial import Experts, random_tokens, try_linear
 
@@ -26,7 +29,7 @@ __all__ = ["MismatchError", "check_layer", "check_linear", "check_moe", "toleran
 
 def tolerance(layout: Layout, dtype: torch.dtype, is_moe: bool) -> float:
     """The relative error of a whole layer that another order of summing can explain. The checks here are tighter."""
-    if layout.is_fp8:
+    if layout.is_fp8 or layout.is_adaptive:
         # Hopper's sums are 0.2% off, which tips some hidden values to the next FP8 number.
         return 0.04 if is_moe else 0.015
     return 1e-4 if dtype == torch.float32 else 0.01
@@ -38,6 +41,16 @@ def _naming(config: object) -> Iterator[None]:
         yield
     except MismatchError as error:
         raise MismatchError(f"{error} with {config}") from None
+
+
+def _signed_weight(
+    number_format: NumberFormat, shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator
+) -> QuantizedWeight:
+    """Random, with every third INT4 scale negative, since the readers take that sign at run time."""
+    weight = random_weight(number_format, shape, dtype, generator)
+    if number_format == INT4:
+        weight.scales.view(-1)[::3] *= -1
+    return weight
 
 
 def _among(sample: PackedWeight, places: list[int], experts: int) -> PackedWeight:
@@ -91,11 +104,11 @@ def check_moe(
         check_routing(shape, expert_map, block_m, generator)
 
     places = sorted({0, shape.local_experts - 1})
-    w13 = random_weight(layout.format, (len(places), 2 * shape.intermediate, shape.hidden), dtype, generator)
-    w2 = random_weight(layout.format, (len(places), shape.hidden, shape.intermediate), dtype, generator)
+    w13 = _signed_weight(layout.format, (len(places), 2 * shape.intermediate, shape.hidden), dtype, generator)
+    w2 = _signed_weight(layout.format, (len(places), shape.hidden, shape.intermediate), dtype, generator)
     packed = [_among(one, places, shape.local_experts) for one in (pack(w13, layout, gated=True), pack(w2, layout))]
     *chosen, elsewhere = [*places, -1] if expert_map is None else map(expert_map.tolist().index, [*places, -1])
-    experts = Experts(chosen, w13, w2, shape.activation, Reference(layout.is_fp8, layout.arch.fnuz))
+    experts = Experts(chosen, w13, w2, shape.activation, Reference.of(layout, layout.is_fp8))
     # A third of the slots go to no expert here.
     choices = torch.tensor([chosen[-1], chosen[0], -1, chosen[-1], chosen[0], elsewhere], device=device).int()
     errors = []
@@ -117,7 +130,7 @@ def check_linear(
 ) -> float:
     """Return the largest error, or raise."""
     generator = torch.Generator(device).manual_seed(0)
-    weight = random_weight(layout.format, shape, dtype, generator)
+    weight = _signed_weight(layout.format, shape, dtype, generator)
     packed = pack(weight[None], layout)
     errors = []
     for tile in dict.fromkeys(tiles):
@@ -136,6 +149,10 @@ def check_layer(
     device: torch.device | str,
     batched: bool = False,
 ) -> float:
+    """For `adaptive`, `configs` is an `AdaptiveSchedule`, and each reader is checked."""
+    if layout.is_adaptive:
+        readers = by_reader(layout, tuple(configs))
+        return max(check_layer(reader, shape, schedule, dtype, device, batched) for reader, schedule in readers)
     if isinstance(shape, MoEShape):
         return check_moe(layout, shape, configs, dtype, device, batched)
     return check_linear(layout, shape, configs, dtype, device)

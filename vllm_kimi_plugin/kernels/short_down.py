@@ -19,7 +19,7 @@ from vllm_kimi_plugin.kernels.operand import Operand
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.routing import SPAN_ROWS, Routing, load_block
 from vllm_kimi_plugin.kernels.scatter import scatter
-from vllm_kimi_plugin.kernels.step import add_product, empty_total, load_weights, unpack, weight_pointers
+from vllm_kimi_plugin.kernels.step import add_product, empty_total, load_weights, row_factors, unpack, weight_pointers
 
 XCDS = 8
 """CDNA3 and CDNA4 deal programs out to this many dies in turn, and each die has its own L2 cache."""
@@ -65,7 +65,7 @@ def _short_down_kernel(
     else:
         places = matrix_rows(BLOCK_N, WARPS)
         offsets, columns = run_positions(BLOCK_M, BLOCK_N, WARPS)
-    row_scales = tl.load(row_scales_ptr + expert * N + first_column + places)
+    row_scales = row_factors(tl.load(row_scales_ptr + expert * N + first_column + places), DTYPE, FORMAT)
 
     # Loaded a tile ahead, since the router's weights cannot be asked for until they are here.
     slots = tl.load(slots_ptr + tl.minimum(first + offsets, end - 1))

@@ -6,8 +6,8 @@ They pass through registers alone.
 import triton
 import triton.language as tl
 
-from vllm_kimi_plugin.kernels.unpack_exact import unpack_exact
-from vllm_kimi_plugin.kernels.unpack_fp8 import unpack_fp8
+from vllm_kimi_plugin.kernels.unpack_exact import exact_unit, unpack_exact
+from vllm_kimi_plugin.kernels.unpack_fp8 import fp8_unit, unpack_fp8
 
 
 @triton.jit
@@ -87,18 +87,24 @@ def unpack(
     """From `load_weights` to the matrix instruction's operand, and the scales that only the native one still needs."""
     words, scales = packed
     ROWS: tl.constexpr = words.shape[0]
-    if NATIVE:
+    if NATIVE and DTYPE.is_fp8():
         # Triton lays the warps out to suit scales that it can trace to a load, and then moves the weights through LDS.
         untraced, _ = tl.join(scales, scales).split()
         return _to_bytes(words).reshape(ROWS, 64), untraced
     else:
         if DTYPE.is_fp8():
-            first, second = unpack_fp8(words.reshape(ROWS, 4, 2, 2), scales.to(tl.uint32), FORMAT, AMD, PORTABLE)
+            first, second = unpack_fp8(words.reshape(ROWS, 4, 2, 2), scales, DTYPE, FORMAT, AMD, PORTABLE)
             weights = _to_bytes(tl.join(first, second)).to(DTYPE, bitcast=True)
         else:
-            weights = unpack_exact(words, scales, DTYPE, FORMAT, AMD, PORTABLE)
+            weights = unpack_exact(words.reshape(ROWS, 4, 2, 2), scales, DTYPE, FORMAT, AMD, PORTABLE, NATIVE)
         # See `Layout.lane_run`.
         return weights.reshape(ROWS, 4, 32 // LANE_RUN, LANE_RUN).permute(0, 2, 1, 3).reshape(ROWS, 128), scales
+
+
+@triton.jit
+def row_factors(row_scales: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """What the products of `unpack`'s weights are multiplied by."""
+    return row_scales * (1.0 / (fp8_unit(DTYPE) if DTYPE.is_fp8() else exact_unit(FORMAT, DTYPE)))
 
 
 @triton.jit
@@ -112,7 +118,7 @@ def add_product(
     total: tl.tensor, inputs: tl.tensor, unpacked: tl.tuple, AMD: tl.constexpr, NATIVE: tl.constexpr
 ) -> tl.tensor:
     weights, scales = unpacked
-    if NATIVE:
+    if NATIVE and inputs.dtype.is_fp8():
         return tl.dot_scaled(inputs, None, "e4m3", weights.T, scales, "e2m1", total)
     elif AMD:
         # On the right, they leave each lane adjacent outputs of one token, which store well.

@@ -1,200 +1,164 @@
-"""w4a16 weights: each code times the checkpoint's own scale, rounded once to the model's dtype.
+"""The exact reader: each code times the checkpoint's own scale, rounded at most once, to the operand's dtype.
 
-A group has eight scaled magnitudes. In a 16-bit model their lower bytes make one table and their
-upper bytes another, so a weight takes two lookups and no arithmetic.
-
-float32 models, and the portable variant with its costly lookups, look up the unscaled value and
-multiply. Every E2M1 and INT4 value fits the top byte of a float16, so one table serves every group.
+The weights come out a power of two too large or too small, as suits the dtype's range. `exact_unit` says by how much.
+Each reader makes four pairs of 16-bit weights from a word of eight codes. float32 operands, the portable variant, and
+INT4 scales of another dtype than the operand's take a slower way, in float32.
 """
 
-from dataclasses import replace
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from vllm_kimi_plugin.formats import MXFP4, NVFP4
-from vllm_kimi_plugin.formats.fp8 import power_of_two
-from vllm_kimi_plugin.formats.number_format import E8M0_BIAS
-from vllm_kimi_plugin.formats.weight import QuantizedWeight, decode_scales
-from vllm_kimi_plugin.kernels.lookup import (
-    SIGNS,
-    lookup_asymmetric,
-    lookup_symmetric,
-    lookup_unsigned,
-    zeroing_selectors,
-)
-from vllm_kimi_plugin.kernels.permute import permute, pick_bytes
+from vllm_kimi_plugin.kernels.intrinsics import fma_pairs, fp4_pairs, multiply_pairs, twice, words_of
+from vllm_kimi_plugin.kernels.lookup import SIGNS, lookup_symmetric, lookup_unsigned
+from vllm_kimi_plugin.kernels.permute import pick_bytes
+from vllm_kimi_plugin.kernels.scales import HALF_FLOOR, INT4_UNIT, decode_e5m3, decode_e8m0, decode_int4_scales
+from vllm_kimi_plugin.old_names import moved_from
+
+__getattr__ = moved_from(__name__)
 
 
-def fit_to_tables(weight: QuantizedWeight) -> QuantizedWeight:
-    """The same matrix, with what the tables cannot hold moved out of its group scales.
+@triton.jit
+def exact_unit(FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.constexpr:
+    """A weight as it is read, over its code times its fitted scale."""
+    return INT4_UNIT if FORMAT == "int4" else 2.0**7 if tl.float16 == DTYPE else 2.0**-7
 
-    A scale that is not finite spoils its row's result, so it goes to the row scale. An NVFP4
-    scale's sign goes to its codes, and so does a scale of zero.
+
+@triton.jit
+def _halves(pairs: tl.tuple) -> tl.tensor:
+    """Append three dimensions of size 2 that hold the four pairs' halves in order. Costs no instruction."""
+    joined = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
+    return tl.join(joined.to(tl.uint16), (joined >> 16).to(tl.uint16))
+
+
+@triton.jit
+def _int4_pairs(words: tl.tensor, scales: tl.tensor, AMD: tl.constexpr) -> tl.tuple:
+    """A masked code is a subnormal float, the code times the dtype's smallest number. So one FMA gives two weights.
+
+    nibble   7 6 5 4   3 2 1 0
+    column   7 3 5 1   6 2 4 0
+    mask     . . . F   . . . F    columns 0 and 1, or after a shift 2 and 3
+    mask     . . F .   . . F .    columns 4 and 5, or 6 and 7, 16 times too large
     """
-    scales = decode_scales(weight.scales)
-    weight = replace(weight, row_scales=weight.row_scales.where(scales.isfinite().all(-1), torch.nan))
-    if weight.format != NVFP4:
-        return weight
-    scale_bytes = weight.scales.view(torch.uint8)
-    groups = weight.codes.unflatten(-1, (-1, NVFP4.group_size // 2))
-    groups = (groups ^ (scale_bytes >> 7)[..., None] * 0x88) * (scales != 0)[..., None]
-    return replace(weight, codes=groups.flatten(-2), scales=(scale_bytes & 0x7F).view(weight.scales.dtype))
-
-
-def encode_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
-    """One stored scale element per 32 weights, and the row scales that go with them."""
-    if weight.format == NVFP4:
-        return weight.scales.contiguous().view(torch.int16), weight.row_scales
-    if weight.format == MXFP4:
-        # E8M0 outranges float16, so each row's largest scale becomes 2^13, whose sixfold float16 still holds.
-        shift = (E8M0_BIAS + 13 - weight.scales.amax(-1).int()).clamp(max=120)
-        exponents = (weight.scales + shift[..., None]).clamp(min=0).to(torch.uint8)
-        return exponents, weight.row_scales * power_of_two(-shift)
-    return weight.scales, weight.row_scales
-
-
-@triton.jit
-def _decode_e4m3(byte: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
-    # In a float16's place, the exponent's bias is 8 too large. This needs no OCP hardware.
-    bits = (byte & 0x7F) << 7
-    if SIGNED:
-        bits |= (byte & 0x80) << 8
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-
-
-@triton.jit
-def _decode_scales(scales: tl.tensor, FORMAT: tl.constexpr, SIGNED: tl.constexpr) -> tl.tensor:
-    """Stored elements [rows, 4] to float32 [rows, 4, their groups, 1]."""
-    if FORMAT == "nvfp4":
-        return tl.join(_decode_e4m3(scales, SIGNED), _decode_e4m3(scales >> 8, SIGNED))[:, :, :, None]
-    elif FORMAT == "mxfp4":
-        return (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)[:, :, None, None]
-    else:
-        return scales.to(tl.float32)[:, :, None, None]
-
-
-@triton.jit
-def unpack_unscaled(
-    words: tl.tensor, FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each word to two words of float16 top bytes."""
-    zero = tl.zeros(words.shape, tl.uint32)
-    if FORMAT == "int4":
-        low, high = zero + 0x42403C00, zero + 0x47464544  # 3 2 1 0, 7 6 5 4
-        return lookup_asymmetric(words, low, high, (low | 0x48) ^ SIGNS, high ^ SIGNS, AMD, PORTABLE)
-    else:
-        low, high = zero + 0x3E3C3800, zero + 0x46444240  # 1.5 1 0.5 0, 6 4 3 2
-        return lookup_symmetric(words, low, high, AMD, PORTABLE)
-
-
-@triton.jit
-def apply_scales(top_bytes: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Bytes [rows, 4, 2, 16] times their lanes' scales [rows, 4], in float32."""
-    values = (top_bytes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
-    return values * _decode_scales(scales, FORMAT, SIGNED=True)
-
-
-@triton.jit
-def _pair(
-    a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr, AMD: tl.constexpr, ROUND_A: tl.constexpr = False,
-    ROUND_B: tl.constexpr = False,
-) -> tl.tensor:  # fmt: skip
-    """Two float32 as DTYPE in one word, b:a. The flags mark those that bfloat16 may not hold exactly."""
-    if tl.float16 == DTYPE or ((ROUND_A or ROUND_B) and not AMD):
-        a, b = a.to(DTYPE).to(tl.uint16, bitcast=True), b.to(DTYPE).to(tl.uint16, bitcast=True)
-        return a.to(tl.uint32) | (b.to(tl.uint32) << 16)
-    else:
-        # To nearest, ties to even. gfx942 has no instruction for it, and Triton's cast spends more on NaN.
-        a, b = a.to(tl.uint32, bitcast=True), b.to(tl.uint32, bitcast=True)
-        if ROUND_A:
-            a += 0x7FFF + ((a >> 16) & 1)
-        if ROUND_B:
-            b += 0x7FFF + ((b >> 16) & 1)
-        return pick_bytes(a, b, 0x7632, AMD, False)
-
-
-@triton.jit
-def _magnitudes(
-    scales: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr, AMD: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Each group's eight scaled magnitudes, two to a word. Their order is that of the lookup that reads them."""
-    if FORMAT == "nvfp4" and not AMD:
-        # Hopper converts both with one instruction.
-        s = tl.join(scales.to(tl.uint8), (scales >> 8).to(tl.uint8)).to(tl.float8e4nv, bitcast=True)
-        s = s.to(tl.float32)[:, :, :, None]
-    else:
-        s = _decode_scales(scales, FORMAT, SIGNED=False)
-    if FORMAT == "int4":
-        # A scale of the model's own dtype stays exact when it is doubled.
-        FOREIGN: tl.constexpr = scales.dtype != DTYPE
-        return (
-            _pair(s * (4 if AMD else 8), s, DTYPE, AMD, FOREIGN, FOREIGN),
-            _pair(s * 2, s * 3, DTYPE, AMD, FOREIGN, True),
-            _pair(s * (8 if AMD else 4), s * 5, DTYPE, AMD, FOREIGN, True),
-            _pair(s * 6, s * 7, DTYPE, AMD, True, True),
-        )
-    elif FORMAT == "mxfp4":
-        return (
-            # Given a tensor of zeros here, Triton passes Hopper's weights through shared memory.
-            _pair(s * 0.5, s * 0.5, DTYPE, AMD) << 16,
-            _pair(s, s * 1.5, DTYPE, AMD),
-            _pair(s * 2, s * 3, DTYPE, AMD),
-            _pair(s * 4, s * 6, DTYPE, AMD),
-        )
-    else:
-        # NVFP4 needs twice the tables. But its products are all normal, so an add to the exponent doubles them.
-        DOUBLE: tl.constexpr = 1 << DTYPE.fp_mantissa_width
-        pair = _pair(s, s * 1.5, DTYPE, AMD)
-        return (pair - DOUBLE) << 16, pair, pair + DOUBLE * 0x10001, pair + DOUBLE * 0x20002
-
-
-@triton.jit
-def _lookup_scaled(
-    words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr, AMD: tl.constexpr
-) -> tl.tensor:
-    """Words [rows, 4, 2, 2] to their weights, in three more dimensions of size 2."""
-    a, b, c, d = _magnitudes(scales, DTYPE, FORMAT, AMD)
-    lower_low, lower_high = pick_bytes(a, b, 0x6420, AMD, False), pick_bytes(c, d, 0x6420, AMD, False)
-    upper_low, upper_high = pick_bytes(a, b, 0x7531, AMD, False), pick_bytes(c, d, 0x7531, AMD, False)
-    if FORMAT != "int4":
-        lower = lookup_unsigned(words, lower_low, lower_high, AMD, False)
-        upper = lookup_symmetric(words, upper_low, upper_high, AMD, False)
-    elif AMD:
-        first, first_signs = zeroing_selectors(words)
-        second, second_signs = zeroing_selectors(words >> 4)
-        lower = permute(lower_low, lower_high, first, AMD, False), permute(lower_low, lower_high, second, AMD, False)
-        upper = (
-            permute(upper_low, upper_high, first, AMD, False) ^ first_signs,
-            permute(upper_low, upper_high, second, AMD, False) ^ second_signs,
-        )
-    else:
-        lower = lookup_asymmetric(words, lower_low & 0xFFFFFF00, lower_high, lower_low, lower_high, AMD, False)
-        upper = lookup_asymmetric(
-            words, upper_low & 0xFFFFFF00, upper_high, upper_low ^ SIGNS, upper_high ^ SIGNS, AMD, False
-        )
-    pairs = tl.join(
-        tl.join(pick_bytes(lower[0], upper[0], 0x5140, AMD, False), pick_bytes(lower[1], upper[1], 0x5140, AMD, False)),
-        tl.join(pick_bytes(lower[0], upper[0], 0x7362, AMD, False), pick_bytes(lower[1], upper[1], 0x7362, AMD, False)),
+    DTYPE: tl.constexpr = scales.dtype
+    SIXTEENTH: tl.constexpr = 0x2C002C00 if tl.float16 == DTYPE else 0x3D803D80
+    scale = twice(scales.to(tl.uint16, bitcast=True).to(tl.uint32), AMD)[:, :, None, None]
+    sixteenth = multiply_pairs(scale, words_of(SIXTEENTH, scale), DTYPE, AMD)
+    minus_eight = multiply_pairs(scale, words_of(0x80088008, scale), DTYPE, AMD)
+    return (
+        fma_pairs(words & 0x000F000F, scale, minus_eight, DTYPE, AMD),
+        fma_pairs((words >> 8) & 0x000F000F, scale, minus_eight, DTYPE, AMD),
+        fma_pairs(words & 0x00F000F0, sixteenth, minus_eight, DTYPE, AMD),
+        fma_pairs((words >> 8) & 0x00F000F0, sixteenth, minus_eight, DTYPE, AMD),
     )
-    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _interleave(lower: tl.tuple, upper: tl.tuple, AMD: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tuple:
+    """Four pairs, from the lower and the upper bytes of eight weights."""
+    return (
+        pick_bytes(lower[0], upper[0], 0x5140, AMD, PORTABLE),
+        pick_bytes(lower[0], upper[0], 0x7362, AMD, PORTABLE),
+        pick_bytes(lower[1], upper[1], 0x5140, AMD, PORTABLE),
+        pick_bytes(lower[1], upper[1], 0x7362, AMD, PORTABLE),
+    )
+
+
+@triton.jit
+def _times(pairs: tl.tuple, scales: tl.tensor, DTYPE: tl.constexpr, AMD: tl.constexpr) -> tl.tuple:
+    return (
+        multiply_pairs(pairs[0], scales, DTYPE, AMD),
+        multiply_pairs(pairs[1], scales, DTYPE, AMD),
+        multiply_pairs(pairs[2], scales, DTYPE, AMD),
+        multiply_pairs(pairs[3], scales, DTYPE, AMD),
+    )
+
+
+@triton.jit
+def _unscaled_e2m1(words: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tuple:
+    """As pairs of float16. Every E2M1 value fits the upper byte of one."""
+    low, high = words_of(0x3E3C3800, words), words_of(0x46444240, words)  # 1.5 1 0.5 0, and 6 4 3 2
+    zeros = words_of(0, words)
+    return _interleave((zeros, zeros), lookup_symmetric(words, low, high, AMD, PORTABLE), AMD, PORTABLE)
+
+
+@triton.jit
+def _e2m1_float16_pairs(words: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr, AMD: tl.constexpr) -> tl.tuple:
+    if FORMAT == "mxfp4":
+        # A power of two only moves the exponent, so it goes into the table. `ones` has the upper byte of the scale.
+        ones = ((tl.maximum(scales, HALF_FLOOR) - (127 - 7 - 15)) << 2)[:, :, None, None]
+        ones, zeros = pick_bytes(ones, ones, 0x0000, AMD, False), words_of(0, words)
+        low, high = (ones << 8) + (0x02000000 - 0x0400), ones + 0x0A080604
+        return _interleave((zeros, zeros), lookup_symmetric(words, low, high, AMD, False), AMD, False)
+    else:
+        scale = tl.join(twice((scales & 0xFF) << 7, AMD), twice((scales >> 8) << 7, AMD))[:, :, :, None]
+        return _times(_unscaled_e2m1(words, AMD, False), scale, tl.float16, AMD)
+
+
+@triton.jit
+def _e2m1_bfloat16_pairs(words: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    """For Hopper. A bfloat16 with only a sign in its upper byte is its lower byte times 2^-133.
+
+    So the table holds 32 times each magnitude, and the scale is 2^121 times the fitted one.
+    """
+    if FORMAT == "mxfp4":
+        scale = (scales * 0x00800080 + 121 * 0x00800080)[:, :, None, None]
+    else:
+        both = tl.join(
+            pick_bytes(scales, scales, 0x3030, False, False), pick_bytes(scales, scales, 0x3131, False, False)
+        )
+        scale = (both * 16 + (121 - 7 - 15 + 127) * 0x00800080)[:, :, :, None]
+    # The scale's sign is zero. Given a constant here, ptxas would copy it to a register before every lookup.
+    magnitudes = lookup_unsigned(words, (scale & 0x8000) | 0x30201000, words_of(0xC0806040, words), False, False)
+    pairs = _interleave(magnitudes, ((words << 4) & SIGNS, words & SIGNS), False, False)
+    return _times(pairs, scale, tl.bfloat16, False)
+
+
+@triton.jit
+def _converted_pairs(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """For MXFP4 on gfx950, which has an instruction for it."""
+    exponents = tl.maximum(scales, HALF_FLOOR) + 7 if tl.float16 == DTYPE else scales - 7
+    powers = decode_e8m0(exponents)[:, :, None, None]
+    return (
+        fp4_pairs(words, powers, 0, DTYPE),
+        fp4_pairs(words, powers, 1, DTYPE),
+        fp4_pairs(words, powers, 2, DTYPE),
+        fp4_pairs(words, powers, 3, DTYPE),
+    )
+
+
+@triton.jit
+def _through_float32(
+    words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr, AMD: tl.constexpr,
+    PORTABLE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if FORMAT == "int4":
+        values = (_halves((words, words >> 8, words >> 4, words >> 12)) & 15).to(tl.float32) - 8.0
+        fitted = decode_int4_scales(scales)[:, :, None]
+    else:
+        values = _halves(_unscaled_e2m1(words, AMD, PORTABLE)).to(tl.float16, bitcast=True).to(tl.float32)
+        stored = scales.to(tl.uint32)
+        if FORMAT == "nvfp4":
+            fitted = tl.join(decode_e5m3(stored & 0xFF), decode_e5m3(stored >> 8))
+        else:
+            fitted = decode_e8m0(tl.maximum(stored, HALF_FLOOR) if tl.float16 == DTYPE else stored)[:, :, None]
+    return values.reshape(words.shape[0], 4, 2, 16) * (fitted * exact_unit(FORMAT, DTYPE))[:, :, :, None]
 
 
 @triton.jit
 def unpack_exact(
     words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr, AMD: tl.constexpr,
-    PORTABLE: tl.constexpr,
+    PORTABLE: tl.constexpr, NATIVE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Words [rows, 4, 4] and their lanes' scales [rows, 4] to weights, in a shape that flattens to [rows, 4, 32]."""
+    """Words [rows, 4, 2, 2] and their lanes' scales [rows, 4] to weights, in a shape that flattens to [rows, 4, 32]."""
     tl.static_assert((FORMAT == "nvfp4" or FORMAT == "mxfp4") or FORMAT == "int4", "w4a16 cannot unpack this format")
-    ROWS: tl.constexpr = words.shape[0]
-    if PORTABLE or tl.float32 == DTYPE:
-        first, second = unpack_unscaled(words, FORMAT, AMD, PORTABLE)
-        both = tl.join(first, second)
-        even = tl.join(both.to(tl.uint8), (both >> 16).to(tl.uint8))
-        odd = tl.join((both >> 8).to(tl.uint8), (both >> 24).to(tl.uint8))
-        return apply_scales(tl.join(even, odd).reshape(ROWS, 4, 2, 16), scales, FORMAT).to(DTYPE)
+    if NATIVE:
+        PAIR: tl.constexpr = tl.bfloat16 if tl.float32 == DTYPE else DTYPE
+        return _halves(_converted_pairs(words, scales.to(tl.uint32), PAIR)).to(PAIR, bitcast=True).to(DTYPE)
+    elif (PORTABLE or tl.float32 == DTYPE) or (FORMAT == "int4" and scales.dtype != DTYPE):
+        return _through_float32(words, scales, DTYPE, FORMAT, AMD, PORTABLE).to(DTYPE)
+    elif FORMAT == "int4":
+        return _halves(_int4_pairs(words, scales, AMD)).to(DTYPE, bitcast=True)
+    elif tl.float16 == DTYPE:
+        return _halves(_e2m1_float16_pairs(words, scales.to(tl.uint32), FORMAT, AMD)).to(DTYPE, bitcast=True)
     else:
-        return _lookup_scaled(words.reshape(ROWS, 4, 2, 2), scales, DTYPE, FORMAT, AMD)
+        return _halves(_e2m1_bfloat16_pairs(words, scales.to(tl.uint32), FORMAT)).to(DTYPE, bitcast=True)

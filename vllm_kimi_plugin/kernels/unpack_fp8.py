@@ -1,78 +1,98 @@
-"""w4a8 weights: each group's scale is folded into its own table of FP8 bytes.
+"""The FP8 reader: each group's scale is folded into its own table of FP8 bytes.
 
-Doubling a normal FP8 number adds 8 to its byte, so a table follows from the bytes of a few
-odd multiples of the scale. Those are rounded at load and stored in place of the scale:
+Doubling a normal FP8 number adds 8 to its byte, so a table follows from the bytes of a few multiples of the scale.
+A scale so small that a product would be subnormal is raised to the smallest that is safe. See `scales.raised_groups`.
 
-    MXFP4   0aaaaaaa            a: the byte of 1 * scale
-    NVFP4   caaaaaaa            c: 1.5 * scale is a + 4 + c
-    INT4    00ffddee aaaaaaaa   3, 5 and 7 * scale are a + 11 + d, a + 17 + e, a + 21 + f
-
-The tables are OCP bytes. gfx942 reads the same bytes as half the value, and its row scales
-are doubled.
+The tables are OCP bytes, which gfx942 reads as half the value.
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from vllm_kimi_plugin.formats import MXFP4, NVFP4
-from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.formats.fp8 import OCP_MIN_NORMAL
+from vllm_kimi_plugin.kernels.intrinsics import fp8_bytes, max_pairs, words_of
 from vllm_kimi_plugin.kernels.lookup import SIGNS, lookup_asymmetric, lookup_symmetric
-from vllm_kimi_plugin.kernels.permute import pick_bytes
+from vllm_kimi_plugin.kernels.permute import permute, pick_bytes
+from vllm_kimi_plugin.kernels.scales import decode_int4_scales
+from vllm_kimi_plugin.old_names import moved_from
 
+__getattr__ = moved_from(__name__)
 
-def encode_scales(scales: Tensor, layout: Layout) -> Tensor:
-    """Scales from `fit_to_fp8` to one stored integer per 32 weights."""
-
-    def byte_of(multiple: float) -> Tensor:
-        return (scales * multiple).to(torch.float8_e4m3fn).view(torch.uint8).short()
-
-    if layout.is_native:
-        return (scales.view(torch.int32) >> 23).to(torch.uint8)
-    one = byte_of(1)
-    if layout.format == MXFP4:
-        return one.to(torch.uint8)
-    if layout.format == NVFP4:
-        return (one | (byte_of(1.5) - one - 4) << 7).to(torch.uint8).view(torch.int16)
-    return one | (byte_of(5) - one - 17) << 8 | (byte_of(3) - one - 11) << 10 | (byte_of(7) - one - 21) << 12
+_INT4_FLOOR = tl.constexpr(OCP_MIN_NORMAL)
+_E8M0_FLOOR, _E5M3_FLOOR = tl.constexpr(127 - 5), tl.constexpr((15 + 7 - 5) << 3)
+"""2^-5 as each is stored. Its half is FP8's smallest normal number."""
+_BIASES = tl.constexpr(0x78787878)
+"""A stored E5M3 byte is 120 more than the FP8 byte of its scale."""
 
 
 @triton.jit
-def _e2m1_table(
-    ones: tl.tensor, halves: tl.tensor, GROUP: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr
+def fp8_unit(DTYPE: tl.constexpr) -> tl.constexpr:
+    """A weight as it is read, over its code times its fitted scale."""
+    return 0.5 if tl.float8e4b8 == DTYPE else 1.0
+
+
+@triton.jit
+def _mxfp4_table(scales: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """With `a` for the FP8 byte of the scale:
+
+             1.5  1  0.5  0             6     4     3     2
+    low  = [ a+4, a, a-8, 0 ]  high = [ a+20, a+16, a+12, a+8 ]
+    """
+    exponents = tl.maximum(scales, _E8M0_FLOOR) - (127 - 7)
+    ones = pick_bytes(exponents << 3, exponents << 3, 0x0000, AMD, PORTABLE) if AMD else exponents * 0x08080808
+    return (ones << 8) + (0x04000000 - 0x0800), ones + 0x14100C08
+
+
+@triton.jit
+def _nvfp4_table(
+    ones: tl.tensor, halves: tl.tensor, BYTE: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Byte GROUP of `ones` is a, and of `halves` is a + c. Their top bytes are zero."""
-    #        1.5      1   0.5  0           6         4       3        2
-    # low = [a+c+4,   a,  a-8, 0]   high = [a+c+20,  a+16,   a+c+12,  a+8]
-    low = pick_bytes(ones, halves, 0x4003 + GROUP * 0x1110, AMD, PORTABLE) + (0x04000000 - 0x0800)
-    high = pick_bytes(ones, halves, 0x4040 + GROUP * 0x1111, AMD, PORTABLE) + 0x14100C08
+    """As MXFP4's, with byte BYTE of `halves` in place of that of `ones` for 1.5, 3 and 6. Their top bytes are zero."""
+    low = pick_bytes(ones, halves, 0x4003 + BYTE * 0x1110, AMD, PORTABLE) - (_BIASES - 0x78 - 0x04000000 + 0x0800)
+    high = pick_bytes(ones, halves, 0x4040 + BYTE * 0x1111, AMD, PORTABLE) - (_BIASES - 0x14100C08)
     return low, high
 
 
 @triton.jit
+def _nvfp4_tables(scales: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A last dimension holds those of the lane's two groups."""
+    ones = pick_bytes(scales, scales, 0x3120, AMD, PORTABLE)
+    ones = max_pairs(ones, words_of(_E5M3_FLOOR * 0x10001, ones), AMD, PORTABLE)
+    mantissas = ones & 0x00070007 if AMD else pick_bytes(ones, ones, 0x3320, AMD, PORTABLE) & 0x0707
+    # With a mantissa from 1 to 5, 1.5 times the scale rounds to 5 steps above it, and not to 4.
+    halves = ones + permute(words_of(0x01010100, ones), words_of(0x00000101, ones), mantissas, AMD, PORTABLE)
+    first, second = _nvfp4_table(ones, halves, 0, AMD, PORTABLE), _nvfp4_table(ones, halves, 2, AMD, PORTABLE)
+    return tl.join(first[0], second[0]), tl.join(first[1], second[1])
+
+
+@triton.jit
+def _int4_tables(scales: tl.tensor, DTYPE: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tuple:
+    """The bytes of codes 0 to 15, four to a word. The hardware rounds four products, and the rest are their halves."""
+    fitted = decode_int4_scales(scales) * fp8_unit(DTYPE)
+    magnitude = tl.maximum(tl.abs(fitted), _INT4_FLOOR * fp8_unit(DTYPE)).to(tl.uint32, bitcast=True)
+    scale = (magnitude | (fitted.to(tl.uint32, bitcast=True) & 0x80000000)).to(tl.float32, bitcast=True)
+    plus = fp8_bytes(scale * 4, scale * 5, scale * 6, scale * 7, DTYPE, AMD, PORTABLE)
+    minus = plus ^ SIGNS
+    return (
+        pick_bytes(minus, minus, 0x1230, AMD, PORTABLE) + 0x00000008,  # -5 -6 -7 -8
+        pick_bytes(minus, minus, 0x0020, AMD, PORTABLE) - 0x10080800,  # -1 -2 -3 -4
+        pick_bytes(plus, words_of(0, plus), 0x2004, AMD, PORTABLE) - 0x08081000,  # 3 2 1 0
+        plus,  # 7 6 5 4
+    )
+
+
+@triton.jit
 def unpack_fp8(
-    words: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+    words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr, AMD: tl.constexpr,
+    PORTABLE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Words [rows, 4, 2, 2] and their lanes' scales [rows, 4] to two words of FP8 bytes for each."""
     if FORMAT == "mxfp4":
-        low, high = _e2m1_table(scales, scales, 0, AMD, PORTABLE)
+        low, high = _mxfp4_table(scales.to(tl.uint32), AMD, PORTABLE)
         return lookup_symmetric(words, low[:, :, None, None], high[:, :, None, None], AMD, PORTABLE)
     elif FORMAT == "nvfp4":
-        ones = scales & 0x7F7F
-        halves = ones + ((scales >> 7) & 0x0101)
-        low0, high0 = _e2m1_table(ones, halves, 0, AMD, PORTABLE)
-        low1, high1 = _e2m1_table(ones, halves, 1, AMD, PORTABLE)
-        low, high = tl.join(low0, low1), tl.join(high0, high1)
+        low, high = _nvfp4_tables(scales.to(tl.uint32), AMD, PORTABLE)
         return lookup_symmetric(words, low[:, :, :, None], high[:, :, :, None], AMD, PORTABLE)
     else:
         tl.static_assert(FORMAT == "int4", "w4a8 cannot unpack this format")
-        scales = scales[:, :, None, None]
-        # The multiplication moves e, d and f to a byte each.
-        #         7        6        5        4
-        # high = [a+21+f,  a+19+d,  a+17+e,  a+16]
-        corrections = ((scales & 0x3F00) * 0x1041) & 0x03030300
-        high = pick_bytes(scales, scales, 0x0000, AMD, PORTABLE) + corrections + 0x15131110
-        # 3, 2, 1 and 8 are 6 / 2, 4 / 2, 4 / 4 and 4 * 2.
-        low = pick_bytes(high, high, 0x2000, AMD, PORTABLE) - (0x08081000 - 0x08)
-        return lookup_asymmetric(words, low & 0xFFFFFF00, high, low ^ SIGNS, high ^ SIGNS, AMD, PORTABLE)
+        return lookup_asymmetric(words, _int4_tables(scales[:, :, None, None], DTYPE, AMD, PORTABLE), AMD, PORTABLE)

@@ -6,12 +6,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, config_for, token_chunks
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, token_chunks
 from vllm_kimi_plugin.kernels.layer_kernel import is_huge
 from vllm_kimi_plugin.kernels.linear import LinearKernel
 from vllm_kimi_plugin.kernels.moe import MoEKernel
 from vllm_kimi_plugin.kernels.offline import linear_launches, moe_launches
-from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.kernels.schedule import launch_choice
+from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
 
 
 def _piece(shape: Shape, dtype: torch.dtype) -> int:
@@ -35,21 +36,20 @@ def _changes(variant: Callable[[int], Hashable], low: int, high: int) -> Iterato
 def variant_token_counts(
     kernel: MoEKernel | LinearKernel, shape: Shape, dtype: torch.dtype, largest_batch: int
 ) -> tuple[int, ...]:
-    """The fewest tokens for each config, routing path and set of buffers of 2 GiB or more, and the largest batch.
+    """The fewest tokens for each reader, config, routing path and set of huge buffers, and the largest batch.
 
     The kernels keep Triton from specializing on anything else that depends on the batch.
     """
 
     @cache
     def variant(tokens: int) -> Hashable:
-        if isinstance(kernel, MoEKernel):
-            assert isinstance(shape, MoEShape)
-            launches = moe_launches(shape, kernel.layout, config_for(kernel.schedule, tokens), tokens, dtype)
+        layout, config = launch_choice(kernel.layout, kernel.schedule, tokens)
+        if isinstance(shape, MoEShape):
+            launches = moe_launches(shape, layout, config, tokens, dtype)
         else:
-            assert isinstance(shape, LinearShape)
-            launches = linear_launches(shape, kernel.layout, config_for(kernel.schedule, tokens), tokens, dtype)
+            launches = linear_launches(shape, layout, config, tokens, dtype)
         buffers = tuple(tuple(is_huge(one) for one in launch.args if isinstance(one, Tensor)) for launch in launches)
-        return kernel.schedule[(tokens - 1).bit_length()], buffers
+        return layout, config, buffers
 
     piece, counts = _piece(shape, dtype), dict[Hashable, int]()
     for bucket in TOKEN_BUCKETS:
@@ -61,6 +61,7 @@ def variant_token_counts(
     return tuple(sorted({*counts.values(), min(largest_batch, piece + 1)}))
 
 
-def batched_token_counts(fewest: int, most: int) -> list[int]:
-    """The batched format rounds its tokens up to a power of two, and has one plan for each."""
-    return [1 << power for power in range((fewest - 1).bit_length(), (most - 1).bit_length() + 1)]
+def batched_token_counts(fewest: int, most: int, exact_tokens: int | None = None) -> list[int]:
+    """The batched format rounds its tokens up to a power of two, and has one plan for each and for each reader."""
+    counts = {1 << power for power in range((fewest - 1).bit_length(), (most - 1).bit_length() + 1)}
+    return sorted(counts | {exact_tokens} if exact_tokens and fewest <= exact_tokens <= most else counts)

@@ -89,7 +89,7 @@ def _too_large(deployment: Deployment) -> str | None:
 
 
 def _own_kernels(deployment: Deployment) -> Backend:
-    return Backend.W4A16 if deployment.is_exact else Backend.W4A8
+    return Backend.W4A16 if deployment.is_exact else Backend.ADAPTIVE
 
 
 def _contenders(options: _Options, reason: str) -> list[Candidate]:
@@ -107,8 +107,8 @@ def contenders(layer: Layer, deployment: Deployment, reason: str = "") -> list[C
 def _by_rule(options: _Options) -> Iterator[Candidate]:
     layer, deployment = options.layer, options.deployment
     if layer.user_choice or uncovered(layer, deployment):
-        reason = options.ours(Backend.W4A8, "").reason
-        yield from (options.ours(Backend.W4A8, ""), options.stock(reason))
+        reason = options.ours(Backend.ADAPTIVE, "").reason
+        yield from (options.ours(Backend.ADAPTIVE, ""), options.stock(reason))
         return
     assert deployment.gpu is not None
     arch = deployment.gpu.arch
@@ -130,7 +130,7 @@ def _by_rule(options: _Options) -> Iterator[Candidate]:
         is_ours_alone = arch == GFX942 and layer.format == "int4"
         objection = "on gfx942 it needs --moe-backend=flydsl or a measurement" if is_ours_alone else None
         yield from options.switched(f"vLLM has this vendor kernel and leaves it off; {_TUNE}", objection)
-        for backend in (Backend.W4A8, Backend.W4A16):
+        for backend in (Backend.ADAPTIVE, Backend.W4A16):
             yield options.ours(backend, f"vLLM has no tuned kernel for it on {arch.name}")
         yield options.stock("no backend of the plugin's may run it")
         return

@@ -24,6 +24,8 @@ DEFINITIONS = {
     "self_check_error": Definition(
         ("kind", "format", "backend"), "The largest relative error against the reference at start-up."
     ),
+    "fp8_from_tokens": Definition(("kind", "format", "backend"), "The smallest batch that `adaptive` reads as FP8."),
+    "exact_layers": Definition(("kind", "format", "backend"), "Layers that stay exact, as FP8 would distort them."),
     "overlay": Definition(("name", "target", "state"), "1 if the overlay is applied."),
 }
 

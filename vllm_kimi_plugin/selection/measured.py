@@ -30,7 +30,7 @@ def measurements(layer: Layer, deployment: Deployment) -> list[Times]:
     profile = deployment.profile
     # `tune` does not time w4a16, and lets AITER round activations.
     tuned = {} if deployment.is_exact else profile.tuned_times(layer.format, layer.shape)
-    raced = profile.races.get((layer.format, layer.shape, deployment.settings.precision), {})
+    raced = profile.raced_times(layer.format, layer.shape, deployment.settings.precision)
     found = (_of_phase(times, deployment.phase) for times in (tuned, raced))
     return [times for times in found if len(mean_times(times)) > 1]
 

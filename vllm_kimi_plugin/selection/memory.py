@@ -31,7 +31,7 @@ def _matrix_bytes(scheme: Scheme | None, backend: str, parts: int, rows: int, co
         return rows * columns * (scheme.bits + scheme.scale_bits) / 8 + 4 * rows
 
     number_format = scheme.format
-    scale_bytes = 1 if number_format.scale_type else itemsize if backend != Backend.W4A8 and scheme.scales else 2
+    scale_bytes = 1 if number_format.scale_type else itemsize
     group_size = scheme.group_size if backend == Backend.STOCK else number_format.group_size
     scales = columns // group_size * scale_bytes if scheme.scales or backend != Backend.STOCK else 0
     return rows * (

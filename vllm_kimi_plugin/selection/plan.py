@@ -78,6 +78,8 @@ class LayerPlan(NamedTuple):
     selection: Selection
     stock: str
     """What vLLM would run without the plugin."""
+    exact_tokens: int | None = None
+    """The largest batch that `adaptive` would read exactly, if it has a switch."""
 
 
 @dataclass
@@ -130,7 +132,12 @@ class Planner:
         deployment = self.deployed(parallelism)
         parts = sorted(self.sizer.weights, key=lambda part: not isinstance(part, Experts))
         layers = dict.fromkeys(Layer(part.scheme, part.shape(parallelism)) for part in parts if part.scheme)
-        return [LayerPlan(one, select_backend(one, deployment), stock_kernel(one, self.deployment)) for one in layers]
+        return [
+            LayerPlan(
+                one, select_backend(one, deployment), stock_kernel(one, self.deployment), deployment.exact_tokens(one)
+            )
+            for one in layers
+        ]
 
     def variables(self, parallelism: Parallelism) -> dict[str, int | str]:
         """Those that the plugin would set."""

@@ -9,6 +9,8 @@ def adds_rounding(name: str, layer: Layer, deployment: Deployment) -> bool:
     """`name` is a backend of ours, or a kernel of vLLM's."""
     if name in (Backend.W4A8, Backend.FP8_COMPUTE):
         return True
+    if name == Backend.ADAPTIVE:
+        return not deployment.repeatable
     # Otherwise vLLM's kernels round activations as the checkpoint's config says, or less.
     if not (isinstance(layer.scheme, Dialect) and layer.scheme.weight_only):
         return False

@@ -110,5 +110,9 @@ class Deployment:
     def is_exact(self) -> bool:
         return self.settings.precision == EXACT
 
+    def exact_tokens(self, layer: Layer) -> int | None:
+        """The largest batch that `adaptive` reads exactly, or None if batch invariance holds it to that reader."""
+        return None if self.repeatable else self.profile.exact_tokens(layer.format, layer.shape)
+
     def aiter_for(self, layer: Layer) -> bool:
         return self.aiter_moe if layer.is_moe else self.aiter_linear

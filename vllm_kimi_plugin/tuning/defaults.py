@@ -7,6 +7,7 @@ import torch
 from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels.config import SHORT_K, TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.schedule import AdaptiveSchedule, default_exact_tokens
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
 
 # A tall tile unpacks each weight once for many tokens; a short one keeps more loads in flight.
@@ -144,7 +145,13 @@ def linear_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: LinearShape
 def default_schedule(
     gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: Shape, repeatable: bool = False
 ) -> tuple[Any, ...]:
-    """A config for each token bucket. With `repeatable`, a token's result has the same bits in every batch."""
+    """A config for each token bucket. With `repeatable`, a token's result has the same bits in every batch.
+
+    For `adaptive` it is an `AdaptiveSchedule`, which `repeatable` holds to the exact reader.
+    """
+    if layout.is_adaptive:
+        exact, fp8 = (default_schedule(gpu, layout.reader(fp8), dtype, shape, repeatable) for fp8 in (False, True))
+        return AdaptiveSchedule(exact, fp8, None if repeatable else default_exact_tokens(layout.format.name, shape))
     if isinstance(shape, LinearShape):
         if repeatable:
             return (_base_tile(gpu, layout, dtype, 32, shape.padded[0]),) * len(TOKEN_BUCKETS)

@@ -8,7 +8,7 @@ import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,17 +16,19 @@ from typing import Any, NamedTuple
 from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels import REVISION
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, Config, MoEConfig, Tile, parse_config
+from vllm_kimi_plugin.kernels.schedule import AdaptiveSchedule, default_exact_tokens
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape, Shape
-from vllm_kimi_plugin.settings import CHOICES, PRECISION, Backend
+from vllm_kimi_plugin.settings import CHOICES, PRECISION, TRITON_BACKENDS, Backend
 from vllm_kimi_plugin.storage import locked, read_bytes, set_aside, write_atomically
 
-FORMAT_VERSION = 2
-"""Version 1 has no card and no races. Its configs are shorter, and `parse_config` fills them up."""
+FORMAT_VERSION = 3
+"""Version 2 has no exact configs. Version 1 also has no card, no races, and shorter configs."""
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 """What a file that is no profile may raise."""
 _CARD = re.compile(r"\b(?:g?h\d{2,3}|mi\d{3}[ax])\b(?: (?:nvl|pcie)\b)?")
 _MOST_UNSORTED_SLOTS = 2**16 - 1
 """The longest second axis of a CUDA grid."""
+_DECODE_TOKENS = 256
 _LARGEST_TILE_FIELD = 1024
 _LONGEST_MICROSECONDS = 1e12
 SHIPPED = Path(str(resources.files("vllm_kimi_plugin.tuning_tables"))) / "profiles"
@@ -39,9 +41,11 @@ Times = dict[int, dict[str, float]]
 
 class Measurement(NamedTuple):
     config: Config
-    """The best for w4a8."""
+    """The best for the FP8 reader."""
     microseconds: Mapping[str, float]
-    """By contender: "w4a8", "fp8-compute", or a kernel of vLLM's."""
+    """By contender: "adaptive", "w4a8", "fp8-compute", or a kernel of vLLM's."""
+    exact_config: Config | None = None
+    """The best for the exact reader, if `adaptive` was timed with that reader."""
 
 
 @dataclass
@@ -52,26 +56,57 @@ class Profile:
     """Layers that were timed with earlier kernels of ours. Only the other contenders' times still hold."""
     races: dict[tuple[str, Shape, str], Times] = field(default_factory=dict)
     """Those of first starts, by format, shape and VLLM_KIMI_PRECISION."""
+    outdated_races: set[tuple[str, Shape, str]] = field(default_factory=set)
 
     def tuned_times(self, number_format: str, shape: Shape) -> Times:
         """Empty until every bucket is measured."""
         buckets = self.layers.get((number_format, shape), {})
         if len(buckets) < len(TOKEN_BUCKETS):
             return {}
-        void = (Backend.W4A8,) if (number_format, shape) in self.outdated else ()
+        void = TRITON_BACKENDS if (number_format, shape) in self.outdated else ()
         times = [measurement.microseconds for measurement in buckets.values()]
         names = [name for name in times[0] if name not in void and all(name in one for one in times)]
         return {tokens: {name: one.microseconds[name] for name in names} for tokens, one in buckets.items()}
+
+    def raced_times(self, number_format: str, shape: Shape, precision: str) -> Times:
+        """Those of a first start that still hold."""
+        race = number_format, shape, precision
+        void = TRITON_BACKENDS if race in self.outdated_races else ()
+        times = self.races.get(race, {})
+        return {tokens: {name: one[name] for name in one if name not in void} for tokens, one in times.items()}
 
     def ranking(self, number_format: str, shape: Shape) -> list[str]:
         """Fastest first, by the geometric mean over the buckets. Empty until a race is complete."""
         means = mean_times(self.tuned_times(number_format, shape))
         return sorted(means, key=means.__getitem__) if len(means) > 1 else []
 
+    def _current(self, number_format: str, shape: Shape) -> dict[int, Measurement]:
+        return {} if (number_format, shape) in self.outdated else self.layers.get((number_format, shape), {})
+
+    def exact_tokens(self, number_format: str, shape: Shape) -> int:
+        """The largest batch that `adaptive` reads exactly: the default, moved as little as the measurements ask."""
+        timed = {n: one for n, one in self._current(number_format, shape).items() if Backend.ADAPTIVE in one[1]}
+        switch = max([default_exact_tokens(number_format, shape), *(n for n in timed if timed[n].exact_config)])
+        switch = min([switch, *(n // 2 for n in timed if n <= switch and not timed[n].exact_config)])
+        return max(switch, fewest_exact_tokens(number_format, shape))
+
     def schedule(self, number_format: str, shape: Shape, defaults: Sequence[Any]) -> tuple[Any, ...]:
-        buckets = {} if (number_format, shape) in self.outdated else self.layers.get((number_format, shape), {})
-        pairs = zip(TOKEN_BUCKETS, defaults, strict=True)
-        return tuple(buckets[tokens].config if tokens in buckets else default for tokens, default in pairs)
+        """`defaults` are those of w4a8 or of `adaptive`."""
+        buckets = self._current(number_format, shape)
+        if isinstance(defaults, AdaptiveSchedule):
+            exact = _overriding(defaults.exact, {tokens: one.exact_config for tokens, one in buckets.items()})
+            fp8 = self.schedule(number_format, shape, defaults.fp8)
+            return AdaptiveSchedule(exact, fp8, self.exact_tokens(number_format, shape))
+        return _overriding(defaults, {tokens: one.config for tokens, one in buckets.items()})
+
+
+def _overriding(defaults: Sequence[Config], tuned: Mapping[int, Config | None]) -> tuple[Config, ...]:
+    return tuple(tuned.get(tokens) or default for tokens, default in zip(TOKEN_BUCKETS, defaults, strict=True))
+
+
+def fewest_exact_tokens(number_format: str, shape: Shape) -> int:
+    """No measurement moves the switch below this, since decoding would then be rounded for the sake of speed."""
+    return min(_DECODE_TOKENS, default_exact_tokens(number_format, shape))
 
 
 def mean_times(times: Times) -> dict[str, float]:
@@ -113,9 +148,9 @@ def profile_path(folder: Path, gpu: Gpu, revision: int = REVISION, device_name: 
 
 def to_json(key: Mapping[str, Any], profile: Profile) -> str:
     rows = [
-        {"format": name, "shape": shape, "tokens": tokens, "config": config, "us": microseconds}
+        {"format": name, "shape": shape, "tokens": tokens, "config": config, "us": times, "exact_config": exact}
         for (name, shape), buckets in profile.layers.items()
-        for tokens, (config, microseconds) in buckets.items()
+        for tokens, (config, times, exact) in buckets.items()
     ]
     races = [
         {"format": name, "shape": shape, "precision": precision, "us": times}
@@ -158,10 +193,12 @@ def _check_times(tokens: int, microseconds: Mapping[str, float]) -> None:
 
 def _parse_row(row: Mapping[str, Any]) -> tuple[Shape, Measurement]:
     shape, config = _parse_shape(row["shape"]), parse_config(row["config"])
-    if not suits(config, shape, row["tokens"]):
-        raise ValueError(f"{config} does not suit {shape}")
+    exact_config = None if row.get("exact_config") is None else parse_config(row["exact_config"])
+    for one in (config, exact_config or config):
+        if not suits(one, shape, row["tokens"]):
+            raise ValueError(f"{one} does not suit {shape}")
     _check_times(row["tokens"], row["us"])
-    return shape, Measurement(config, row["us"])
+    return shape, Measurement(config, row["us"], exact_config)
 
 
 def _parse_race(race: Mapping[str, Any]) -> Times:
@@ -188,6 +225,7 @@ def parse_profile(stored: Mapping[str, Any], key: Mapping[str, Any]) -> Profile:
         profile.races[race["format"], _parse_shape(race["shape"]), race["precision"]] = _parse_race(race)
     if stored["kernel_revision"] != REVISION:
         profile.outdated.update(profile.layers)
+        profile.outdated_races.update(profile.races)
     return profile
 
 
@@ -246,7 +284,7 @@ def _shipped_profiles(gpu: Gpu, device_name: str) -> Iterator[Profile]:
 def _earlier_profiles(folder: Path, gpu: Gpu, device_names: Sequence[str]) -> Iterator[Profile]:
     for key in (_key(gpu, name, revision) for revision in range(1, REVISION) for name in device_names):
         if os.path.exists(path := path_for(folder, key)):
-            yield replace(read_profile(path, key), races={})
+            yield read_profile(path, key)
 
 
 def load_profile(folder: Path, gpu: Gpu, device_name: str = "") -> Profile:
@@ -259,8 +297,10 @@ def load_profile(folder: Path, gpu: Gpu, device_name: str = "") -> Profile:
         merged.layers.update(profile.layers)
         merged.races.update(profile.races)
         merged.outdated = merged.outdated - profile.layers.keys() | profile.outdated
+        merged.outdated_races = merged.outdated_races - profile.races.keys() | profile.outdated_races
     if merged.outdated:
         logger.warning(
-            "vllm-kimi: w4a8 has changed since it was tuned, so those times decide nothing. Run `vllm-kimi tune`."
+            "vllm-kimi: the plugin's kernels have changed since they were tuned, so their times decide nothing. "
+            "Run `vllm-kimi tune`."
         )
     return merged

@@ -15,7 +15,9 @@ from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.launch import Launch
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.offline import compile_launch, linear_launches, moe_launches
+from vllm_kimi_plugin.kernels.schedule import launch_choice
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.disassembly import Disassembly, disassemble_loops
 from vllm_kimi_plugin.tuning.layer_report import LayerReport, report_layer, two_byte_operand_loads
@@ -24,6 +26,8 @@ from vllm_kimi_plugin.tuning.padding import tiles_per_expert
 from vllm_kimi_plugin.tuning.workloads import EVERY_LAYER
 
 _FLOAT_MULTIPLY = re.compile(r"FMUL|v_(pk_)?mul_f32")
+_FMA_PIPE = re.compile(r"IMAD|FMUL|FFMA|FADD|H(FMA|MUL|ADD)2")
+"""Every other vector instruction counts for the integer pipe."""
 _BARRIER = re.compile(r"BAR\.|s_barrier")
 _ATOMIC = re.compile(r"RED|ATOMG|(global|buffer)_atomic")
 _WEIGHTS_IN_LDS = re.compile(r"local_load .*opIdx = 1")
@@ -38,6 +42,8 @@ class Gemm(NamedTuple):
     workload: str
     tokens: int
     config: MoEConfig | Tile
+    adaptive: bool = False
+    """`layout` is that of one of its readers."""
 
     @property
     def tile(self) -> Tile:
@@ -117,16 +123,22 @@ class KernelReport:
     two_byte_operand_loads: int | None = None
     layer: LayerReport | None = None
     """These two are of `model`'s whole layer, and None for a dense one."""
+    reader: str = ""
+    """Either "exact" or "fp8"."""
+    integer_per_weight: float | None = None
+    """The part of `alu_per_weight` that takes Hopper's integer pipe, which has half the rate. None on AMD."""
 
 
 def _all_gemms(layout: Layout) -> Iterator[Gemm]:
     gpu = next(gpu for gpu in NAMED_GPUS.values() if gpu.arch == layout.arch)
     for repeatable in (False, True):
         for name, shape in EVERY_LAYER.items():
-            configs = default_schedule(gpu, layout, torch.bfloat16, shape, repeatable)
-            for tokens, config in zip(TOKEN_BUCKETS, configs, strict=True):
+            schedule = default_schedule(gpu, layout, torch.bfloat16, shape, repeatable)
+            switch = schedule[2] if layout.is_adaptive else None
+            for tokens in sorted({*TOKEN_BUCKETS, switch or 1}):
+                reader, config = launch_choice(layout, schedule, tokens)
                 for kernel in ("gate_up", "down") if isinstance(shape, MoEShape) else ("linear",):
-                    yield Gemm(str(layout), kernel, name, tokens, config)
+                    yield Gemm(str(reader), kernel, name, tokens, config, layout.is_adaptive)
 
 
 def shipped_gemms(layouts: Iterable[Layout], every_shape: bool = False) -> list[Gemm]:
@@ -135,7 +147,7 @@ def shipped_gemms(layouts: Iterable[Layout], every_shape: bool = False) -> list[
     for layout in layouts:
         for gemm in sorted(_all_gemms(layout), key=lambda gemm: gemm.columns_per_program):
             variant = (gemm.workload, gemm.tile) if every_shape else gemm.tile._replace(split_k=gemm.tile.split_k > 1)
-            distinct.setdefault((gemm.layout, gemm.kernel, gemm.fused_sum, gemm.unsorted, variant), gemm)
+            distinct.setdefault((layout, gemm.layout, gemm.kernel, gemm.fused_sum, gemm.unsorted, variant), gemm)
     return list(distinct.values())
 
 
@@ -144,11 +156,11 @@ def _weights_per_lane(code: Disassembly, layout: Layout, height: float) -> float
     return code.multiply_adds / height / (128 if "GMMA" in code.mma[0] else layout.arch.warp_size)
 
 
-def _alu_counts(code: Disassembly, layout: Layout) -> tuple[int, int]:
-    """Vector ALU instructions other than rescaling, and those."""
+def _alu_counts(code: Disassembly, layout: Layout) -> tuple[int, int, int]:
+    """Vector ALU instructions other than rescaling, those that rescale, and those of Hopper's integer pipe."""
     # w4a16 multiplies the weights too, and that is unpacking.
     rescales = sum(bool(_FLOAT_MULTIPLY.match(line)) for line in code.vector_alu) if layout.is_fp8 else 0
-    return len(code.vector_alu) - rescales, rescales
+    return len(code.vector_alu) - rescales, rescales, sum(not _FMA_PIPE.match(line) for line in code.vector_alu)
 
 
 def _per_weight(gemm: Gemm, code: Disassembly, layout: Layout, height: float) -> list[float]:
@@ -207,7 +219,7 @@ def inspect_gemm(gemm: Gemm) -> KernelReport:
     compiled = compile_launch(gemm.launch(), layout.arch)
     loops = _by_height(tile, disassemble_loops(compiled, layout.arch))
     code = loops[max(loops)]
-    alu, rescales = map(
+    alu, rescales, integers = map(
         max, zip(*(_per_weight(gemm, one, layout, height) for height, one in loops.items()), strict=True)
     )
     facts = _amd_facts(gemm, compiled, loops) if layout.arch.is_amd else _hopper_facts(compiled, [*loops.values()])
@@ -217,7 +229,9 @@ def inspect_gemm(gemm: Gemm) -> KernelReport:
     return KernelReport(
         arch=layout.arch.name,
         format=layout.format.name,
-        backend=layout.backend,
+        backend=Backend.ADAPTIVE if gemm.adaptive else layout.backend,
+        reader="fp8" if layout.is_fp8 else "exact",
+        integer_per_weight=None if layout.arch.is_amd else integers,
         kernel=gemm.kernel,
         model=gemm.workload,
         tokens=gemm.tokens,

@@ -175,6 +175,7 @@ OPERATIONS = {
     "mul_hi_u32_u24": Operation((U32, U32), lambda a, b: _high_word(_low24(a).astype(U64) * _low24(b))),
     # Floats
     "mul_f16": Operation((F16, F16), operator.mul),
+    "fma_f16": Operation((F16, F16, F16), lambda a, b, c: (a.astype(F64) * b + c).astype(F16)),
     "mul_f32": Operation((F32, F32), operator.mul),
     **dict.fromkeys(["fma_f32", "fmaak_f32", "fmamk_f32"], Operation((F32, F32, F32), floats.fma)),
     "fmac_f32": Operation((F32, F32, _TARGET), floats.fma),

@@ -96,6 +96,9 @@ def load(assembly: str, arch: str) -> Program:
                 steps.append(_step(line, settings["accum_offset"], arch))
             except Unsupported as error:
                 refusals.setdefault(str(error), f"{error} in `{line}`")
+    # The exact reader's codes are subnormal float16 numbers, and NumPy always keeps those.
+    if settings["float_denorm_mode_16_64"] != 3:
+        refusals["denorm"] = "a mode that flushes subnormal float16 numbers"
     if refusals:
         raise Unsupported(f"the emulator cannot run {metadata['.name']}: {'; '.join(refusals.values())}")
     return Program(metadata[".name"], settings, metadata[".args"], steps, labels)

@@ -165,6 +165,21 @@ def _to_fp8(instruction: Instruction, arch: str) -> Action:
     return run
 
 
+def _from_fp4(instruction: Instruction) -> Action:
+    """`op_sel` picks a byte of two codes. Only the scale's exponent counts."""
+    (result_type,) = instruction.match(r"v_cvt_scalef32_pk_(bf16|f16)_fp4")
+    instruction.allow("op_sel")
+    (target, codes, scale), (odd, upper, *_) = instruction.operands, instruction.modifiers.get("op_sel", [0, 0])
+
+    def run(waves: Waves) -> None:
+        byte, power = waves.bits(codes) >> (8 * odd + 16 * upper), (waves.bits(scale) & 0x7F800000).view(F32)
+        values = (floats.E2M1[(byte >> shift) & 15] * power for shift in (0, 4))
+        low, high = (floats.to_bf16(one) if result_type == "bf16" else as_bits(one.astype(F16)) for one in values)
+        waves.set_bits(target.index, low | (high << 16))
+
+    return run
+
+
 def _truth_table(instruction: Instruction) -> Action:
     """Bit `4a + 2b + c` of the table is the result for source bits a, b and c."""
     (width,) = instruction.match(r"v_bitop3_b(16|32)")
@@ -205,4 +220,6 @@ def decode(instruction: Instruction, arch: str) -> Action:
         return _truth_table(instruction)
     if name in ("cvt_pk_fp8_f32", "cvt_scalef32_pk_fp8_f32"):
         return _to_fp8(instruction, arch)
+    if name.endswith("_fp4"):
+        return _from_fp4(instruction)
     return cross_lane.decode(instruction)

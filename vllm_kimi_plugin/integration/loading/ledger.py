@@ -13,17 +13,22 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.integration.decisions import logger, warn_of_lost_groups
 from vllm_kimi_plugin.selection.request import Layer
-from vllm_kimi_plugin.settings import RECEIPT
+from vllm_kimi_plugin.settings import RECEIPT, Backend
 from vllm_kimi_plugin.storage import write_atomically
 
 FORMAT_VERSION = 1
 
-Record = Callable[[Receipt], None]
+Record = Callable[..., None]
+"""Takes a receipt, and for a layer of `adaptive` the largest batch that it reads exactly."""
 _Kind = tuple[str, str, str]
 
 
-def _summary(kind: _Kind, receipts: dict[str, Receipt]) -> dict[str, Any]:
+def _summary(kind: _Kind, receipts: dict[str, Receipt], switches: dict[str, int | None]) -> dict[str, Any]:
     total, worst = sum(receipts.values(), Receipt()), max(receipts, key=lambda name: receipts[name].relative_error)
+    adaptive = {
+        "fp8_from_tokens": max((switch + 1 for switch in switches.values() if switch), default=None),
+        "exact_layers": [name for name, switch in switches.items() if switch is None],
+    }
     return {
         **dict(zip(("kind", "format", "backend"), kind, strict=True)),
         "layers": len(receipts),
@@ -34,6 +39,7 @@ def _summary(kind: _Kind, receipts: dict[str, Receipt]) -> dict[str, Any]:
         "worst_relative_error": receipts[worst].relative_error,
         "underflows": total.underflows,
         "lost_groups": total.lost_groups,
+        **(adaptive if kind[2] == Backend.ADAPTIVE else {}),
     }
 
 
@@ -44,6 +50,7 @@ class Ledger:
         self.path = path.with_name(f"{path.stem}.rank{rank}{path.suffix}") if path and is_shared else path
         self.waiting: dict[_Kind, set[str]] = defaultdict(set)
         self.receipts: dict[_Kind, dict[str, Receipt]] = defaultdict(dict)
+        self.switches: dict[_Kind, dict[str, int | None]] = defaultdict(dict)
         # Warns now, and not after an hour of loading, if the file cannot be written.
         self._save()
 
@@ -52,11 +59,11 @@ class Ledger:
         kind = layer.kind, layer.format, backend
         self.waiting[kind].add(name)
 
-        def record(receipt: Receipt) -> None:
-            self.receipts[kind][name] = receipt
+        def record(receipt: Receipt, exact_tokens: int | None = None) -> None:
+            self.receipts[kind][name], self.switches[kind][name] = receipt, exact_tokens
             self.waiting[kind].discard(name)
             if not self.waiting[kind]:
-                self._report(_summary(kind, self.receipts[kind]))
+                self._report(_summary(kind, self.receipts[kind], self.switches[kind]))
                 warn_of_lost_groups(*kind, {name: one.lost_groups for name, one in self.receipts[kind].items()})
 
         return record
@@ -68,6 +75,8 @@ class Ledger:
                 "relative error {relative_error:.2%}, worst {worst_relative_error:.2%} in {worst_layer}; "
                 "{underflows} of {values} values lost to underflow"
             ).format(**summary)
+            if summary.get("fp8_from_tokens"):
+                outcome += f"; that is in batches from {summary['fp8_from_tokens']} tokens"
         logger.info(
             "vllm-kimi: receipt for %s, %s to %s: %s", summary["kind"], summary["format"], summary["backend"], outcome
         )
@@ -76,7 +85,7 @@ class Ledger:
     def _save(self) -> None:
         if not self.path:
             return
-        conversions = [_summary(kind, receipts) for kind, receipts in self.receipts.items()]
+        conversions = [_summary(kind, receipts, self.switches[kind]) for kind, receipts in self.receipts.items()]
         try:
             write_atomically(self.path, json.dumps({"version": FORMAT_VERSION, "conversions": conversions}, indent=2))
         except PluginError as error:

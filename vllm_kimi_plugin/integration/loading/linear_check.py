@@ -50,5 +50,6 @@ class LinearCheck:
         counts = Device.current.variant_token_counts(kernel, shape, dtype, self.largest_batch)
         with stop_on_mismatch(self.module.prefix):
             for tokens in counts:
-                try_linear(run, kernel.reference, random_tokens(tokens, shape.inputs, generator).to(dtype), weight)
+                x = random_tokens(tokens, shape.inputs, generator).to(dtype)
+                try_linear(run, kernel.reference_for(tokens), x, weight)
         logger.debug("vllm-kimi: %s passed its check at %s tokens", self.module.prefix, counts)

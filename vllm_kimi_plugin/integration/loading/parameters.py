@@ -4,6 +4,7 @@ The large ones keep the checkpoint's names, because vLLM offloads again by name 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -84,6 +85,9 @@ def take(layer: Any, prefix: str, dialect: Dialect, part_rows: Sequence[int] | N
         delattr(layer, prefix + name)
     rows, parts = tensors[dialect.codes].shape[-2], 2 if prefix == "w13_" else 1
     weight = read_weight(dialect.loaded, tensors, part_rows or [rows // parts] * parts)
+    if not dialect.scales:
+        # The fast exact reader takes scales of the model's own dtype.
+        weight = replace(weight, scales=weight.scales.to(layer.params_dtype))
     return weight if prefix else weight[None]
 
 

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -137,7 +137,7 @@ class SpotCheck:
 
     def _error(self, experts: Experts, x: Tensor, weights: Tensor, ids: Tensor) -> float:
         if self.kernel is not None:
-            return experts.try_kernel(self._run, x, weights, ids)
+            return replace(experts, reference=self.kernel.reference_for(len(x))).try_kernel(self._run, x, weights, ids)
         # First, because a kernel of vLLM's may overwrite its input.
         expected = experts.expected(x, weights, ids)
         result, what = self._run(x, weights, ids), f"the output for {len(x)} tokens"
@@ -163,7 +163,8 @@ class SpotCheck:
             len(local), capacity, config.hidden_dim, dtype=module.params_dtype, device=generator.device
         )
         packed, top_k = module.quant_method.weights(module), self.shape.top_k
-        for tokens in batched_token_counts(config.ep_size, capacity) if self.is_first else [config.ep_size]:
+        counts = batched_token_counts(config.ep_size, capacity, self.kernel.exact_tokens)
+        for tokens in counts if self.is_first else [config.ep_size]:
             yield try_batched(self.kernel, packed, experts, places, buffer, tokens, top_k, generator)
 
     def _errors(self, experts: Experts, generator: torch.Generator) -> Iterable[float]:
@@ -183,8 +184,9 @@ class SpotCheck:
         if self.kernel is None and self.module.moe_config.moe_parallel_config.use_all2all_kernels:
             self._warn_unchecked("one rank cannot run it alone")
             return
-        reference = Reference() if self.kernel is None else self.kernel.reference
-        experts = Experts(self.sample, w13, w2, self.shape.activation, reference)
+        if self.kernel is not None:
+            self.kernel = self.module.quant_method.kernel  # Its weights may have made it stay exact.
+        experts = Experts(self.sample, w13, w2, self.shape.activation, Reference())
         generator = torch.Generator(w13.codes.device).manual_seed(0)
         with stop_on_mismatch(name):
             try:

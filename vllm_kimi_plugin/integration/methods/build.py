@@ -8,6 +8,7 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.integration.changes import is_raised_by_plugin
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.loading.exact_layers import Settle
 from vllm_kimi_plugin.integration.loading.ledger import Record
 from vllm_kimi_plugin.integration.methods.fp8_linear import KimiFp8LinearMethod
 from vllm_kimi_plugin.integration.methods.fp8_moe import KimiFp8MoEMethod
@@ -22,13 +23,13 @@ Recorder = Callable[[str], Record]
 """Takes a layer's name."""
 
 
-def plugin_method(layer: Layer, module: Any, kernel: Any, recorder: Recorder) -> Any:
+def plugin_method(layer: Layer, module: Any, kernel: Any, recorder: Recorder, settle: Settle) -> Any:
     assert isinstance(layer.scheme, Dialect)
     if isinstance(layer.shape, MoEShape):
         return KimiMoEMethod(
-            module.moe_config, layer.scheme, recorder(module.layer_name), layer.shape.intermediate, kernel
+            module.moe_config, layer.scheme, recorder(module.layer_name), layer.shape.intermediate, kernel, settle
         )
-    return KimiLinearMethod(layer.scheme, recorder(module.prefix), kernel)
+    return KimiLinearMethod(layer.scheme, recorder(module.prefix), kernel, settle)
 
 
 def _fp8_method(layer: Layer, module: Any, kernel: str, recorder: Recorder) -> Any:

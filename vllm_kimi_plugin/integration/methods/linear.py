@@ -9,6 +9,7 @@ from vllm.model_executor.parameter import ChannelQuantScaleParameter, ModelWeigh
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.integration.loading import parameters
+from vllm_kimi_plugin.integration.loading.exact_layers import Settle
 from vllm_kimi_plugin.integration.loading.ledger import Record
 from vllm_kimi_plugin.kernels.linear import LinearKernel
 
@@ -50,14 +51,15 @@ class DialectLinearMethod(LinearMethodBase):
 
 @register_weight_loader_v2_supported_method
 class KimiLinearMethod(DialectLinearMethod):
-    def __init__(self, dialect: Dialect, record: Record, kernel: LinearKernel) -> None:
+    def __init__(self, dialect: Dialect, record: Record, kernel: LinearKernel, settle: Settle) -> None:
         super().__init__(dialect, record)
-        self.kernel = kernel
+        self.kernel, self.settle = kernel, settle
 
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = parameters.take(layer, "", self.dialect, self.part_rows)
+        self.kernel = self.settle(self.kernel, [weight])
         parameters.put_packed(layer, "", self.dialect, self.kernel.pack(weight))
-        self.record(self.kernel.reference.receipt(weight, layer.params_dtype))
+        self.record(self.kernel.reference.receipt(weight, layer.params_dtype), self.kernel.exact_tokens)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         out = self.kernel(x, parameters.packed_weight(layer))

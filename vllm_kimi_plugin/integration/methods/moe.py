@@ -11,8 +11,10 @@ from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.receipt import Receipt
+from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.integration import compat
 from vllm_kimi_plugin.integration.loading import parameters
+from vllm_kimi_plugin.integration.loading.exact_layers import Settle
 from vllm_kimi_plugin.integration.loading.ledger import Record
 from vllm_kimi_plugin.integration.methods.experts import KimiBatchedExperts, KimiExperts
 from vllm_kimi_plugin.kernels.moe import MoEKernel
@@ -25,9 +27,12 @@ class KimiMoEMethod(FusedMoEMethodBase):
     supports_eplb = True
     """An expert is one row of every packed tensor, and nothing else is kept about it."""
 
-    def __init__(self, moe: FusedMoEConfig, dialect: Dialect, record: Record, width: int, kernel: MoEKernel) -> None:
+    def __init__(
+        self, moe: FusedMoEConfig, dialect: Dialect, record: Record, width: int, kernel: MoEKernel, settle: Settle
+    ) -> None:
         super().__init__(moe)
         self.dialect, self.record, self.width, self.kernel = dialect, record, width, kernel
+        self.settle = settle
         # Before vLLM rounds it up for dispatch. For DeepEP's low latency, K3's experts would grow by a seventh.
         self.hidden: int = moe.hidden_dim
         self.scales_dtype: torch.dtype | None = None
@@ -38,8 +43,7 @@ class KimiMoEMethod(FusedMoEMethodBase):
     ) -> None:
         parameters.add_experts(layer, self.dialect, num_experts, self.hidden, self.width, params_dtype, weight_loader)
 
-    def _repack(self, layer: RoutedExperts, prefix: str) -> Receipt:
-        weight = parameters.take(layer, prefix, self.dialect)
+    def _repack(self, layer: RoutedExperts, prefix: str, weight: QuantizedWeight) -> Receipt:
         packed = self.kernel.pack(weight, gated=prefix == "w13_")
         if self.moe.moe_parallel_config.enable_eplb:
             # EPLB sends each parameter through NCCL, which has no int16.
@@ -54,7 +58,11 @@ class KimiMoEMethod(FusedMoEMethodBase):
         return w13, w2
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        self.record(self._repack(layer, "w13_") + self._repack(layer, "w2_"))
+        weights = [parameters.take(layer, prefix, self.dialect) for prefix in ("w13_", "w2_")]
+        self.kernel = self.settle(self.kernel, weights)
+        # Taken off the list, so that each goes as soon as it is packed.
+        receipt = self._repack(layer, "w13_", weights.pop(0)) + self._repack(layer, "w2_", weights.pop())
+        self.record(receipt, self.kernel.exact_tokens)
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         is_batched = self.moe.use_batched_activation_format
         options = {"kernel": self.kernel, "weights": partial(self.weights, layer)}

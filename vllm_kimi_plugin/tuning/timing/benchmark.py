@@ -20,6 +20,14 @@ Peers = Callable[[Problem], list[Contender]]
 OUT_OF_TIME = "the time limit had passed"
 
 
+def _contender(clock: Clock, problem: Problem, profile: Profile, backend: str) -> Contender:
+    """With the configs that a server would use."""
+    schedule = default_schedule(clock.gpu, Layout(problem.format, backend, clock.gpu.arch), DTYPE, problem.shape)
+    if backend != Backend.W4A16:
+        schedule = profile.schedule(problem.format.name, problem.shape, schedule)
+    return plugin_contender(problem, clock.gpu, backend, schedule)
+
+
 def benchmark(
     clock: Clock,
     layers: Sequence[tuple[str, str]],
@@ -31,6 +39,7 @@ def benchmark(
     done: Container[tuple[str, str, str, int]] = (),
     out_of_time: Callable[[], bool] = lambda: False,
     with_w4a16: bool = False,
+    with_adaptive: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """One row for each case. `layers` holds names of workloads and of formats.
 
@@ -38,19 +47,13 @@ def benchmark(
     case or peer is started.
     """
     floor, late = Floor(clock), Timing(failure=OUT_OF_TIME)
+    beside = [Backend.W4A16] * with_w4a16 + [Backend.ADAPTIVE] * with_adaptive
     for workload, name in layers:
         problem = Problem(FORMATS[name], WORKLOADS[workload], clock.device)
-        defaults = default_schedule(
-            clock.gpu, Layout(problem.format, Backend.W4A8, clock.gpu.arch), DTYPE, problem.shape
-        )
-        ours = plugin_contender(problem, clock.gpu, Backend.W4A8, profile.schedule(name, problem.shape, defaults))
+        ours = _contender(clock, problem, profile, Backend.W4A8)
         peers, is_moe = peers_of(problem), isinstance(problem.shape, MoEShape)
         stock = peers[0].name if peers else None
-        if with_w4a16:
-            exact = default_schedule(
-                clock.gpu, Layout(problem.format, Backend.W4A16, clock.gpu.arch), DTYPE, problem.shape
-            )
-            peers = [*peers, plugin_contender(problem, clock.gpu, Backend.W4A16, exact)]
+        peers = [*peers, *(_contender(clock, problem, profile, backend) for backend in beside)]
         for routing, tokens in itertools.product(routings if is_moe else routings[:1], token_counts):
             if (workload, name, routing, tokens) in done:
                 continue

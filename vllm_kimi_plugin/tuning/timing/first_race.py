@@ -2,10 +2,13 @@
 
 import statistics
 from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.kernels.config import config_for
 from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.schedule import reader_for
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.profile import Times
 from vllm_kimi_plugin.tuning.timing.clock import Clock
@@ -42,7 +45,8 @@ def race(
     """With the peers that could not run, and why. Raises for a wrong result, or if what is left decides nothing."""
     layout = Layout(problem.format, backend, clock.gpu.arch)
     schedule = default_schedule(clock.gpu, layout, DTYPE, problem.shape)
-    precompile(problem.shape, layout, [(config_for(schedule, tokens), tokens) for tokens in TOKEN_COUNTS])
+    for (reader, configs), counts in groupby(TOKEN_COUNTS, partial(reader_for, layout, schedule)):
+        precompile(problem.shape, reader, [(config_for(configs, tokens), tokens) for tokens in counts])
     running = {one.name: one for one in (plugin_contender(problem, clock.gpu, backend, schedule), *peers)}
     times, left_out = Times(), dict[str, str]()
     for tokens in TOKEN_COUNTS:

@@ -5,17 +5,17 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vllm_kimi_plugin.hardware import Gpu
-from vllm_kimi_plugin.kernels.config import Config, MoEConfig, config_for
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import linear
 from vllm_kimi_plugin.kernels.moe import moe
 from vllm_kimi_plugin.kernels.pack import pack
+from vllm_kimi_plugin.kernels.schedule import launch_choice
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import Batch, Problem
@@ -65,7 +65,7 @@ class Contender:
             return Timing(failure=f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
 
 
-def plugin_contender(problem: Problem, gpu: Gpu, backend: str, schedule: Sequence[Config]) -> Contender:
+def plugin_contender(problem: Problem, gpu: Gpu, backend: str, schedule: Sequence[Any]) -> Contender:
     """It reads `schedule` at each call, so a search may change that in place."""
     layout, shape = Layout(problem.format, backend, gpu.arch), problem.shape
 
@@ -74,9 +74,8 @@ def plugin_contender(problem: Problem, gpu: Gpu, backend: str, schedule: Sequenc
         w13, w2 = pack(problem.weights[0], layout, gated=True), pack(problem.weights[1], layout)
 
         def run(batch: Batch) -> Tensor:
-            out, config = torch.empty_like(batch.x), config_for(schedule, len(batch.x))
-            assert isinstance(config, MoEConfig)
-            moe(out, batch.x, w13, w2, batch.weights, batch.ids, problem.expert_map, shape.activation, layout, config)
+            out, (reader, config) = torch.empty_like(batch.x), launch_choice(layout, schedule, len(batch.x))
+            moe(out, batch.x, w13, w2, batch.weights, batch.ids, problem.expert_map, shape.activation, reader, config)
             return out
 
         return run
@@ -85,9 +84,8 @@ def plugin_contender(problem: Problem, gpu: Gpu, backend: str, schedule: Sequenc
         weight = pack(problem.weights[0][None], layout)
 
         def run(batch: Batch) -> Tensor:
-            out, tile = batch.x.new_empty(len(batch.x), shape[0]), config_for(schedule, len(batch.x))
-            assert not isinstance(tile, MoEConfig)
-            linear(out, batch.x, weight, layout, tile)
+            out = batch.x.new_empty(len(batch.x), shape[0])
+            linear(out, batch.x, weight, *launch_choice(layout, schedule, len(batch.x)))
             return out
 
         return run

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.kernels.config import SHORT_K, TOKEN_BUCKETS, Config, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.selfcheck import MismatchError, check_layer
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
 from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.profile import Measurement, logger, suits
+from vllm_kimi_plugin.tuning.profile import Measurement, fewest_exact_tokens, logger, suits
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.precompile import precompile
-from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
-from vllm_kimi_plugin.tuning.timing.race import Contender, plugin_contender
+from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem
+from vllm_kimi_plugin.tuning.timing.race import Contender, Timing, plugin_contender
 
 _WORTHWHILE = 0.98
 """A change must save 2%, or the search would follow noise."""
@@ -87,36 +87,87 @@ def descend(start: Config, cost: Callable[[Config], float], around: Callable[[Co
     return best
 
 
-class Tuner:
-    def __init__(self, clock: Clock, problem: Problem, peers: Sequence[Contender]) -> None:
-        self.clock, self.problem, self.peers = clock, problem, peers
-        self.layout = Layout(problem.format, Backend.W4A8, clock.gpu.arch)
-        self.schedule = list(default_schedule(clock.gpu, self.layout, DTYPE, problem.shape))
-        self.ours = plugin_contender(problem, clock.gpu, Backend.W4A8, self.schedule)
+class _Search:
+    """Looks for one reader's best configs."""
 
-    def measure(self, tokens: int, previous: Config | None) -> Measurement:
-        """`previous`, the best config for half as many tokens, is a second place to start from."""
-        clock, problem, bucket = self.clock, self.problem, TOKEN_BUCKETS.index(tokens)
-        batches, default = problem.batches(tokens, "uniform", clock.rotation_bytes), self.schedule[bucket]
+    def __init__(self, clock: Clock, problem: Problem, backend: str) -> None:
+        self.clock, self.problem, self.layout = clock, problem, Layout(problem.format, backend, clock.gpu.arch)
+        self.defaults = default_schedule(clock.gpu, self.layout, DTYPE, problem.shape)
+        self.schedule = list(self.defaults)
+        self.contender = plugin_contender(problem, clock.gpu, backend, self.schedule)
+        self._failures: dict[Config, str | None] = {}
 
-        @cache
-        def cost(config: Config) -> float:
+    def _failure(self, config: Config) -> str | None:
+        """Why the start-up check would refuse it. That check reads every row, where the timing's reads a few."""
+        if config not in self._failures:
+            try:
+                check_layer(self.layout, self.problem.shape, [config], DTYPE, self.problem.device)
+                self._failures[config] = None
+            except MismatchError as error:
+                logger.warning("vllm-kimi: a config failed the start-up check, so please report this: %s", error)
+                self._failures[config] = str(error)
+        return self._failures[config]
+
+    def best(self, batches: Sequence[Batch], previous: Config | None) -> tuple[Config, Timing]:
+        """The fastest config that passes the start-up check. `previous` is a second place to start from."""
+        clock, problem, tokens = self.clock, self.problem, len(batches[0].x)
+        bucket, times = TOKEN_BUCKETS.index(tokens), dict[Config, float]()
+
+        def time(config: Config) -> Timing:
             self.schedule[bucket] = config
-            return self.ours.time(clock, problem, batches).us or math.inf
+            return self.contender.time(clock, problem, batches)
+
+        def cost(config: Config) -> float:
+            if config not in times:
+                times[config] = time(config).us or math.inf
+            return math.inf if self._failures.get(config) else times[config]
 
         def compiled(configs: Iterable[Config]) -> Iterator[Config]:
-            listed = list(configs)
+            # The fused sum rounds once for each expert.
+            listed = [one for one in configs if self.layout.is_fp8 or not getattr(one, "fused_sum", False)]
             precompile(problem.shape, self.layout, [(config, tokens) for config in listed])
             return iter(listed)
 
-        start = min(compiled([default, *([previous] if previous and tokens <= _MOST_SPLIT_TOKENS else [])]), key=cost)
-        best = descend(start, cost, lambda one: compiled(neighbours(one, problem.shape, tokens, clock.gpu.arch.is_amd)))
+        def around(config: Config) -> Iterator[Config]:
+            return compiled(neighbours(config, problem.shape, tokens, clock.gpu.arch.is_amd))
+
+        others = [previous] if previous and tokens <= _MOST_SPLIT_TOKENS else []
+        starts = list(compiled([self.defaults[bucket], *others]))
+        while True:
+            best = descend(min(starts, key=cost), cost, around)
+            # Once a winner has failed the check it costs infinitely much, and the search goes another way.
+            if cost(best) == math.inf or not self._failure(best):
+                break
         # Timed again, because the least of many noisy times flatters the winner.
-        self.schedule[bucket] = best
-        timings = {one.name: one.time(clock, problem, batches) for one in (self.ours, *self.peers)}
-        if failure := timings[Backend.W4A8].failure:
+        timing = time(best)
+        if failure := timing.failure or self._failure(best):
             raise PluginError(f"no config works for {problem.shape} at {tokens} tokens: {failure}")
+        return best, timing
+
+
+class Tuner:
+    def __init__(self, clock: Clock, problem: Problem, peers: Sequence[Contender]) -> None:
+        self.clock, self.problem, self.peers = clock, problem, peers
+        self._exact, self._fp8 = _Search(clock, problem, Backend.W4A16), _Search(clock, problem, Backend.W4A8)
+        self.layout, self.schedule, self.ours = self._fp8.layout, self._fp8.schedule, self._fp8.contender
+
+    def measure(self, tokens: int, previous: Config | None, previous_exact: Config | None = None) -> Measurement:
+        """The last two are the configs of the measurement for half as many tokens.
+
+        `adaptive` stays with the exact reader until FP8 is clearly faster, and does not go back to it.
+        """
+        clock, problem = self.clock, self.problem
+        batches = problem.batches(tokens, "uniform", clock.rotation_bytes)
+        config, fp8 = self._fp8.best(batches, previous)
+        exact_config, adaptive = None, fp8
+        is_decode = tokens <= fewest_exact_tokens(problem.format.name, problem.shape)
+        if is_decode or previous_exact or not previous:
+            candidate, exact = self._exact.best(batches, previous_exact)
+            if is_decode or (fp8.us or math.inf) >= _WORTHWHILE * (exact.us or math.inf):
+                exact_config, adaptive = candidate, exact
+        timings: dict[str, Timing] = {Backend.ADAPTIVE: adaptive, Backend.W4A8: fp8}
+        timings |= {one.name: one.time(clock, problem, batches) for one in self.peers}
         for name, timing in timings.items():
             if timing.failure:
                 logger.warning("vllm-kimi: %s is out of the race at %d tokens: %s", name, tokens, timing.failure)
-        return Measurement(best, {name: timing.us for name, timing in timings.items() if timing.us})
+        return Measurement(config, {name: timing.us for name, timing in timings.items() if timing.us}, exact_config)

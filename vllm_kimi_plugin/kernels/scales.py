@@ -1,0 +1,111 @@
+"""The group scales of a packed weight, which both readers take.
+
+A fitted scale is the checkpoint's, times the power of two that brings its row into FP8's range (`fit_rows`). Storing
+it takes the checkpoint's own bytes:
+
+    MXFP4   E8M0
+    NVFP4   unsigned E5M3, the upper bits of a float16, of 2^7 times the scale. Two make an int16
+    INT4    a float. A 16-bit one holds the scale times 2^10 (float16) or 2^119 (bfloat16), so that its product
+            with the dtype's smallest number is the scale times INT4_UNIT
+"""
+
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
+from vllm_kimi_plugin.formats.fp8 import fit_rows, fit_to_fp8, smallest_scale
+from vllm_kimi_plugin.formats.weight import QuantizedWeight, decode_scales
+from vllm_kimi_plugin.hardware import SM90
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.settings import Backend
+
+INT4_UNIT = tl.constexpr(2.0**-14)
+HALF_FLOOR = tl.constexpr(127 - 20)
+"""Read as float16, an MXFP4 scale is raised to this exponent, 26 below that of its row's largest."""
+INT4_FACTORS = {torch.float16: 2.0**10, torch.bfloat16: 2.0**119, torch.float32: 1.0}
+_FLOAT16_FACTOR, _BFLOAT16_FACTOR = (tl.constexpr(INT4_FACTORS[one]) for one in (torch.float16, torch.bfloat16))
+_SMALLEST_E8M0 = 8
+"""The exact reader subtracts 7."""
+_DEAD_ROW = 2.0**-16
+"""A row whose largest scale is this share of its matrix's largest, or less, adds nothing that 16 bits could show."""
+
+
+def stored_dtype(layout: Layout, dtype: torch.dtype) -> torch.dtype:
+    """`dtype` is that of the checkpoint's scales. AMD multiplies pairs in float16 only."""
+    if layout.format != INT4:
+        return torch.uint8 if layout.format == MXFP4 else torch.int16
+    return torch.float16 if layout.arch.is_amd and dtype == torch.bfloat16 else dtype
+
+
+def fit_to_tables(weight: QuantizedWeight) -> QuantizedWeight:
+    """The same matrix, with what the readers cannot take moved out of its group scales.
+
+    A scale that is not finite spoils its row's result, so it goes to the row scale. A scale of zero goes to its codes,
+    and so does the sign of an NVFP4 scale.
+    """
+    scales, zeros = decode_scales(weight.scales), 0x11 * weight.format.values.index(0.0)
+    groups, stored = weight.codes.unflatten(-1, (-1, weight.format.group_size // 2)), weight.scales
+    if weight.format == NVFP4:
+        scale_bytes = stored.view(torch.uint8)
+        groups, stored = groups ^ (scale_bytes >> 7)[..., None] * 0x88, (scale_bytes & 0x7F).view(stored.dtype)
+    codes = groups.masked_fill(((scales == 0) | ~scales.isfinite())[..., None], zeros).flatten(-2)
+    row_scales = weight.row_scales.where(scales.isfinite().all(-1), torch.nan)
+    return replace(weight, codes=codes, scales=stored, row_scales=row_scales)
+
+
+def fit_scales(weight: QuantizedWeight, layout: Layout) -> QuantizedWeight:
+    """With float32 fitted scales. w4a8 never reads exactly, so it rounds again the groups that it would raise."""
+    return (fit_to_fp8 if layout.backend == Backend.W4A8 else fit_rows)(fit_to_tables(weight))
+
+
+def store_scales(scales: Tensor, layout: Layout, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Fitted scales to one stored element for each 32 weights. `dtype` is that of the checkpoint's scales."""
+    if layout.format == MXFP4:
+        return (scales.view(torch.int32) >> 23).clamp(min=_SMALLEST_E8M0).to(torch.uint8)
+    if layout.format == NVFP4:
+        return ((scales * 2**7).half().view(torch.int16) >> 7).to(torch.uint8).view(torch.int16)
+    dtype = stored_dtype(layout, dtype)
+    return (scales * INT4_FACTORS[dtype]).to(dtype)
+
+
+def encode_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
+    """The stored scales and row scales that w4a16 has on Hopper, before they are put in order."""
+    layout = Layout(weight.format, Backend.W4A16, SM90)
+    fitted = fit_scales(weight, layout)
+    return store_scales(fitted.scales, layout, weight.scales.dtype), fitted.row_scales
+
+
+def raised_groups(weight: QuantizedWeight, layout: Layout) -> int:
+    """How many groups of [experts, N, K] the FP8 reader would enlarge, as they are too far below their row's largest.
+
+    Groups of zeros and dead rows do not count.
+    """
+    if layout.keeps_fp4:
+        return 0
+    counts, sizes = torch.zeros_like(weight.row_scales, dtype=torch.int32), torch.zeros_like(weight.row_scales)
+    for chunk in weight.chunks(1):
+        fitted = fit_rows(fit_to_tables(weight[chunk]))
+        scales = fitted.scales.abs()
+        counts[chunk] = ((scales > 0) & (scales < smallest_scale(weight.format))).sum(-1)
+        sizes[chunk] = scales.amax(-1) * fitted.row_scales.abs()
+    return int(counts[sizes > _DEAD_ROW * sizes.nan_to_num().amax(-1, keepdim=True)].sum())
+
+
+@triton.jit
+def decode_int4_scales(stored: tl.tensor) -> tl.tensor:
+    FACTOR: tl.constexpr = _FLOAT16_FACTOR if stored.dtype.is_fp16() else _BFLOAT16_FACTOR
+    return stored if stored.dtype.is_fp32() else stored.to(tl.float32) * (1.0 / FACTOR)
+
+
+@triton.jit
+def decode_e8m0(stored: tl.tensor) -> tl.tensor:
+    return (stored << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def decode_e5m3(stored: tl.tensor) -> tl.tensor:
+    return (stored << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**-7
