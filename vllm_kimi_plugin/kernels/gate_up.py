@@ -90,10 +90,12 @@ def _unsorted_gate_up_kernel(
     expert = chosen_expert(slot, ids_ptr, expert_map_ptr, id_words, global_experts, local_experts)
     if expert < 0:
         return
-    rows, live = tile_rows(slot, slot + 1, BLOCK_M)
+    # Every row of the tile is the slot's, so its token takes no vector arithmetic.
+    zeros, live = tl.zeros((BLOCK_M,), tl.int32), tl.arange(0, BLOCK_M) == 0
+    rows, tokens = zeros + slot, zeros + slot // TOP_K
     factor = 1.0 if input_scales_ptr is None else tl.load(input_scales_ptr + slot // TOP_K)
     total = multiply_tile(
-        input_pointers(inputs_ptr, rows // TOP_K, split, K, SPLIT_K),
+        input_pointers(inputs_ptr, tokens, split, K, SPLIT_K),
         words_ptr, scales_ptr, row_scales_ptr, expert * N + first_column, split,
         K, BLOCK_N, SPLIT_K, UNROLL, RING, STREAM, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
     )  # fmt: skip
