@@ -32,9 +32,12 @@ class Receipt:
         def squares(tensor: Tensor) -> float:
             return float(torch.linalg.vector_norm(tensor, dim=-1).double().square().sum())
 
-        underflows = int(((converted == 0) & (exact != 0)).sum())
         errors = converted - exact
-        lost_groups = int((_group_sizes(errors, group_size) > _LOST * _group_sizes(exact, group_size)).sum())
+        error_sizes = _group_sizes(errors, group_size)
+        if not error_sizes.any():
+            return cls(exact.numel(), squared_norm=squares(exact))
+        underflows = int(torch.count_nonzero(converted.logical_not() & exact.bool()))
+        lost_groups = int((error_sizes > _LOST * _group_sizes(exact, group_size)).sum())
         return cls(exact.numel(), underflows, squares(errors), squares(exact), lost_groups)
 
     def __add__(self, other: "Receipt") -> "Receipt":

@@ -10,6 +10,8 @@ from vllm_kimi_plugin.formats.number_format import NumberFormat
 
 CHUNK_WEIGHTS = 2**25
 """How many weights a conversion holds in float32 at once."""
+_CPU_CHUNK_WEIGHTS = 2**20
+"""On a CPU, a larger piece misses the cache, and the allocator maps fresh pages for each result."""
 
 
 def scale_dtype(number_format: NumberFormat, model_dtype: torch.dtype) -> torch.dtype:
@@ -23,8 +25,10 @@ def decode_scales(scales: Tensor) -> Tensor:
 def decode_codes(number_format: NumberFormat, codes: Tensor) -> Tensor:
     """Bytes to unscaled float32 values."""
     values = torch.tensor(number_format.values, dtype=torch.float32, device=codes.device)
-    table = torch.cartesian_prod(values, values).flip(1) if number_format.codes_per_byte == 2 else values[:, None]
-    return torch.nn.functional.embedding(codes.int(), table).flatten(-2)
+    if number_format.codes_per_byte == 2:
+        # A byte's two values travel as one element, which a CPU looks up several times faster than a row of two.
+        values = torch.cartesian_prod(values, values).flip(1).flatten().view(torch.int64)
+    return values.index_select(0, codes.int().flatten()).view(codes.shape).view(torch.float32)
 
 
 def interleave_nibbles(words: Tensor) -> Tensor:
@@ -69,8 +73,9 @@ class QuantizedWeight:
         return QuantizedWeight(self.format, self.codes[index], self.scales[index], self.row_scales[index])
 
     def chunks(self, row_multiple: int) -> list[tuple[slice, slice]]:
-        """Indices that cut [experts, N, K] into pieces of about CHUNK_WEIGHTS."""
-        rows = max(1, CHUNK_WEIGHTS // (self.columns * row_multiple)) * row_multiple
+        """Indices that cut [experts, N, K] into pieces of about CHUNK_WEIGHTS, or smaller ones on a CPU."""
+        weights = min(CHUNK_WEIGHTS, _CPU_CHUNK_WEIGHTS) if self.codes.is_cpu else CHUNK_WEIGHTS
+        rows = max(1, weights // (self.columns * row_multiple)) * row_multiple
         experts = max(1, rows // self.rows)
         starts = itertools.product(range(0, len(self.codes), experts), range(0, self.rows, rows))
         return [(slice(expert, expert + experts), slice(row, row + rows)) for expert, row in starts]
