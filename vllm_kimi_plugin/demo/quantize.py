@@ -1,4 +1,4 @@
-"""Quantize to the nearest value, with compressed-tensors doing the packing."""
+"""Quantize to the nearest value, with the scales and the packing of compressed-tensors."""
 
 import json
 import re
@@ -30,8 +30,7 @@ def scheme_for(name: str) -> QuantizationScheme:
     return scheme
 
 
-def compress(weight: Tensor, scheme: QuantizationScheme) -> dict[str, Tensor]:
-    """The tensors that a checkpoint stores for one matrix."""
+def _with_scales(weight: Tensor, scheme: QuantizationScheme) -> dict[str, Tensor]:
     state = {"weight": weight}
     if scheme.weights.strategy == "tensor_group":
         state["weight_global_scale"] = generate_gparam(*weight.float().aminmax())
@@ -39,7 +38,37 @@ def compress(weight: Tensor, scheme: QuantizationScheme) -> dict[str, Tensor]:
             state["input_global_scale"] = torch.ones(1)
     low, high = weight.unflatten(-1, (-1, scheme.weights.group_size)).aminmax(dim=-1)
     state["weight_scale"], _ = calculate_qparams(low, high, scheme.weights, state.get("weight_global_scale"))
-    return dict(BaseCompressor.get_value_from_registry(scheme.format).compress(state, scheme))
+    return state
+
+
+def compress(weight: Tensor, scheme: QuantizationScheme) -> dict[str, Tensor]:
+    """The tensors that a checkpoint stores for one matrix."""
+    return dict(BaseCompressor.get_value_from_registry(scheme.format).compress(_with_scales(weight, scheme), scheme))
+
+
+def _pack_fp4(values: Tensor) -> Tensor:
+    """Round to the nearest E2M1 value, with ties to even, and put two codes in each byte."""
+    # Neighbouring values are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart. So a magnitude's code is the
+    # lowest of three straight lines.
+    magnitudes = values.abs()
+    codes = torch.minimum((magnitudes * 2).round_(), magnitudes.round().add_(2))
+    codes = torch.minimum(codes, (magnitudes / 2).round_().add_(4)).clamp_(max=7)
+    codes.sub_(values.sign().clamp_(max=0), alpha=8)  # The top bit is the sign.
+    return codes[:, 0::2].add(codes[:, 1::2], alpha=16).to(torch.uint8)
+
+
+def compress_quickly(weight: Tensor, scheme: QuantizationScheme) -> dict[str, Tensor]:
+    """The same tensors as `compress` gives. On a CPU, the library takes a minute to pack a billion weights as FP4."""
+    if (scheme.weights.type, scheme.weights.num_bits) != ("float", 4):
+        return compress(weight, scheme)
+    state = _with_scales(weight, scheme)
+    scales = state["weight_scale"]
+    if "weight_global_scale" in state:
+        divisors, stored = scales / state["weight_global_scale"], scales.to(torch.float8_e4m3fn)
+    else:
+        divisors, stored = scales, scales.to(torch.float8_e8m0fnu).view(torch.uint8)
+    values = state.pop("weight").unflatten(-1, (-1, scheme.weights.group_size)) / divisors[..., None]
+    return {**state, "weight_scale": stored, "weight_packed": _pack_fp4(values.flatten(-2).float())}
 
 
 def decompress(tensors: Mapping[str, Tensor], scheme: QuantizationScheme) -> Tensor:
@@ -66,6 +95,18 @@ def save_quantized(
         for name, weight in tensors.items()
         if re.search(quantized, name)
     }
+    save_packed(folder, tensors, packed, scheme, ignore)
+    return packed
+
+
+def save_packed(
+    folder: Path,
+    tensors: Mapping[str, Tensor],
+    packed: Mapping[str, Mapping[str, Tensor]],
+    scheme: QuantizationScheme,
+    ignore: list[str],
+) -> None:
+    """Write the weights beside an existing config.json. A module in `packed` replaces its weight in `tensors`."""
     stored = {name: tensor for name, tensor in tensors.items() if name.removesuffix(".weight") not in packed}
     for module, parts in packed.items():
         stored.update({f"{module}.{name}": part.contiguous() for name, part in parts.items()})
@@ -80,4 +121,3 @@ def save_quantized(
         "ignore": ignore,
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    return packed
