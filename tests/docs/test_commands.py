@@ -28,7 +28,7 @@ from vllm_kimi_plugin.tuning.profile import record_measurement
 HUB = {"moonshotai/Kimi-K2.5": "k2-int4", "deepseek-ai/DeepSeek-V4-Flash": "v4-mxfp4"}
 # The first that matches decides.
 KINDS = {
-    "covered": r"vllm-kimi demo$",  # By tests/cli/test_demo.py.
+    "covered": r"vllm-kimi demo($| --chat )",  # By tests/cli/test_demo.py and test_demo_chat.py.
     "needs data": r"vllm-kimi tables predict",
     "long": r"vllm-kimi (demo|eval|bench --static)|.*rehearse --gpu (h200|mi300x)|for format|python3 -m benchmarks",
     "dry server": r"VLLM_KIMI_DRY_RUN=.* vllm serve",

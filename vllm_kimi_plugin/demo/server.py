@@ -31,14 +31,14 @@ class RefusedError(PluginError):
     """The server is well, and will not take this request."""
 
 
-def fetch(url: str, body: Mapping[str, Any] | None = None, seconds: float = _PATIENCE_SECONDS) -> str:
-    """Posts the body, if there is one."""
+@contextlib.contextmanager
+def _response(url: str, body: Mapping[str, Any] | None, seconds: float | None) -> Iterator[http.client.HTTPResponse]:
     data = None if body is None else json.dumps(body).encode()
     try:
         with _opener.open(
             urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=seconds
         ) as response:
-            return str(response.read().decode(errors="replace"))
+            yield response
     except urllib.error.HTTPError as error:
         message = error.read().decode(errors="replace")
         with contextlib.suppress(ValueError, LookupError, TypeError):
@@ -48,6 +48,12 @@ def fetch(url: str, body: Mapping[str, Any] | None = None, seconds: float = _PAT
         raise PluginError(f"{url} answered {error.code}: {' '.join(message.split())[:300]}") from error
     except (OSError, http.client.HTTPException) as error:
         raise PluginError(f"no answer from {url}: {getattr(error, 'reason', error)}") from error
+
+
+def fetch(url: str, body: Mapping[str, Any] | None = None, seconds: float = _PATIENCE_SECONDS) -> str:
+    """Posts the body, if there is one."""
+    with _response(url, body, seconds) as response:
+        return response.read().decode(errors="replace")
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,21 @@ class Server:
     def complete(self, **request: Any) -> dict[str, Any]:
         choice: dict[str, Any] = self.ask("/v1/completions", **request)["choices"][0]
         return choice
+
+    def stream(self, route: str, **request: Any) -> Iterator[dict[str, Any]]:
+        """Each event as it arrives. There is no time limit, since the emulator may take very long over a prompt."""
+        with _response(self.url + route, {**request, "stream": True}, seconds=None) as response:
+            for line in response:
+                if not line.startswith(b"data:"):
+                    continue
+                data = line.removeprefix(b"data:").strip()
+                if data == b"[DONE]":
+                    return
+                event = json.loads(data)
+                if "error" in event:
+                    raise PluginError(f"vllm serve failed: {event['error']['message']}\n{failure_of(self.log())}")
+                yield event
+        raise PluginError(f"vllm serve stopped before the end of its answer: {failure_of(self.log())}")
 
     def is_well(self) -> bool:
         try:
