@@ -13,7 +13,8 @@ from torch import Tensor
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.demo.processes import failure_of, started
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.selection.gauges import choices_in
+from vllm_kimi_plugin.integration.windows import ANSWERS, ROWS_AT_ONCE
+from vllm_kimi_plugin.selection.gauges import Gauges, choices_in
 
 
 def score(folder: Path, request: Mapping[str, Any], backend: str, dry_run: str | None) -> list[dict[str, str]]:
@@ -35,14 +36,24 @@ def score(folder: Path, request: Mapping[str, Any], backend: str, dry_run: str |
     text = (folder / "log").read_text(errors="replace")
     if failed:
         raise PluginError(f"the engine failed with the {backend} backend: {failure_of(text)}")
-    workers = json.loads((folder / "gauges.json").read_text())
-    choices = [choice for gauges in workers for choice in choices_in(gauges)]
+    choices = [choice for gauges in gauges_of(folder) for choice in choices_in(gauges)]
     if backend in settings.OWN_BACKENDS and backend not in {choice["backend"] for choice in choices}:
         raise PluginError(f"no layer of this model runs on the {backend} backend, so there is nothing to compare")
     return choices
 
 
+def gauges_of(folder: Path) -> list[Gauges]:
+    """Each worker's, as `score` left them."""
+    workers: list[Gauges] = json.loads((folder / "gauges.json").read_text())
+    return workers
+
+
 def paired_windows(baseline: Path, other: Path) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The true tokens and both runs' logits for them. A long window comes in pieces."""
     for path in sorted(baseline.glob("*.pt")):
-        targets, baseline_logits = torch.load(path)
-        yield targets, baseline_logits, torch.load(other / path.name)[1]
+        tensors = *torch.load(path, mmap=True), torch.load(other / path.name, mmap=True)[1]
+        yield from zip(*(tensor.split(ROWS_AT_ONCE) for tensor in tensors), strict=True)
+
+
+def paired_answers(baseline: Path, other: Path) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    return paired_windows(baseline / ANSWERS, other / ANSWERS)
