@@ -180,8 +180,8 @@ def test_an_answer_that_breaks_off_is_an_error(tmp_path, last):
 @pytest.mark.parametrize(
     ("flags", "prompt", "kernels", "words"),
     [
-        ([], 64, "reference", ["with the torch reference", "exactly for the prompt's 64"]),
-        (["--kernels=emulator"], 65, "emulator", ["on our emulator", "as FP8 for the prompt's 65"]),
+        ([], 64, "reference", ["with the torch reference", "prompt's 64 tokens exactly"]),
+        (["--kernels=emulator"], 65, "emulator", ["on our emulator", "prompt's 65 tokens in FP8"]),
     ],
 )
 def test_it_says_what_computed_the_answer(downloads, monkeypatch, tmp_path, capsys, flags, prompt, kernels, words):

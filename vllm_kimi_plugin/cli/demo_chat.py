@@ -37,11 +37,8 @@ def _checkpoint(number_format: str, question: str) -> Path:
 
 def _rounding(reply: Reply, switches: dict[str, int]) -> Iterator[str]:
     for kind, first in switches.items():
-        prompt = "as FP8" if reply.prompt_tokens >= first else "exactly"
-        yield (
-            f"{kind} are read as FP8 from {first} tokens a batch: {prompt} for the prompt's {reply.prompt_tokens} "
-            "tokens, and exactly for each token after them."
-        )
+        how = "in FP8" if reply.prompt_tokens >= first else "exactly"
+        yield f"{kind} multiplied the prompt's {reply.prompt_tokens} tokens {how}, and each later token exactly."
 
 
 def run(arguments: argparse.Namespace) -> int:

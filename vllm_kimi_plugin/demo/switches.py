@@ -7,11 +7,11 @@ from vllm_kimi_plugin.settings import Backend
 
 
 def fp8_switches(workers: Iterable[Gauges]) -> dict[str, int]:
-    """For each kind of layer on `adaptive`, the fewest tokens in a batch with which any such layer is read as FP8."""
+    """For each kind of layer on `adaptive`, the number of tokens in a batch from which it is read as FP8."""
     switches: dict[str, int] = {}
     for gauges in workers:
         for sample in gauges.get("fp8_from_tokens", []):
             if sample["backend"] == Backend.ADAPTIVE:
                 first = int(sample["value"])
-                switches[sample["kind"]] = min(first, switches.get(sample["kind"], first))
+                switches[sample["kind"]] = max(first, switches.get(sample["kind"], first))
     return switches
