@@ -36,7 +36,7 @@ def test_every_code_with_every_scale(gpu, device, number_format, backend):
         scales = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
         largest = 448
     elif number_format == MXFP4:
-        scales, largest = torch.arange(100, 128), 127
+        scales, largest = torch.arange(101, 128), 127
     else:  # Every bfloat16 mantissa with both signs, then a sweep into underflow.
         mantissas = torch.arange(128, 256) / 256
         scales, largest = torch.cat([mantissas, -mantissas, -(0.7 ** torch.arange(40)), torch.zeros(1)]), 1

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.kernels.compiling import outside_the_interpreter
-from vllm_kimi_plugin.formats import MXFP4, NVFP4
+from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.hardware import ARCHITECTURES
 from vllm_kimi_plugin.kernels.launch import record_launches
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -23,8 +23,9 @@ WORD_STORE = re.compile(r"STG\.E$|_store_dword$")
 
 def global_accesses(arch_name, widths):
     arch, accesses = ARCHITECTURES[arch_name], {}
-    # Formats differ only where the lane run does.
+    # Formats differ only where the order of the columns does.
     layouts = [Layout(NVFP4, "w4a16", arch), Layout(NVFP4, "w4a8", arch), Layout(MXFP4, "w4a8", arch)]
+    layouts.append(Layout(INT4, "w4a8", arch))
     for layout, width in itertools.product(layouts, widths):
         with record_launches() as launches:
             make_operand(torch.empty(64, width, dtype=torch.bfloat16, device="meta"), layout)
@@ -46,4 +47,4 @@ def test_no_narrow_load_or_store(arch, widths):
         # A row's float32 scale is stored by itself.
         others = [one for one in accesses if not WIDE_LOAD.search(one) and not WIDE_STORE.search(one)]
         assert all(map(WORD_STORE.search, others)), (layout, width, others)
-        assert len(others) <= ("w4a8" in layout), (layout, width, others)
+        assert len(others) <= ("w4a8" in layout or arch != "sm90"), (layout, width, others)

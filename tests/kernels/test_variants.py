@@ -65,6 +65,7 @@ class Layer:
         pick = random.Random(0)
         edges = {bucket + step for bucket in TOKEN_BUCKETS for step in (0, 1)}
         inside = {pick.randint(bucket // 2 + 1, bucket) for bucket in TOKEN_BUCKETS for _ in range(3)}
+        edges |= {switch + step for step in (0, 1) if (switch := self.kernel.exact_tokens)}
         for tokens in edges | inside | {2 * TOKEN_BUCKETS[-1] + 3}:
             self.call(tokens)
         if isinstance(self.shape, MoEShape):
@@ -85,10 +86,10 @@ def late_compiles(gpu_name):
     """For each layer: the kernels that only requests would compile, and how many a single token leaves to them."""
     results = []
     for case in [
-        ("w4a8", "v4-tp1", False),
+        ("adaptive", "v4-tp1", False),
         ("w4a16", "k3-ep8", False),
         ("w4a8", "v4-ep8", True),
-        ("w4a8", "k2-mlp-gate-up-tp8", False),
+        ("adaptive", "k2-mlp-gate-up-tp8", False),
     ]:
         layer = Layer(NAMED_GPUS[gpu_name], *case)
         served = layer.compiled_by(layer.serve)
@@ -104,14 +105,15 @@ def test_start_up_launches_every_kernel_that_serves(gpu_name):
         assert after_one_token >= 3
 
 
-def k2_compiles(gpu_name):
-    layers = (Layer(NAMED_GPUS[gpu_name], "w4a8", f"k2-{layout}", False, INT4) for layout in ("tp8", "tp4", "ep8"))
+def k2_compiles(gpu_name, backend):
+    layers = (Layer(NAMED_GPUS[gpu_name], backend, f"k2-{layout}", False, INT4) for layout in ("tp8", "tp4", "ep8"))
     return [len(layer.compiled_by(lambda: layer.start_up(largest_batch=8192))) for layer in layers]  # noqa: B023
 
 
 @pytest.mark.parametrize("gpu_name", ["h100", "mi300x", "mi355x"])
-def test_k2s_start_up_compiles_at_most_30_kernels(gpu_name):
-    assert 10 < max(outside_the_interpreter(k2_compiles, gpu_name)) <= 30
+@pytest.mark.parametrize(("backend", "most"), [("adaptive", 36), ("w4a8", 30)])
+def test_k2s_start_up_compiles_few_kernels(gpu_name, backend, most):
+    assert 10 < max(outside_the_interpreter(k2_compiles, gpu_name, backend)) <= most
 
 
 def test_both_routing_paths_and_the_largest_batch_are_run_with_one_config():

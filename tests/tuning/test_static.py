@@ -23,13 +23,28 @@ from vllm_kimi_plugin.tuning.workloads import formats_of
 
 each_arch = pytest.mark.parametrize("arch", ARCHITECTURES)
 each_format = pytest.mark.parametrize("name", FORMATS)
-ALU_LIMITS = {"w4a8": {"int4": 3.0, "nvfp4": 2.0, "mxfp4": 2.0}, "w4a16": {"int4": 4.3, "nvfp4": 3.0, "mxfp4": 3.0}}
+# ALU instructions a weight.
+EXACT_GATE_UP = {
+    "sm90": {"int4": 1.7, "mxfp4": 2.5, "nvfp4": 2.7},
+    "gfx942": {"int4": 1.5, "mxfp4": 1.9, "nvfp4": 2.4},
+    "gfx950": {"int4": 1.5, "mxfp4": 0.8, "nvfp4": 2.4},
+}
+EXACT_INTEGER_PIPE = {"int4": 1.0, "mxfp4": 1.8, "nvfp4": 1.8}
+FP8_GATE_UP = {
+    "sm90": {"int4": 2.63, "mxfp4": 1.83, "nvfp4": 2.08},
+    "gfx942": {"int4": 2.70, "mxfp4": 1.40, "nvfp4": 1.69},
+    "gfx950": {"int4": 2.67, "mxfp4": 0.326, "nvfp4": 1.66},
+}
+FP8_ANY_GEMM = {"int4": 3.0, "mxfp4": 2.0, "nvfp4": 2.0}
 
 
 def assert_targets(kernel):
-    arch, is_fp8, is_loop = kernel["arch"], kernel["backend"] == "w4a8", kernel["drains"] is not None
-    if is_fp8 or kernel["kernel"] == "gate_up":
-        assert kernel["alu_per_weight"] <= ALU_LIMITS[kernel["backend"]][kernel["format"]], kernel
+    arch, name = kernel["arch"], kernel["format"]
+    is_fp8, is_loop = kernel["reader"] == "fp8", kernel["drains"] is not None
+    if kernel["kernel"] == "gate_up":
+        assert kernel["alu_per_weight"] <= (FP8_GATE_UP if is_fp8 else EXACT_GATE_UP)[arch][name], kernel
+        assert is_fp8 or arch != "sm90" or kernel["integer_per_weight"] <= EXACT_INTEGER_PIPE[name], kernel
+    assert not is_fp8 or kernel["alu_per_weight"] <= FP8_ANY_GEMM[name], kernel
     assert kernel["rescale_per_weight"] <= 1.2, kernel
     assert kernel["spills"] == 0, kernel
     assert kernel["shared_memory_bytes"] <= ARCHITECTURES[arch].shared_memory_bytes, kernel

@@ -73,6 +73,8 @@ def _fp4_pairs(dtype: torch.dtype, codes: np.ndarray, scales: np.ndarray, byte: 
 _Model = Callable[..., np.ndarray]
 _PTX: dict[str, _Model] = {
     "prmt.b32 $0, $1, $2, $3;": prmt,
+    # The table is the function's value for a = 0xF0, b = 0xCC and c = 0xAA.
+    "lop3.b32 $0, $1, $2, $3, 0xEA;": lambda a, b, c: a & b | c,
     "fma.rn.f16x2 $0, $1, $2, $3;": partial(_fma_pairs, torch.float16),
     "fma.rn.bf16x2 $0, $1, $2, $3;": partial(_fma_pairs, torch.bfloat16),
     "max.u16x2 $0, $1, $2;": _max_pairs,

@@ -30,6 +30,16 @@ def words_of(VALUE: tl.constexpr, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def mask_and_set(words: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tensor:
+    """On NVIDIA: words & MASK | BITS. Left to itself, ptxas takes an instruction for each constant."""
+    if PORTABLE:
+        return (words & MASK) | BITS
+    else:
+        operands = [words, words_of(MASK, words), words_of(BITS, words)]
+        return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.uint32, True, 1)
+
+
+@triton.jit
 def twice(halves: tl.tensor, AMD: tl.constexpr) -> tl.tensor:
     """A pair that holds the same 16 bits twice. The upper half of `halves` must be zero."""
     if AMD:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_kimi_plugin.formats import INT4
 from vllm_kimi_plugin.formats.weight import interleave_nibbles
+from vllm_kimi_plugin.kernels.intrinsics import mask_and_set
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.permute import permute
 
@@ -88,7 +89,7 @@ def lookup_asymmetric(
         first_sides = ((words >> 1) & 0x04040404) | 0x03020100
         second_sides = ((words >> 5) & 0x04040404) | 0x03020100
     else:
-        first_sides = ((words >> 1) & 0x44444444) | 0x32103210
+        first_sides = mask_and_set(words >> 1, 0x44444444, 0x32103210, PORTABLE)
         second_sides = first_sides >> 16
     return (
         _lookup_either(first, first_sides, tables, AMD, PORTABLE),

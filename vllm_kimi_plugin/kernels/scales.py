@@ -96,9 +96,9 @@ def raised_groups(weight: QuantizedWeight, layout: Layout) -> int:
 
 
 @triton.jit
-def decode_int4_scales(stored: tl.tensor) -> tl.tensor:
-    FACTOR: tl.constexpr = _FLOAT16_FACTOR if stored.dtype.is_fp16() else _BFLOAT16_FACTOR
-    return stored if stored.dtype.is_fp32() else stored.to(tl.float32) * (1.0 / FACTOR)
+def int4_factor(DTYPE: tl.constexpr) -> tl.constexpr:
+    """A stored INT4 scale over the fitted one."""
+    return _FLOAT16_FACTOR if tl.float16 == DTYPE else _BFLOAT16_FACTOR if tl.bfloat16 == DTYPE else 1.0
 
 
 @triton.jit

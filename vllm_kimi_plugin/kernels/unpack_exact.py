@@ -11,7 +11,7 @@ import triton.language as tl
 from vllm_kimi_plugin.kernels.intrinsics import fma_pairs, fp4_pairs, multiply_pairs, twice, words_of
 from vllm_kimi_plugin.kernels.lookup import SIGNS, lookup_symmetric, lookup_unsigned
 from vllm_kimi_plugin.kernels.permute import pick_bytes
-from vllm_kimi_plugin.kernels.scales import HALF_FLOOR, INT4_UNIT, decode_e5m3, decode_e8m0, decode_int4_scales
+from vllm_kimi_plugin.kernels.scales import HALF_FLOOR, INT4_UNIT, decode_e5m3, decode_e8m0, int4_factor
 from vllm_kimi_plugin.old_names import moved_from
 
 __getattr__ = moved_from(__name__)
@@ -133,7 +133,7 @@ def _through_float32(
 ) -> tl.tensor:  # fmt: skip
     if FORMAT == "int4":
         values = (_halves((words, words >> 8, words >> 4, words >> 12)) & 15).to(tl.float32) - 8.0
-        fitted = decode_int4_scales(scales)[:, :, None]
+        fitted = (scales.to(tl.float32) * (1.0 / int4_factor(scales.dtype)))[:, :, None]
     else:
         values = _halves(_unscaled_e2m1(words, AMD, PORTABLE)).to(tl.float16, bitcast=True).to(tl.float32)
         stored = scales.to(tl.uint32)

@@ -13,7 +13,7 @@ from vllm_kimi_plugin.formats.fp8 import OCP_MIN_NORMAL
 from vllm_kimi_plugin.kernels.intrinsics import fp8_bytes, max_pairs, words_of
 from vllm_kimi_plugin.kernels.lookup import SIGNS, lookup_asymmetric, lookup_symmetric
 from vllm_kimi_plugin.kernels.permute import permute, pick_bytes
-from vllm_kimi_plugin.kernels.scales import decode_int4_scales
+from vllm_kimi_plugin.kernels.scales import int4_factor
 from vllm_kimi_plugin.old_names import moved_from
 
 __getattr__ = moved_from(__name__)
@@ -66,12 +66,28 @@ def _nvfp4_tables(scales: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr) 
 
 
 @triton.jit
+def _raised_int4_scales(stored: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tensor:
+    """As float32, with each magnitude at the floor or above."""
+    FLOOR: tl.constexpr = _INT4_FLOOR * int4_factor(stored.dtype)
+    if AMD and stored.dtype.is_fp16():
+        # Given float16 arithmetic here, LLVM would pair the scales of two steps, and so wait for the later load.
+        # Positive floats compare as their bits do.
+        bits = stored.to(tl.uint16, bitcast=True).to(tl.uint32)
+        floors = tl.full(bits.shape, FLOOR, tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32)
+        raised = max_pairs(bits & 0x7FFF, floors, AMD, PORTABLE) | (bits & 0x8000)
+        return raised.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        bits = stored.to(tl.float32).to(tl.uint32, bitcast=True)
+        magnitudes = tl.maximum(tl.abs(stored.to(tl.float32)), FLOOR).to(tl.uint32, bitcast=True)
+        return (magnitudes | (bits & 0x80000000)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _int4_tables(scales: tl.tensor, DTYPE: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tuple:
     """The bytes of codes 0 to 15, four to a word. The hardware rounds four products, and the rest are their halves."""
-    fitted = decode_int4_scales(scales) * fp8_unit(DTYPE)
-    magnitude = tl.maximum(tl.abs(fitted), _INT4_FLOOR * fp8_unit(DTYPE)).to(tl.uint32, bitcast=True)
-    scale = (magnitude | (fitted.to(tl.uint32, bitcast=True) & 0x80000000)).to(tl.float32, bitcast=True)
-    plus = fp8_bytes(scale * 4, scale * 5, scale * 6, scale * 7, DTYPE, AMD, PORTABLE)
+    scale = _raised_int4_scales(scales, AMD, PORTABLE)
+    ONE: tl.constexpr = fp8_unit(DTYPE) / int4_factor(scales.dtype)
+    plus = fp8_bytes(scale * (4 * ONE), scale * (5 * ONE), scale * (6 * ONE), scale * (7 * ONE), DTYPE, AMD, PORTABLE)
     minus = plus ^ SIGNS
     return (
         pick_bytes(minus, minus, 0x1230, AMD, PORTABLE) + 0x00000008,  # -5 -6 -7 -8

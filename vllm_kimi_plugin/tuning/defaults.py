@@ -79,6 +79,13 @@ def _fill_gpu(tile: Tile, gpu: Gpu, layout: Layout, blocks: int, shape: LinearSh
     return tile._replace(split_k=split, max_registers=None) if split > 1 else tile
 
 
+def _in_pairs_of_steps(tile: Tile, layout: Layout, dtype: torch.dtype, shape: LinearShape) -> Tile:
+    """With one step to a turn, ptxas copies the exact reader's operands between registers at the end of each."""
+    paired = tile._replace(unroll=2, num_stages=2)
+    is_exact_on_hopper = not (layout.is_fp8 or layout.arch.is_amd) and _is_scheduled(layout, dtype)
+    return paired if is_exact_on_hopper and tile.block_m >= 32 and paired.fits(*shape.padded) else tile
+
+
 def _short_k_tile(gpu: Gpu, layout: Layout, rows: float, shape: LinearShape) -> Tile:
     """As many weights as the registers hold, since each program has its set-up to pay for."""
     outputs, inputs = shape.padded
@@ -124,7 +131,7 @@ def moe_config(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: MoEShape, to
     # The fused sum rounds once for each expert, which only w4a8 can afford. After a short K, AMD's atomics would be
     # the limit.
     fused_sum = layout.is_fp8 and tokens > _DECODE_TOKENS and not (gpu.arch.is_amd and is_short)
-    return MoEConfig(gate_up, down, fused_sum, is_unsorted)
+    return MoEConfig(_in_pairs_of_steps(gate_up, layout, dtype, shape.gate_up), down, fused_sum, is_unsorted)
 
 
 def linear_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: LinearShape, tokens: int) -> Tile:
