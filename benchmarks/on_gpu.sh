@@ -53,10 +53,10 @@ bench() {
 }
 
 # Timing needs the GPU to itself, so only the tests run side by side. More than 12 would not fit 80 GB.
-bench "K2 at 8,192 and 16 tokens" 25 --model k2-tp8 --tokens 8192 16
+bench "K2 at 8,192 and 16 tokens" 25 --model k2-tp8 --tokens 8192 16 --backend w4a8 adaptive
 step "GPU tests" tests.log 65 python3 -m pytest tests/gpu -n logical --maxprocesses=12 --maxschedchunk=1 \
     -q --tb=short -p no:cacheprovider -p tests.gpu.results --results="$results/tests.jsonl"
-bench "The other cases" 98 --model k2-tp8 v4-tp8 k3-tp8 --tokens 8192 16 256 1 --backend w4a8 w4a16
+bench "The other cases" 98 --model k2-tp8 v4-tp8 k3-tp8 --tokens 8192 16 256 1 --backend w4a8 adaptive w4a16
 
 echo "The results are in $results."
 exit $failed

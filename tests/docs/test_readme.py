@@ -11,7 +11,7 @@ README = PAGES["README.md"]
 ROWS = {"Kimi K2.5, K2.6 (INT4)": "k2-int4", "Kimi K2.x (NVFP4)": "k2-nvfp4", "Kimi K3 (MXFP4)": "k3-mxfp4"}
 ROWS["DeepSeek-V4 (MXFP4)"] = "v4-mxfp4"
 NAMES = {
-    "plugin": "**`w4a8`**", "triton": "Triton", "emulation": "emulation", "aiter": "AITER", "flydsl": "FlyDSL",
+    "plugin": "**`adaptive`**", "triton": "Triton", "emulation": "emulation", "aiter": "AITER", "flydsl": "FlyDSL",
     "humming": "Humming 16-bit", "humming-fp8": "Humming FP8",
 }  # fmt: skip
 
@@ -29,5 +29,5 @@ def test_the_table_of_kernels(cli, tmp_path, monkeypatch, row):
 
 def test_the_headline_follows_from_the_manuals_counts():
     rows = re.search(r"\| gfx942 \| 1 .*?(?=\| gfx950)", PAGES["docs/performance.md"], re.DOTALL)[0].splitlines()
-    ratios = [float(stock) / float(ours) for stock, ours, _ in (re.findall(r"\d+\.\d", row) for row in rows)]
+    ratios = [float(stock) / float(ours) for stock, ours, *_ in (re.findall(r"\d+\.\d", row) for row in rows)]
     assert f"**{min(ratios):.1f} to {max(ratios):.1f} times" in README

@@ -143,3 +143,9 @@ def test_what_is_unknown_is_named_even_if_never_reached(plant, line, named):
     plant("s_endpgm", f"s_endpgm\n{line}")
     with pytest.raises(Unsupported, match=f"cannot run _softmax: unknown {named} in"):
         softmax()
+
+
+def test_a_kernel_that_flushes_subnormal_float16_is_refused(plant):
+    plant("float_denorm_mode_16_64 3", "float_denorm_mode_16_64 0")
+    with pytest.raises(Unsupported, match="flushes subnormal float16"):
+        softmax()

@@ -50,9 +50,9 @@ def test_w4a16_equals_transformers_on_every_worker(tiny, number_format, gpu, arg
 
 
 @pytest.mark.slow
-def test_plain_serve_runs_w4a8_with_the_references_rounding(tiny):
+def test_w4a8_has_the_references_rounding(tiny):
     checkpoint = tiny("nvfp4-w4a4")
-    with served(checkpoint.folder, gpu="mi300x") as server:
+    with served(checkpoint.folder, gpu="mi300x", backend="w4a8") as server:
         answer, choices = ask(server, PROMPT, new_tokens=2), server.choices()
     assert backends(choices) == {("MoE experts", "nvfp4", "w4a8"), ("linear layers", "nvfp4", "w4a8")}
     assert all("Triton kernels for gfx942" in choice["why"] for choice in choices)

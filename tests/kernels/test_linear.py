@@ -48,7 +48,7 @@ def test_every_code_with_every_scale(gpu, device, number_format, backend):
 
     layout = Layout(number_format, backend, gpu.arch)
     result = multiply(torch.eye(64, dtype=torch.bfloat16, device=device), weight, layout, TILE._replace(block_m=32))
-    assert torch.equal(result.T.float(), reference_for(layout).round_weight(weight, torch.bfloat16))
+    assert torch.equal(result.T, reference_for(layout).round_weight(weight, torch.bfloat16).bfloat16())
     if backend == "w4a16" and number_format != INT4:
         assert torch.equal(result.T.float(), weight.dequantize())
 

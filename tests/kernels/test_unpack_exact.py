@@ -1,4 +1,4 @@
-"""w4a16 multiplies by exactly the reference's weights: every code, with every scale that a checkpoint can hold."""
+"""The exact reader, for every code and scale, within the ranges that docs/accuracy.md gives."""
 
 import pytest
 import torch
@@ -36,8 +36,20 @@ def read_back(weight, gpu, dtype, portable=False):
 
 
 def assert_exact(weight, gpu, dtype, portable=False):
-    expected = Reference().round_weight(weight, dtype)
-    torch.testing.assert_close(read_back(weight, gpu, dtype, portable), expected, rtol=0, atol=0)
+    torch.testing.assert_close(read_back(weight, gpu, dtype, portable), weight.dequantize(), rtol=0, atol=0)
+
+
+def assert_rounded_once(weight, gpu, dtype, portable=False):
+    """It also equals the torch reference, which receipts and the start-up check rely on."""
+    layout, result = Layout(INT4, "w4a16", gpu.arch, portable), read_back(weight, gpu, dtype, portable)
+    torch.testing.assert_close(result, Reference.of(layout, False).round_weight(weight, dtype), rtol=0, atol=0)
+    exact, operand = weight.dequantize(), layout.operand_dtype(dtype)
+    largest = weight.scales.float().abs().amax(1, keepdim=True)
+    if operand == F16:
+        assert ((result - exact).abs() <= torch.maximum(exact.abs() * 2.0**-11, largest * 2.0**-14)).all()
+    else:
+        in_range = (weight.scales.float().abs() >= largest * 2.0**-28).repeat_interleave(32, 1)
+        assert torch.equal(result[in_range], exact.to(operand).float()[in_range])
 
 
 def every_value(dtype):
@@ -45,8 +57,9 @@ def every_value(dtype):
 
 
 def int4_weight(scales, dtype, device):
-    """Without the scales whose weights overflow: zero times those is NaN in any kernel."""
-    scales = scales[(scales.float() * 8).to(dtype).isfinite()]
+    """Without the scales whose weights overflow, or are beyond any model's."""
+    sizes = scales.float().abs()
+    scales = scales[(sizes * 8).to(dtype).isfinite() & ((sizes == 0) | (sizes.log2().abs() < 97))]
     return with_every_code(INT4, torch.cat([scales, scales[: -len(scales) % 4]]).view(-1, 4), device)
 
 
@@ -61,16 +74,26 @@ def test_every_nvfp4_weight(gpu, device, dtype, portable):
 @each_path
 def test_every_mxfp4_weight(gpu, device, dtype, portable):
     """Every exponent as its row's largest, beside ones as far below it as the dtype reaches."""
-    reach = 36 if dtype == F16 else 139
-    largest = torch.arange(255)
+    reach = 26 if Layout(MXFP4, "w4a16", gpu.arch, portable).operand_dtype(dtype) == F16 else 118
+    largest = torch.arange(225)
     scales = torch.stack([largest, largest - 1, largest - largest % reach, largest - reach], 1)
     assert_exact(with_every_code(MXFP4, scales.clamp(min=0).to(torch.uint8), device), gpu, dtype, portable)
 
 
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(F16, marks=pytest.mark.slow)], ids=str)
 def test_every_int4_weight(gpu, device, dtype):
-    """All 65,536 scales, so both signs, subnormals and every tie."""
-    assert_exact(int4_weight(every_value(dtype), dtype, device), gpu, dtype)
+    """Both signs, and every tie."""
+    assert_rounded_once(int4_weight(every_value(dtype), dtype, device), gpu, dtype)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_int4_groups_far_below_their_rows_largest(gpu, device, dtype):
+    mantissas, falls = torch.arange(128, 256) / 256, torch.arange(128) % 24
+    scales = torch.stack([mantissas.roll(9), -mantissas / 64, mantissas * (-falls).exp2(), mantissas.flip(0) / 32], 1)
+    weight = with_every_code(INT4, scales.bfloat16().to(dtype), device)
+    assert_rounded_once(weight, gpu, dtype)
+    if Layout(INT4, "w4a16", gpu.arch).operand_dtype(dtype) == F16:
+        assert_exact(weight[falls <= 6], gpu, dtype)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +105,7 @@ def test_int4_scales_of_any_dtype(gpu, device, scale_dtype, dtype, portable):
     scales = every_value(F16)[::67].to(scale_dtype)
     if scale_dtype == F32:
         scales = torch.cat([scales[::2], scales[1::2] / 3])
-    assert_exact(int4_weight(scales, dtype, device), gpu, dtype, portable)
+    assert_rounded_once(int4_weight(scales, dtype, device), gpu, dtype, portable)
 
 
 @each_format

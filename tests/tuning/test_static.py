@@ -42,7 +42,9 @@ def assert_targets(kernel):
     arch, name = kernel["arch"], kernel["format"]
     is_fp8, is_loop = kernel["reader"] == "fp8", kernel["drains"] is not None
     if kernel["kernel"] == "gate_up":
-        assert kernel["alu_per_weight"] <= (FP8_GATE_UP if is_fp8 else EXACT_GATE_UP)[arch][name], kernel
+        # INT4's tables take float32 multiplies too.
+        instructions = kernel["alu_per_weight"] + kernel["rescale_per_weight"] * (name == "int4")
+        assert instructions <= (FP8_GATE_UP if is_fp8 else EXACT_GATE_UP)[arch][name], kernel
         assert is_fp8 or arch != "sm90" or kernel["integer_per_weight"] <= EXACT_INTEGER_PIPE[name], kernel
     assert not is_fp8 or kernel["alu_per_weight"] <= FP8_ANY_GEMM[name], kernel
     assert kernel["rescale_per_weight"] <= 1.2, kernel

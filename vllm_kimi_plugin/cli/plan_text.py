@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm_kimi_plugin.cli.output import print_table
+from vllm_kimi_plugin.kernels.schedule import describe_switch
 from vllm_kimi_plugin.selection.command import HEAD_NODE
 from vllm_kimi_plugin.selection.plan import MOST_GPUS
 
@@ -53,6 +54,8 @@ def _print_memory(report: dict[str, Any]) -> None:
 def _print_choice(title: str, ours: str, choice: dict[str, Any]) -> None:
     stock = f" (stock: {choice['stock']})" if choice["stock"] else ""
     print(f"{title}: {ours}{stock}\n  {choice['why']}")
+    if first := choice.get("fp8_from_tokens"):
+        print(f"  {describe_switch(first - 1)}")
     for name, reason in choice["rejected"].items():
         print(f"  not {name}: {reason}")
 

@@ -111,4 +111,4 @@ def multiply_tile(
         row_scales = tl.load(_row_scale_pointers(row_scales_ptr, first_row, BLOCK_N))
     if not AMD:
         total = total.T
-    return total * row_factors(row_scales, input_ptrs.dtype.element_ty, FORMAT)[None, :]
+    return total * row_factors(row_scales, input_ptrs.dtype.element_ty, FORMAT, NATIVE)[None, :]

@@ -14,7 +14,7 @@ from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.activation import activate_reference
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.operand import SMALLEST_PEAK, SMALLEST_POWER
-from vllm_kimi_plugin.kernels.scales import HALF_FLOOR, INT4_FACTORS, INT4_UNIT, fit_scales, store_scales
+from vllm_kimi_plugin.kernels.scales import HALF_FLOOR, INT4_FACTORS, INT4_UNIT, fit_scales, store_scales, stored_dtype
 from vllm_kimi_plugin.kernels.shapes import Activation
 
 
@@ -38,8 +38,10 @@ class Reference:
             return weight.dequantize() if layout.keeps_fp4 else self._as_fp8(_raised(fit_scales(weight, layout)))
         if self.fp8:
             return self._as_fp8(fit_to_fp8(weight))
-        if layout and layout.operand_dtype(dtype) == torch.float16 and weight.format != NVFP4:
-            return _as_float16(weight, layout)
+        if layout and weight.format != NVFP4:
+            operand = layout.operand_dtype(dtype)
+            if torch.float16 in (operand, stored_dtype(layout, weight.scales.dtype)):
+                return _by_way_of_float16(weight, layout, operand)
         # FP4 times its scale is exact in 16 bits; INT4's product rounds as it does in any W4A16 kernel.
         rounding = dtype if weight.format.scale_type is None else torch.float32
         return weight.group_values().to(rounding).float().mul_(weight.row_scales[..., None])
@@ -105,18 +107,18 @@ def _raised(fitted: QuantizedWeight) -> QuantizedWeight:
     return replace(fitted, scales=scales)
 
 
-def _as_float16(weight: QuantizedWeight, layout: Layout) -> Tensor:
-    """INT4 or MXFP4 as the exact reader has them in float16, where groups far below their row's largest lose bits."""
+def _by_way_of_float16(weight: QuantizedWeight, layout: Layout, operand: torch.dtype) -> Tensor:
+    """INT4 or MXFP4 where scales or operands are float16, so that groups far below their row's largest lose bits."""
     fitted = fit_scales(weight, layout)
     if weight.format == MXFP4:
         return replace(fitted, scales=fitted.scales.clamp(min=2.0 ** (HALF_FLOOR.value - E8M0_BIAS))).dequantize()
     stored = store_scales(fitted.scales, layout, weight.scales.dtype)
     steps = stored.float() / INT4_FACTORS[stored.dtype] * INT4_UNIT.value
     values = replace(fitted, scales=steps).group_values()
-    if stored.dtype == torch.float16 and not layout.portable:
+    if stored.dtype == operand and not layout.portable:
         # The FMA subtracts eight steps from the code's product, and those were rounded first.
         values += (8 * steps - (8 * steps).half()).repeat_interleave(weight.format.group_size, -1)
-    return values.half().float().mul_(fitted.row_scales[..., None] / INT4_UNIT.value)
+    return values.to(operand).float().mul_(fitted.row_scales[..., None] / INT4_UNIT.value)
 
 
 def _round_hidden(hidden: Tensor, dtype: torch.dtype) -> Tensor:

@@ -65,7 +65,7 @@ def _short_down_kernel(
     else:
         places = matrix_rows(BLOCK_N, WARPS)
         offsets, columns = run_positions(BLOCK_M, BLOCK_N, WARPS)
-    row_scales = row_factors(tl.load(row_scales_ptr + expert * N + first_column + places), DTYPE, FORMAT)
+    row_scales = row_factors(tl.load(row_scales_ptr + expert * N + first_column + places), DTYPE, FORMAT, NATIVE)
 
     # Loaded a tile ahead, since the router's weights cannot be asked for until they are here.
     slots = tl.load(slots_ptr + tl.minimum(first + offsets, end - 1))

@@ -102,9 +102,9 @@ def unpack(
 
 
 @triton.jit
-def row_factors(row_scales: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+def row_factors(row_scales: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """What the products of `unpack`'s weights are multiplied by."""
-    return row_scales * (1.0 / (fp8_unit(DTYPE) if DTYPE.is_fp8() else exact_unit(FORMAT, DTYPE)))
+    return row_scales * (1.0 / (fp8_unit(DTYPE) if DTYPE.is_fp8() else exact_unit(FORMAT, DTYPE, NATIVE)))
 
 
 @triton.jit

@@ -18,9 +18,9 @@ __getattr__ = moved_from(__name__)
 
 
 @triton.jit
-def exact_unit(FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.constexpr:
+def exact_unit(FORMAT: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl.constexpr:
     """A weight as it is read, over its code times its fitted scale."""
-    return INT4_UNIT if FORMAT == "int4" else 2.0**7 if tl.float16 == DTYPE else 2.0**-7
+    return INT4_UNIT if FORMAT == "int4" else 2.0**7 if tl.float16 == DTYPE else 1.0 if NATIVE else 2.0**-7
 
 
 @triton.jit
@@ -116,7 +116,7 @@ def _e2m1_bfloat16_pairs(words: tl.tensor, scales: tl.tensor, FORMAT: tl.constex
 @triton.jit
 def _converted_pairs(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     """For MXFP4 on gfx950, which has an instruction for it."""
-    exponents = tl.maximum(scales, HALF_FLOOR) + 7 if tl.float16 == DTYPE else scales - 7
+    exponents = tl.maximum(scales, HALF_FLOOR) + 7 if tl.float16 == DTYPE else scales
     powers = decode_e8m0(exponents)[:, :, None, None]
     return (
         fp4_pairs(words, powers, 0, DTYPE),
@@ -141,7 +141,7 @@ def _through_float32(
             fitted = tl.join(decode_e5m3(stored & 0xFF), decode_e5m3(stored >> 8))
         else:
             fitted = decode_e8m0(tl.maximum(stored, HALF_FLOOR) if tl.float16 == DTYPE else stored)[:, :, None]
-    return values.reshape(words.shape[0], 4, 2, 16) * (fitted * exact_unit(FORMAT, DTYPE))[:, :, :, None]
+    return values.reshape(words.shape[0], 4, 2, 16) * (fitted * exact_unit(FORMAT, DTYPE, False))[:, :, :, None]
 
 
 @triton.jit

@@ -202,7 +202,7 @@ class SpotCheck:
         if error > _FP8_ERROR:
             logger.warning(
                 "vllm-kimi: %s is %.0f%% off, so vLLM's kernel seems to round activations to 4 bits. "
-                "VLLM_KIMI_BACKEND=w4a8 rounds them to FP8.",
+                "VLLM_KIMI_BACKEND=adaptive rounds them to FP8 at most.",
                 name, 100 * error,
             )  # fmt: skip
 
