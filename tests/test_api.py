@@ -61,6 +61,27 @@ def test_linear_is_near_the_dequantized_product(monkeypatch, gpu_name, backend, 
     assert low < api.relative_error(out, x.float() @ stored.dequantize().T) < high
 
 
+def test_adaptive_is_exact_below_the_batch_that_it_names():
+    stored = weight(40, 96)
+    layer = api.Linear(stored, backend="adaptive")
+    for count, low, high in ((layer.fp8_from_tokens - 1, 0, 0.005), (layer.fp8_from_tokens, 0.01, 0.06)):
+        x = tokens(1, count, 96)
+        assert api.relative_error(layer(x), layer.reference(x, stored)) < 2e-3
+        assert low < api.relative_error(layer(x), x.float() @ stored.dequantize().T) < high
+    assert [api.Linear(stored, backend=one).fp8_from_tokens for one in ("w4a8", "w4a16")] == [1, None]
+    assert api.Linear(stored, backend="adaptive", batch_invariant=True).fp8_from_tokens is None
+
+
+def test_adaptive_stays_exact_where_fp8_would_distort_a_group():
+    w13, w2 = weight(2, 128, 96, number_format=api.INT4), weight(2, 96, 64, number_format=api.INT4)
+    assert api.MoE(w13, w2, 1, backend="adaptive").fp8_from_tokens == 65
+    w2.scales[1, 3, 0] *= 2.0**-16
+    layer, x = api.MoE(w13, w2, 1, backend="adaptive", dtype=torch.float32), tokens(65, 96, dtype=torch.float32)
+    routes = torch.ones(65, 1), torch.ones(65, 1, dtype=torch.int32)
+    expected = api.MoE(w13, w2, 1, backend="w4a16", dtype=torch.float32)(x, *routes)
+    assert (layer.fp8_from_tokens, torch.equal(layer(x, *routes), expected)) == (None, True)
+
+
 def test_moe_equals_the_sum_of_its_experts():
     w13, w2, x = weight(3, 128, 96), weight(3, 96, 64), tokens(96, 2, dtype=torch.float32).T
     weights, ids = torch.tensor([[0.7, 0.4], [0.3, 0.6]]).T, torch.tensor([[2, 1], [0, -1]]).T

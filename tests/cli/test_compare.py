@@ -109,7 +109,7 @@ def test_every_step_on_the_baseline_is_kept_after_ctrl_c(command, tmp_path, monk
 def test_end_to_end(command, tmp_path, capsys):
     output, arguments = tmp_path / "out", ["--users", 1, 4, *command]
     report = json.loads(compare(capsys, output, "--json", *arguments).out)
-    for name, backend in (("baseline", "stock"), ("plugin", "w4a8")):
+    for name, backend in (("baseline", "stock"), ("plugin", "adaptive")):
         check_side(report[name], backend, [(1, 8, 0), (4, 16, 0)])
     [accuracy] = report["accuracy"]
     assert accuracy["baseline"] == {"right": 6, "total": 8}

@@ -65,7 +65,7 @@ def test_a_process_that_dies_is_no_success(monkeypatch, capsys):
 def test_the_text(rehearse, tmp_path):
     status, text = rehearse(checkpoint("k2-int4", tmp_path), "-tp", 8, as_json=False)
     assert status == 0
-    for part in ("KimiMoEMethod", "w4a8", "set:\n  VLLM_ROCM_USE_AITER=1\n", "cannot show", "blocks of 64"):
+    for part in ("KimiMoEMethod", "adaptive", "set:\n  VLLM_ROCM_USE_AITER=1\n", "cannot show", "blocks of 64"):
         assert part in text
     assert text.endswith("requests of 262,144 tokens\nIt builds on mi300x.\n")
 

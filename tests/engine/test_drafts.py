@@ -16,7 +16,7 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "di
     ("dialect", "backend", "kernels"),
     [
         ("llmc-w4a16", "w4a16", "reference"),
-        pytest.param("nvfp4", "w4a8", "reference", marks=pytest.mark.slow),
+        pytest.param("nvfp4", "adaptive", "reference", marks=pytest.mark.slow),
         pytest.param("mxfp4", "fp8-compute", "reference", marks=pytest.mark.slow),
         pytest.param("llmc-w4a16", "w4a16", "interpreter", marks=pytest.mark.slow),
     ],

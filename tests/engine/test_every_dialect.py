@@ -34,7 +34,7 @@ DIALECTS = {
     "llmc-w4afp8": ("int4", "weight weight_scale"),
     "llmc-w4afp8-packed": ("int4", "weight_packed weight_scale weight_shape"),
 }
-BACKENDS = ("auto", "w4a8", "w4a16", "fp8-compute", "stock")
+BACKENDS = ("auto", "w4a8", "w4a16", "fp8-compute", "stock", "adaptive")
 GPUS = ("h200", "mi300x", "mi355x")
 CASES = [
     pytest.param(dialect, backend, gpu, marks=[pytest.mark.slow] if (i + j + k) % len(GPUS) else [])
@@ -52,7 +52,7 @@ def computes_with(method):
     """In the dry run, the exact reference stands in for stock's 4-bit kernels."""
     name = type(method).__name__
     if name in ("KimiMoEMethod", "KimiLinearMethod"):
-        return "w4a8" if method.kernel.reference.fp8 else "exact"
+        return "adaptive" if method.kernel.exact_tokens else "w4a8" if method.kernel.reference.fp8 else "exact"
     return "fp8-compute" if name.startswith("KimiFp8") else "vllm"
 
 
@@ -91,8 +91,8 @@ def test_it_loads_and_the_log_names_what_was_built(checkpoints, dialect, backend
         assert experts["backend"] == backend
     for choice in choices:
         assert backend in ("auto", choice["backend"]) or f"VLLM_KIMI_BACKEND={backend}" in choice["why"]
-    assert (experts["kernel"] == "plugin") == (experts["backend"] in ("w4a8", "w4a16"))
+    assert (experts["kernel"] == "plugin") == (experts["backend"] in ("adaptive", "w4a8", "w4a16"))
     assert "could not be checked" not in log
     assert experts["backend"] == "stock" or "matches its checkpoint" in log
     if gaps is not None:
-        assert gaps.max() < EXACT if {how for _, how in computing} == {"exact"} else gaps.median() < 0.15
+        assert gaps.max() < EXACT if {how for _, how in computing} <= {"exact", "adaptive"} else gaps.median() < 0.15

@@ -46,7 +46,7 @@ def test_an_image_request(tiny, tmp_path):
     request = {"prompt_token_ids": [1, 255, 2], "multi_modal_data": {"vision_chunk": [image]}}
     with engine(folder, {"load_format": "dummy"}, kernels="reference") as running:
         [result] = running.llm.generate(request, SamplingParams(max_tokens=2, logprobs=0))
-        assert ("MoE experts", "int4", "w4a8") in backends(running.choices())
+        assert ("MoE experts", "int4", "adaptive") in backends(running.choices())
         assert not any("packed" in name for name, _ in running.model.vision_tower.named_parameters())
     assert result.prompt_token_ids == [1, 255, 255, 255, 255, 2]
     assert math.isfinite(result.outputs[0].cumulative_logprob)

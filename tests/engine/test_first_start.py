@@ -17,7 +17,7 @@ from vllm_kimi_plugin.settings import DATA_DIR, data_folder
 
 ROOT, RACER = Path(__file__).parents[2], "tests.fakes.scripted_race"
 VENDORS = {"humming": [120, 1200], "humming-fp8": [100, 1000], "fp8-compute": [300, 3000]}
-WIN = {**VENDORS, "w4a8": [60, 600]}
+WIN = {**VENDORS, "adaptive": [60, 600]}
 RULED = {("MoE experts", "humming-fp8"), ("linear layers", "humming")}
 OURS = {("MoE experts", "plugin"), ("linear layers", "plugin")}
 
@@ -102,15 +102,15 @@ def test_two_servers_at_once_measure_once_and_follow_a_win(tiny, script, cli):
     assert [one["value"] for one in decisions.gauges()["measured_speedup"]] == pytest.approx([2, 2])
     assert log.count("`auto` lowers precision") == 1
     assert (kernels, "measuring" in log, len(script.children)) == (OURS, False, 1)
-    assert [cli("plan", folder, "--gpu", gpu)["moe_backend"] for gpu in ("h100", "h200")] == ["w4a8", "stock"]
+    assert [cli("plan", folder, "--gpu", gpu)["moe_backend"] for gpu in ("h100", "h200")] == ["adaptive", "stock"]
     assert [(one["card"], one["raced"]) for one in cli("profile", "list")] == [("h100", 4)]
 
 
 def test_a_loss_keeps_the_vendors_kernel_but_on_a_server_that_only_prefills(tiny, script):
-    script.write(us={**VENDORS, "w4a8": [140, 400]})
+    script.write(us={**VENDORS, "adaptive": [140, 400]})
     kernels, log = start(tiny("int4").folder)
     assert (kernels, warnings_in(log)) == (RULED, [])
-    assert "not w4a8: it is 40% slower than humming-fp8 at 128 tokens" in log
+    assert "not adaptive: it is 40% slower than humming-fp8 at 128 tokens" in log
 
     from vllm.config import KVTransferConfig
 
@@ -120,18 +120,18 @@ def test_a_loss_keeps_the_vendors_kernel_but_on_a_server_that_only_prefills(tiny
         assert {one["why"].partition(":")[0] for one in running.choices()} == {
             "measured fastest on this GPU for prefill"
         }
-        assert {one["backend"] for one in running.choices()} == {"w4a8"}
+        assert {one["backend"] for one in running.choices()} == {"adaptive"}
     assert len(script.children) == 1
 
 
 @pytest.mark.slow
 def test_vllms_own_layers_race_and_fp8_compute_is_logged_with_its_cost(tiny, script):
     """Humming cannot be built on a CPU. It is not the rules' choice here, so the race goes on without it."""
-    script.write(us={"fp8-compute": [50, 500], "w4a8": [100, 1000]}, vllms_peers=True)
+    script.write(us={"fp8-compute": [50, 500], "adaptive": [100, 1000]}, vllms_peers=True)
     _, log = start(tiny("nvfp4").folder)
     assert not warnings_in(log)
     assert "left out of the measurement: humming failed" in log
-    assert "fastest on this GPU: 2.00 times as fast as w4a8, with 0% less room for the KV cache" in log
+    assert "fastest on this GPU: 2.00 times as fast as adaptive, with 0% less room for the KV cache" in log
 
 
 def test_a_crash_costs_the_measurement_until_something_changes(tiny, script, configure, monkeypatch):
@@ -146,7 +146,7 @@ def test_a_crash_costs_the_measurement_until_something_changes(tiny, script, con
     script.write(fault="wrong")
     monkeypatch.setattr("vllm_kimi_plugin.tuning.attempts.__version__", "later")
     [warning] = warnings_in(configure(folder))
-    assert "w4a8 failed at 1 tokens: its result is" in warning
+    assert "adaptive failed at 1 tokens: its result is" in warning
     assert not list(data_folder().glob("profiles/*.json"))
 
 

@@ -50,7 +50,7 @@ def keep_the_rest(config, _tensors):
 
 @pytest.mark.parametrize(
     ("backend", "gpu", "scheme"),
-    [("w4a8", "mi300x", "int4"), ("w4a16", "mi355x", "mxfp4"), ("fp8-compute", "h200", "nvfp4")],
+    [("adaptive", "mi300x", "int4"), ("w4a16", "mi355x", "mxfp4"), ("fp8-compute", "h200", "nvfp4")],
 )
 def test_it_serves_beside_each_backend(tiny, tmp_path, backend, gpu, scheme):
     checkpoint = tiny(scheme, ROUTED)

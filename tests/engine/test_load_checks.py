@@ -59,7 +59,7 @@ def test_a_truncated_shard(tiny, tmp_path):
         pass
 
 
-@pytest.mark.parametrize("backend", ["w4a8", "fp8-compute"])
+@pytest.mark.parametrize("backend", ["adaptive", "fp8-compute"])
 def test_a_loader_that_swaps_gate_and_up(tiny, monkeypatch, backend):
     from vllm.model_executor.layers.fused_moe import RoutedExperts
 
@@ -70,7 +70,7 @@ def test_a_loader_that_swaps_gate_and_up(tiny, monkeypatch, backend):
     folder, settings = tiny("int4").folder, {"backend": backend, "kernels": "reference"}
     with pytest.raises(PluginError, match="experts FAILED ITS SELF-CHECK"), engine(folder, **settings):
         pass
-    if backend == "w4a8":
+    if backend == "adaptive":
         with engine(folder, **settings, VLLM_KIMI_SELF_CHECK="off") as running:
             assert "matches its checkpoint" not in running.log()
 

@@ -9,7 +9,7 @@ from vllm_kimi_plugin.errors import PluginError
 
 # One for each way of naming and scaling the tensors.
 DIALECTS = ("int4", "nvfp4-w4a4", "modelopt-nvfp4", "quark-w4a8", "llmc-w4afp8")
-BACKENDS = ("w4a8", "fp8-compute")
+BACKENDS = ("adaptive", "fp8-compute")
 
 
 class Accelerator(str):

@@ -93,9 +93,9 @@ def fallbacks(running):
 def test_a_mismatch_moves_to_the_portable_variant(tiny, break_experts):
     break_experts(False, torch.Tensor.neg_)
     with engine(tiny("mxfp4").folder) as running:
-        assert "WARNING vllm-kimi: the mxfp4/w4a8/gfx942/fast kernels for MoE experts FAILED" in running.log()
+        assert "WARNING vllm-kimi: the mxfp4/adaptive/gfx942/fast kernels for MoE experts FAILED" in running.log()
         layouts = [layer.quant_method.kernel.layout for layer in quantized_layers(running.model)]
-        assert fallbacks(running) == {("MoE experts", "mxfp4", "w4a8")}
+        assert fallbacks(running) == {("MoE experts", "mxfp4", "adaptive")}
     assert sum(layout.portable for layout in layouts) == 1
 
 
@@ -103,9 +103,12 @@ def test_two_failures_move_to_stock(tiny, break_experts):
     break_experts(True, does_not_compile)
     with engine(tiny("mxfp4").folder) as running:
         assert running.log().count("ptxas failed") == 2
-        assert backends(running.choices()) == {("MoE experts", "mxfp4", "stock"), ("linear layers", "mxfp4", "w4a8")}
+        assert backends(running.choices()) == {
+            ("MoE experts", "mxfp4", "stock"),
+            ("linear layers", "mxfp4", "adaptive"),
+        }
         assert fallbacks(running) == {("MoE experts", "mxfp4", "stock")}
-        assert backends(running.gauges()["self_check_error"]) == {("linear layers", "mxfp4", "w4a8")}
+        assert backends(running.gauges()["self_check_error"]) == {("linear layers", "mxfp4", "adaptive")}
 
 
 def test_a_failure_stops_start_up_if_the_backend_was_named(tiny, break_experts):

@@ -73,7 +73,7 @@ def main(scratch):
         return lambda one: Reference().linear(one.x, problem.weights[0])
 
     def references(race, problem):
-        return [Contender(name, lambda: reference(problem)) for name in race.names if not name.startswith("w4a")]
+        return [Contender(name, lambda: reference(problem)) for name in race.names if name not in ("adaptive", "w4a16")]
 
     fix_interpreter()
     clock.Clock, Problem.batches, Contender.calls = ScriptedClock, short_batches, named_calls

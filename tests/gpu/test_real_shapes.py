@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -32,6 +34,20 @@ def test_w4a8_experts(gpu, device, model, name):
     check_layer(gpu, device, Layout(FORMATS[name], "w4a8", gpu.arch), MOE_WORKLOADS[model], (1, 17, 255, 4099))
 
 
+@pytest.mark.parametrize(("model", "name"), [(model, name) for model in MOE_WORKLOADS for name in formats_of(model)])
+def test_adaptive_experts_at_decode_and_on_either_side_of_the_switch(gpu, device, model, name):
+    layout, shape = Layout(FORMATS[name], "adaptive", gpu.arch), MOE_WORKLOADS[model]
+    kernel = MoEKernel(layout, shape.activation, default_schedule(gpu, layout, DTYPE, shape))
+    case = MoECase.random(layout, shape, kernel.exact_tokens + 1, device)
+    packed = case.packed()
+    for tokens in (1, 17, kernel.exact_tokens, kernel.exact_tokens + 1):
+        x, *routes = (tensor[:tokens] for tensor in (case.x, case.weights, case.ids))
+        out, reference = torch.full_like(x, torch.nan), kernel.reference_for(tokens)
+        kernel(out, x, *packed, *routes, case.expert_map)
+        expected = reference.moe(x, case.w13, case.w2, *routes, case.expert_map, shape.activation)
+        assert relative_error(out, expected) < tolerance(layout.reader(reference.fp8), DTYPE, is_moe=True), tokens
+
+
 @each_format
 @pytest.mark.parametrize(("backend", "portable"), [("w4a16", False), ("w4a8", True)])
 def test_other_variants(gpu, device, number_format, backend, portable):
@@ -56,7 +72,7 @@ def test_long_sums_keep_their_precision(gpu, device, case):
 
 @pytest.mark.parametrize("tokens", [4, 1024])
 def test_graph_replay_with_new_routes(gpu, device, tokens):
-    layout, shape = Layout(MXFP4, "w4a8", gpu.arch), MOE_WORKLOADS["v4-tp8"]
+    layout, shape = Layout(MXFP4, "adaptive", gpu.arch), MOE_WORKLOADS["v4-tp8"]
     case = MoECase.random(layout, shape, tokens, device)
     kernel = MoEKernel(layout, shape.activation, default_schedule(gpu, layout, DTYPE, shape))
     packed, out, graph = case.packed(), torch.empty_like(case.x), torch.cuda.CUDAGraph()
@@ -72,7 +88,8 @@ def test_graph_replay_with_new_routes(gpu, device, tokens):
         for weight in packed:
             weight.row_scales[experts:] = torch.nan
         graph.replay()
-        assert relative_error(out, case.expected()) < tolerance(layout, DTYPE, is_moe=True)
+        reader = layout.reader(kernel.reference_for(tokens).fp8)
+        assert relative_error(out, replace(case, layout=reader).expected()) < tolerance(reader, DTYPE, is_moe=True)
 
 
 def test_the_repeatable_schedule_gives_a_token_the_same_bits_in_any_batch(gpu, device):

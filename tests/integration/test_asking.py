@@ -61,6 +61,11 @@ def test_auto_replaces_the_emulation_that_a_switch_brings(model):
     assert ("stock", "emulation") in {(choice["backend"], choice["kernel"]) for choice in logged(stock)}
     assert not [*log_faults(stock), *log_faults(auto)]
     assert "emulation" not in {choice["kernel"] for choice in logged(auto)}
+    ours = [choice for choice in logged(auto) if choice["kernel"] == "plugin"]
+    assert {(one["backend"], one["why"].rpartition("; ")[2]) for one in ours} == {
+        ("adaptive", "exact at every batch size")
+    }
+    assert not said(auto, "lowers precision")
 
 
 def _log_fallbacks():
@@ -78,10 +83,10 @@ def _log_fallbacks():
 def test_only_the_layers_that_aiter_refuses_move_on(layout, model):
     """It takes no hash routing with data parallelism."""
     report = rehearse_with(_log_fallbacks, "mi300x", model("v4-mxfp4"), *layout.split())
-    assert {backend for backend, _ in experts(report)} == {"w4a8", "stock"}
+    assert {backend for backend, _ in experts(report)} == {"adaptive", "stock"}
     assert said(report, "vLLM refused aiter")
     assert not list(log_faults(report))
-    assert said(report, "fallbacks so far")[-1].endswith("['w4a8']")
+    assert said(report, "fallbacks so far")[-1].endswith("['adaptive']")
 
 
 def _break_flydsl(error_name):
@@ -104,7 +109,7 @@ def _break_flydsl(error_name):
 @pytest.mark.parametrize("error", ["AssertionError", "ImportError", "AttributeError"])
 def test_a_steered_choice_that_raises_moves_on(error, model):
     report = rehearse_with(partial(_break_flydsl, error), "mi355x", model("k2-int4"), "-tp", 8)
-    assert experts(report) == {("w4a8", "plugin")}
+    assert experts(report) == {("adaptive", "plugin")}
     assert said(report, f"vLLM refused flydsl: {error}: planted")
 
 

@@ -13,7 +13,7 @@ from tests.matrix.stage import rehearse
 from tests.models.configs import EAGLE3_MLA, MODELS
 
 GPUS = ("h200", "mi300x", "mi355x")
-BACKENDS = ("w4a8", "w4a16", "fp8-compute")
+BACKENDS = ("adaptive", "w4a8", "w4a16", "fp8-compute")
 _W4A16 = {**CONFIGS["int4-g128"], "ignore": [*DENSE, "re:.*shared_head.*", "re:.*indexer.*"]}
 _MTP, _DSPARK = {"method": "mtp", "num_speculative_tokens": 1}, {"method": "dspark", "num_speculative_tokens": 5}
 

@@ -48,8 +48,8 @@ def test_the_workers_follow_what_the_config_measured(model):
     folder = model("k3-mxfp4")
     asked, _, _ = first_start("h200", folder, "-tp", 8, starts=2)
     assert [[race[:3] for race in races] for races in asked] == [[(WORKLOADS["k3-tp8"], "humming-fp8", "humming")]]
-    assert experts(rehearse("h200", folder, "-tp", 8)) == {("w4a8", "plugin")}
-    assert ("w4a8", "plugin") not in experts(rehearse("h100", folder, "-tp", 8))
+    assert experts(rehearse("h200", folder, "-tp", 8)) == {("adaptive", "plugin")}
+    assert ("adaptive", "plugin") not in experts(rehearse("h100", folder, "-tp", 8))
 
 
 def test_a_card_with_other_units_than_its_name_says_is_measured_once(model):
@@ -60,7 +60,7 @@ def test_a_card_with_other_units_than_its_name_says_is_measured_once(model):
 def test_the_child_gets_the_servers_gpu_and_switches_and_the_fusion_follows_the_winner(model):
     flags = "-tp", 2, "--device-ids=5,6"
     asked, environment, is_fused = first_start("mi355x", model("k2-int4"), *flags, VLLM_DP_RANK="0")
-    assert (asked[0][0][1], asked[0][0][-1], is_fused) == ("flydsl", "w4a8", True)
+    assert (asked[0][0][1], asked[0][0][-1], is_fused) == ("flydsl", "adaptive", True)
     assert [environment.get(name) for name in ("CUDA_VISIBLE_DEVICES", AITER, "VLLM_DP_RANK")] == ["5", "1", None]
 
 
@@ -96,7 +96,7 @@ def test_a_rehearsal_does_not_measure(model):
     [
         ("h200", "k2-int4", "humming-fp8", "kernel=humming "),
         ("h200", "k2-nvfp4", "fp8-compute", "kernel=humming "),
-        ("mi355x", "k2-nvfp4", "w4a8", "backend=w4a16"),
+        ("mi355x", "k2-nvfp4", "adaptive", "backend=w4a16"),
         ("mi355x", "k3-mxfp4", "aiter", "kernel=aiter "),
         ("h200", "v4-mxfp4", None, "kernel=humming-fp8 "),
     ],

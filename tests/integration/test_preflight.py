@@ -133,7 +133,7 @@ def test_the_fusion_is_off_just_where_flydsl_runs(gpu, flags, is_fused, model):
 
 
 def test_a_fusion_that_the_user_wants_rules_flydsl_out(model):
-    assert experts(rehearse("mi355x", model("k2-int4"), "-tp", 8, FUSION_ON)) == {("w4a8", "plugin")}
+    assert experts(rehearse("mi355x", model("k2-int4"), "-tp", 8, FUSION_ON)) == {("adaptive", "plugin")}
     both = rehearse("mi355x", model("k2-int4"), "-tp", 8, FUSION_ON, "--moe-backend=flydsl")
     assert "reported to be wrong with fuse_allreduce_rms" in "".join(both.warnings)
 

@@ -35,4 +35,4 @@ def layout_on_rank(rank, rendezvous):
 def test_ranks_fall_back_together(tmp_path):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         layouts = list(pool.map(layout_on_rank, range(2), [f"file://{tmp_path}/store"] * 2, timeout=300))
-    assert layouts == ["nvfp4/w4a8/gfx942/portable"] * 2
+    assert layouts == ["nvfp4/adaptive/gfx942/portable"] * 2

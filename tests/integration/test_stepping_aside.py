@@ -106,5 +106,5 @@ def _version(version):
 @pytest.mark.parametrize(("version", "count"), [("0.36.0", 1), ("0.35.0+rocm720", 0)])
 def test_an_untested_version_is_named_once(version, count, model):
     report = rehearse_with(partial(_version, version), "mi300x", model("k2-int4"), "-tp", 8)
-    assert experts(report) == {("w4a8", "plugin")}
+    assert experts(report) == {("adaptive", "plugin")}
     assert sum(f"vLLM {version} is untested" in line for line in report.warnings) == count

@@ -11,7 +11,7 @@ from vllm_kimi_plugin.settings import DATA_DIR
 CASES = {
     ("h100", "k2-int4"): (["humming", "humming-fp8"], "humming-fp8"),
     ("h100", "k3-mxfp4"): (["humming", "humming-fp8"], "humming-fp8"),
-    ("mi300x", "k2-int4"): (["flydsl"], "w4a8"),
+    ("mi300x", "k2-int4"): (["flydsl"], "adaptive"),
     ("mi355x", "k2-int4"): (["flydsl"], "flydsl"),
 }
 
@@ -70,7 +70,7 @@ def test_a_first_start(case):
     found, peers, _ = case
     right, wrong = found["first", 1], found["first", 2]
     assert right.failure is None
-    assert [sorted(one) for one in right.times.values()] == [[*peers, "w4a8"]] * 5
+    assert [sorted(one) for one in right.times.values()] == [[*peers, "adaptive"]] * 5
     assert len(set(right.calls)) == len(peers)
     assert wrong.times is None
     assert f"{peers[0]} failed at 1 tokens: its result is" in wrong.failure

@@ -109,7 +109,7 @@ def test_the_load_check_runs_the_batched_format(load, library, all2all, monkeypa
         load(Problem(MXFP4, SHAPE, "cpu"), "mxfp4", "w4a16", dp_size=RANKS, all2all_backend=all2all)
 
 
-@pytest.mark.parametrize("backend", ["w4a8", "w4a16", "fp8-compute"])
+@pytest.mark.parametrize("backend", ["adaptive", "w4a8", "w4a16", "fp8-compute"])
 @pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4"])
 def test_results_are_unchanged_after_eplb_has_moved_the_experts(load, monkeypatch, name, backend):
     from vllm.distributed.device_communicators.pynccl_wrapper import ncclDataTypeEnum

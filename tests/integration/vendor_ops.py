@@ -162,7 +162,7 @@ def first_start(ops, gain, names):
     """What its child process does."""
     from vllm_kimi_plugin.integration import race_process
 
-    race = race_process.Race(ops.problem.format.name, ops.problem.shape, "fp8", (*names, "w4a8"))
+    race = race_process.Race(ops.problem.format.name, ops.problem.shape, "fp8", (*names, "adaptive"))
     outcome = race_process.Outcome()
     with observed(ops, gain) as seen, redirect_stdout(io.StringIO()), suppress(PluginError):
         race_process._run([race], outcome, lambda: None)
@@ -186,10 +186,10 @@ def prepare(gpu_name, ops):
     (ops.install_rocm if FakeClock.gpu.arch.is_amd else ops.install_cuda)()
 
     # The plugin's own kernels are not at issue, and vLLM's others have no stand-ins.
-    ours = SimpleNamespace(name="w4a8", time=lambda *_: race.Timing(1.0))
+    ours = SimpleNamespace(name="adaptive", time=lambda *_: race.Timing(1.0))
     benchmark.plugin_contender = search.plugin_contender = lambda *_: ours
     # A first start asks the clock itself for more samples, which have to agree.
-    steady = SimpleNamespace(name="w4a8", time=lambda *_: race.Timing(1000.0), calls=lambda _: [dict])
+    steady = SimpleNamespace(name="adaptive", time=lambda *_: race.Timing(1000.0), calls=lambda _: [dict])
     first_race.plugin_contender = lambda *_: steady
     search.precompile = first_race.precompile = lambda *_: None
     peers, batches = stock_peers.stock_peers, Problem.batches

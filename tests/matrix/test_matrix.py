@@ -73,7 +73,7 @@ def test_the_rules_catch_planted_faults(tmp_path):
         faults = [*log_faults(planted), *plan_faults(cell, planted, arguments[0], variables)]
         return {" ".join(fault.split()[:2]) for fault in faults}
 
-    lying = [line.replace("backend=w4a8", "backend=w4a16") for line in report.log]
+    lying = [line.replace("backend=adaptive", "backend=w4a16") for line in report.log]
     assert kinds(replace(report, log=lying)) == {"MoE experts:", "plan has"}
     assert kinds(replace(report, log=[])) == {"MoE experts:"}
     assert kinds(replace(report, layers=without.layers)) == {"MoE experts:", "attention: logged", "plan has"}

@@ -47,7 +47,7 @@ def experts(gpu, model, flags, backend, folder):
 )
 def test_our_experts_are_built(gpu, model, flags, backend, tmp_path):
     built, why = experts(gpu, model, flags, backend, tmp_path)
-    assert built == {"w4a8" if backend == "auto" else backend}, why
+    assert built == {"adaptive" if backend == "auto" else backend}, why
 
 
 def test_another_backend_goes_to_stock_and_the_log_says_why(tmp_path):

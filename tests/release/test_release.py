@@ -142,7 +142,8 @@ def test_the_programs_layers(case):
 def test_the_programs_planning():
     now = json.loads(json.dumps(program.planning(HERE / "config.json")))
     now["workloads"] = {name: now["workloads"][name] for name in RESULTS["planning"]["workloads"]}
-    assert now == RESULTS["planning"]
+    # `auto` has since learnt to read the same weights exactly in small batches.
+    assert now == RESULTS["planning"] | {"backends": ["adaptive", *RESULTS["planning"]["backends"][1:]]}
 
 
 @pytest.fixture
@@ -156,7 +157,7 @@ def test_a_profile_opens_whole_and_survives_more_tuning(data):
     gpu, shape, [path] = NAMED_GPUS["h100"], WORKLOADS["k3-tp8"], (data / "profiles").iterdir()
     before, loaded = path.read_bytes(), profile.load_profile(data, gpu)
     assert sum(map(len, loaded.layers.values())) == len(json.loads(before)["measurements"]) == 16
-    config, times = loaded.layers["mxfp4", shape][512]
+    config, times, *_ = loaded.layers["mxfp4", shape][512]
     assert (config.down, config.fused_sum) == (Tile(16, 128, 4, 3, max_registers=128), True)
     assert times == {"w4a8": 522, "humming": 532, "marlin": 542}
     # The w4a8 kernels have changed since, so their times are void.

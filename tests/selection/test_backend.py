@@ -43,21 +43,21 @@ def select(layer, *arguments, **options):
     ("dialect", "shape", "names"),
     [
         # On H100; on MI300X without AITER, and with it; on MI355X without, and with.
-        ("nvfp4", "k2-tp8", "humming w4a8 w4a8 w4a8 w4a8"),
-        ("nvfp4", DENSE, "humming w4a8 w4a8 w4a8 w4a8"),
-        ("int4", "k2-tp8", "humming-fp8 w4a8 w4a8 w4a8 flydsl"),
-        ("int4", "k2-ep8", "humming-fp8 w4a8 w4a8 w4a8 w4a8"),
-        ("int4-g128", "k2-tp8", "humming-fp8 w4a8 w4a8 w4a8 w4a8"),
-        ("int4-g128", MOE._replace(intermediate=64), "w4a8 w4a8 w4a8 w4a8 w4a8"),
-        ("int4-g64", DENSE, "machete w4a8 w4a8 w4a8 w4a8"),
-        ("w4afp8", "k2-tp8", "cutlass w4a8 w4a8 w4a8 w4a8"),
-        ("w4afp8", "k3-tp8", "w4a8 w4a8 w4a8 w4a8 w4a8"),
-        ("quark-nvfp4", "k2-tp8", "humming w4a8 w4a8 w4a8 w4a8"),
-        ("k3", "k3-tp8", "humming-fp8 w4a8 w4a8 w4a8 aiter"),
-        ("k3", "k3-ep8", "humming-fp8 w4a8 w4a8 w4a8 w4a8"),
-        ("v4", "v4-tp1", "humming-fp8 w4a8 aiter w4a8 aiter"),
-        ("quark-w4a8", "k2-tp8", "w4a8 w4a8 aiter w4a8 aiter"),
-        ("quark-mxfp4", DENSE, "humming w4a8 w4a8 w4a8 aiter"),
+        ("nvfp4", "k2-tp8", "humming adaptive adaptive adaptive adaptive"),
+        ("nvfp4", DENSE, "humming adaptive adaptive adaptive adaptive"),
+        ("int4", "k2-tp8", "humming-fp8 adaptive adaptive adaptive flydsl"),
+        ("int4", "k2-ep8", "humming-fp8 adaptive adaptive adaptive adaptive"),
+        ("int4-g128", "k2-tp8", "humming-fp8 adaptive adaptive adaptive adaptive"),
+        ("int4-g128", MOE._replace(intermediate=64), "adaptive adaptive adaptive adaptive adaptive"),
+        ("int4-g64", DENSE, "machete adaptive adaptive adaptive adaptive"),
+        ("w4afp8", "k2-tp8", "cutlass adaptive adaptive adaptive adaptive"),
+        ("w4afp8", "k3-tp8", "adaptive adaptive adaptive adaptive adaptive"),
+        ("quark-nvfp4", "k2-tp8", "humming adaptive adaptive adaptive adaptive"),
+        ("k3", "k3-tp8", "humming-fp8 adaptive adaptive adaptive aiter"),
+        ("k3", "k3-ep8", "humming-fp8 adaptive adaptive adaptive adaptive"),
+        ("v4", "v4-tp1", "humming-fp8 adaptive aiter adaptive aiter"),
+        ("quark-w4a8", "k2-tp8", "adaptive adaptive aiter adaptive aiter"),
+        ("quark-mxfp4", DENSE, "humming adaptive adaptive adaptive aiter"),
         ("mxfp8", "k2-tp8", "fp8-compute fp8-compute aiter triton aiter"),
         ("fp8-block", "k2-tp8", "triton triton aiter triton aiter"),
     ],
@@ -77,14 +77,14 @@ def test_nvfp4_on_hopper_expands_into_half_of_the_memory(expanded, backend):
 @pytest.mark.parametrize(
     ("name", "aiter", "times", "winner"),
     [
-        ("h100", False, {"w4a8": 1, "humming-fp8": 2}, "w4a8"),
-        ("h100", False, {"w4a8": 1, "humming": 2}, "humming-fp8"),  # The rules' choice was not timed.
-        ("mi355x", True, {"w4a8": 1, "triton": 2}, "flydsl"),
-        ("h100", False, {"w4a8": 3, "humming": 1, "humming-fp8": 2}, "humming"),
-        ("h100", False, {"w4a8": 2, "humming-fp8": 3, "fp8-compute": 1}, "w4a8"),  # The fastest does not fit.
-        ("h100", False, {"w4a8": 1}, "humming-fp8"),  # There was no race.
-        ("mi300x", True, {"w4a8": 2, "flydsl": 1}, "flydsl"),
-        ("mi300x", False, {"w4a8": 2, "flydsl": 1}, "w4a8"),
+        ("h100", False, {"adaptive": 1, "humming-fp8": 2}, "adaptive"),
+        ("h100", False, {"adaptive": 1, "humming": 2}, "humming-fp8"),  # The rules' choice was not timed.
+        ("mi355x", True, {"adaptive": 1, "triton": 2}, "flydsl"),
+        ("h100", False, {"adaptive": 3, "humming": 1, "humming-fp8": 2}, "humming"),
+        ("h100", False, {"adaptive": 2, "humming-fp8": 3, "fp8-compute": 1}, "adaptive"),  # The fastest does not fit.
+        ("h100", False, {"adaptive": 1}, "humming-fp8"),  # There was no race.
+        ("mi300x", True, {"adaptive": 2, "flydsl": 1}, "flydsl"),
+        ("mi300x", False, {"adaptive": 2, "flydsl": 1}, "adaptive"),
     ],
 )
 def test_a_measurement_decides(name, aiter, times, winner):
@@ -92,7 +92,7 @@ def test_a_measurement_decides(name, aiter, times, winner):
     assert select(layer("int4"), name, aiter, profile=profile).chosen.name == winner
 
 
-@pytest.mark.parametrize("backend", ["w4a8", "w4a16", "fp8-compute", "stock"])
+@pytest.mark.parametrize("backend", ["adaptive", "w4a8", "w4a16", "fp8-compute", "stock"])
 def test_a_named_backend_runs_on_hopper(backend):
     chosen = select(layer("int4"), "h200", backend=backend).chosen
     assert (chosen.backend, chosen.steered) == (backend, False)
@@ -117,7 +117,7 @@ def test_what_we_cannot_run_is_stock_or_an_error(uncovered, name, cause):
         select(uncovered, name, backend="w4a8")
 
 
-@pytest.mark.parametrize("backend", ["w4a8", "fp8-compute"])
+@pytest.mark.parametrize("backend", ["adaptive", "w4a8", "fp8-compute"])
 def test_fp8_layers_ignore_the_setting(backend):
     chosen = select(layer("fp8-block", DENSE), backend=backend).chosen
     assert chosen.backend == "stock"
@@ -129,15 +129,16 @@ def test_fp8_layers_ignore_the_setting(backend):
 def test_a_new_format_reaches_no_kernel_that_does_not_know_it(like, name):
     new = Layer(Dialect(replace(like, name="new"), "quark"), MOE)
     assert select(new, name).chosen.name == "unknown"
-    assert select(replace(new, stock="emulation"), name).chosen.backend not in ("w4a8", "w4a16")
+    assert select(replace(new, stock="emulation"), name).chosen.backend not in ("adaptive", "w4a8", "w4a16")
     assert select(new, name, backend="fp8-compute").chosen.backend == "fp8-compute"
-    for backend in ("w4a8", "w4a16"):
+    for backend in ("adaptive", "w4a8", "w4a16"):
         with pytest.raises(PluginError, match=f"{backend} cannot be met for the new"):
             select(new, name, backend=backend)
 
 
 @pytest.mark.parametrize(
-    ("stock", "chosen"), [("humming", "humming-fp8"), ("marlin", "marlin"), ("emulation", "w4a8"), ("refuses", "w4a8")]
+    ("stock", "chosen"),
+    [("humming", "humming-fp8"), ("marlin", "marlin"), ("emulation", "adaptive"), ("refuses", "adaptive")],
 )
 def test_vllms_answer_replaces_the_prediction(stock, chosen):
     assert select(layer("int4", stock=stock), "h100").chosen.name == chosen
@@ -148,17 +149,17 @@ def test_a_refused_candidate_gives_way_to_the_next():
     while (chosen := select_backend(layer("v4", "v4-tp1"), deployment(aiter=True), refused).chosen).name != "triton":
         order.append(chosen.name)
         refused[chosen.name] = "refused"
-    assert order == ["aiter", "w4a8", "w4a16"]
+    assert order == ["aiter", "adaptive", "w4a16"]
 
 
 def test_a_ranking_without_the_rules_choice_says_so():
-    times = Measurement(None, {"w4a8": 1, "fp8-compute": 2})
+    times = Measurement(None, {"adaptive": 1, "fp8-compute": 2})
     profile = Profile({("int4", MOE): dict.fromkeys(TOKEN_BUCKETS, times)})
     assert "did not time humming-fp8" in select(layer("int4"), "h100", profile=profile).chosen.reason
 
 
 def test_backends_are_equal_to_their_names():
-    assert BACKENDS == ("auto", "w4a8", "w4a16", "fp8-compute", "stock")
+    assert BACKENDS == ("auto", "w4a8", "w4a16", "fp8-compute", "stock", "adaptive")
     chosen = select(layer()).chosen.backend
     assert chosen is Backend.W4A8
     assert (f"{chosen}", repr(chosen), json.dumps({chosen: 1}), {"w4a8": 1}[chosen]) == (
@@ -195,7 +196,7 @@ def test_old_nvfp4_values_name_a_stock_dense_kernel():
 
 
 def test_more_experts_than_routing_takes_go_to_stock():
-    assert select(layer(shape=MOE._replace(experts=2**15))).chosen.backend == "w4a8"
+    assert select(layer(shape=MOE._replace(experts=2**15))).chosen.backend == "adaptive"
     too_many = layer(shape=MOE._replace(experts=2**15 + 1))
     assert select(too_many).chosen.backend == "stock"
     with pytest.raises(PluginError, match="32769 experts on this rank"):

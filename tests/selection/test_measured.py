@@ -34,27 +34,27 @@ def exact(*arguments, **options):
 @pytest.mark.parametrize(
     ("ours", "phase", "winner", "words"),
     [
-        ((95, 95), None, "w4a8", "measured fastest on this GPU: 1.05 times as fast as humming"),
-        ((96, 96), None, "humming", "not w4a8: it is only 1.04 times as fast as humming"),
-        ((120, 120), None, "humming", "measured fastest on this GPU: 1.20 times as fast as w4a8"),
-        ((109, 50), None, "w4a8", "1.35 times"),
-        ((111, 50), None, "humming", "not w4a8: it is 11% slower than humming at 16 tokens"),
-        ((150, 50), "prefill", "w4a8", "for prefill: 2.00 times"),
+        ((95, 95), None, "adaptive", "measured fastest on this GPU: 1.05 times as fast as humming"),
+        ((96, 96), None, "humming", "not adaptive: it is only 1.04 times as fast as humming"),
+        ((120, 120), None, "humming", "measured fastest on this GPU: 1.20 times as fast as adaptive"),
+        ((109, 50), None, "adaptive", "1.35 times"),
+        ((111, 50), None, "humming", "not adaptive: it is 11% slower than humming at 16 tokens"),
+        ((150, 50), "prefill", "adaptive", "for prefill: 2.00 times"),
         ((150, 50), "decode", "humming", "for decode: 1.50 times"),
         ((50, 150), "prefill", "humming", "for prefill: 1.50 times"),
-        ((50, 150), "decode", "w4a8", "for decode: 2.00 times"),
+        ((50, 150), "decode", "adaptive", "for decode: 2.00 times"),
     ],
 )
 def test_ours_needs_a_margin_over_a_vendors_kernel(ours, phase, winner, words):
-    profile = raced("nvfp4", w4a8=ours, humming=(100, 100))
+    profile = raced("nvfp4", adaptive=ours, humming=(100, 100))
     chosen = select_backend(layer(), deployment("h200", profile=profile, phase=phase)).chosen
     assert (chosen.name, words in chosen.reason) == (winner, True), chosen.reason
     assert (chosen.speedup == 1) == (winner == "humming")
 
 
-@pytest.mark.parametrize(("rival", "winner"), [("triton", "w4a8"), ("flydsl", "flydsl")])
+@pytest.mark.parametrize(("rival", "winner"), [("triton", "adaptive"), ("flydsl", "flydsl")])
 def test_the_generic_kernel_is_owed_no_margin(rival, winner):
-    profile = raced("int4", w4a8=(99, 99), **{rival: (100, 100)})
+    profile = raced("int4", adaptive=(99, 99), **{rival: (100, 100)})
     assert select_backend(layer("int4"), deployment("mi300x", True, profile=profile)).chosen.name == winner
 
 
@@ -68,7 +68,7 @@ def test_the_generic_kernel_is_owed_no_margin(rival, winner):
     ],
 )
 def test_fp8_compute_must_be_worth_its_cache(time, share, winner, figures):
-    profile = raced("nvfp4", fp8_compute=(time, time), humming=(100, 100), w4a8=(99, 99))
+    profile = raced("nvfp4", fp8_compute=(time, time), humming=(100, 100), adaptive=(99, 99))
     sizes = {"stored_bytes": 20, "expanded_bytes": 38, "memory_share": share}
     chosen = select_backend(layer(), deployment("h200", profile=profile, **sizes)).chosen
     assert (chosen.name, figures in chosen.reason) == (winner, True), chosen.reason
@@ -77,15 +77,15 @@ def test_fp8_compute_must_be_worth_its_cache(time, share, winner, figures):
 @pytest.mark.parametrize(
     ("times", "outdated", "winner", "is_known"),
     [
-        ({"w4a8": 3, "humming": 2}, False, "humming", True),
-        ({"w4a8": 3, "humming": 2, "marlin": 3}, True, "w4a8", False),
-        ({"w4a8": 3}, False, "w4a8", False),
+        ({"adaptive": 3, "humming": 2}, False, "humming", True),
+        ({"adaptive": 3, "humming": 2, "marlin": 3}, True, "adaptive", False),
+        ({"adaptive": 3}, False, "adaptive", False),
     ],
 )
 def test_tune_wins_over_a_first_start_if_it_compared_as_much(times, outdated, winner, is_known):
     profile = Profile(tuned(**times), {("nvfp4", MOE)} if outdated else set())
     assert (unmeasured_choice(layer(), deployment("h200", profile=profile)) == []) == is_known
-    profile.races = raced("nvfp4", w4a8=(1, 1), humming=(2, 2)).races
+    profile.races = raced("nvfp4", adaptive=(1, 1), humming=(2, 2)).races
     assert select_backend(layer(), deployment("h200", profile=profile)).chosen.name == winner
     assert unmeasured_choice(layer(), deployment("h200", profile=profile)) == []
 
@@ -94,7 +94,7 @@ def test_a_race_counts_only_at_its_precision():
     profile = raced("nvfp4", "exact", w4a16=(1, 1), humming=(2, 2))
     assert select_backend(layer(), exact("h200", profile=profile)).chosen.name == "w4a16"
     assert select_backend(layer(), deployment("h200", profile=profile)).chosen.name == "humming"
-    profile = Profile(tuned(w4a8=1, humming=2), races=raced("nvfp4", w4a8=(1, 1), humming=(2, 2)).races)
+    profile = Profile(tuned(adaptive=1, humming=2), races=raced("nvfp4", adaptive=(1, 1), humming=(2, 2)).races)
     assert select_backend(layer(), exact("h200", profile=profile)).chosen.name == "humming"
     assert unmeasured_choice(layer(), exact("h200", profile=profile)) == ["humming", "w4a16"]
 
@@ -103,10 +103,14 @@ def test_a_race_counts_only_at_its_precision():
     ("dialect", "shape", "races"),
     [
         # On each of MACHINES, the rules' choice first.
-        ("nvfp4", "k2-tp8", "humming,w4a8 - - - -"),
-        ("int4", "k2-tp8", "humming-fp8,humming,w4a8 w4a8,triton w4a8,triton,flydsl w4a8,triton flydsl,triton,w4a8"),
-        ("k3", "k3-tp8", "humming-fp8,humming,w4a8 - - - aiter,w4a8"),
-        ("v4", "v4-tp1", "humming-fp8,w4a8 w4a8,triton aiter,triton,w4a8 w4a8,triton aiter,w4a8"),
+        ("nvfp4", "k2-tp8", "humming,adaptive - - - -"),
+        (
+            "int4",
+            "k2-tp8",
+            "humming-fp8,humming,adaptive adaptive,triton adaptive,triton,flydsl adaptive,triton flydsl,triton,adaptive",
+        ),
+        ("k3", "k3-tp8", "humming-fp8,humming,adaptive - - - aiter,adaptive"),
+        ("v4", "v4-tp1", "humming-fp8,adaptive adaptive,triton aiter,triton,adaptive adaptive,triton aiter,adaptive"),
         ("mxfp8", "k2-tp8", "- - - - -"),
         ("fp8-block", "k2-tp8", "- - - - -"),
     ],
@@ -114,7 +118,7 @@ def test_a_race_counts_only_at_its_precision():
 def test_what_is_a_real_choice(dialect, shape, races):
     one = layer(dialect, shape)
     assert [",".join(unmeasured_choice(one, deployment(*machine))) or "-" for machine in MACHINES] == races.split()
-    for options in ({"backend": "stock"}, {"backend": "w4a8"}, {"repeatable": True}, {"strict_precision": True}):
+    for options in ({"backend": "stock"}, {"backend": "adaptive"}, {"repeatable": True}, {"strict_precision": True}):
         assert not any(unmeasured_choice(one, deployment(*machine, **options)) for machine in MACHINES)
 
 
@@ -137,13 +141,13 @@ def test_exact(dialect, shape, names):
 
 @pytest.mark.parametrize("dialect", [*(name for name in CONFIGS if "v4" not in name), "k3", "v4"])
 def test_no_measurement_makes_exact_round(dialect):
-    names = "w4a8", "fp8-compute", "humming-fp8", "aiter", "flydsl", "humming", "marlin", "triton", "w4a16"
+    names = "adaptive", "w4a8", "fp8-compute", "humming-fp8", "aiter", "flydsl", "humming", "marlin", "triton", "w4a16"
     times = {name: (2**place, 2**place) for place, name in enumerate(names)}
     for one in (layer(dialect, shape) for shape in ("k2-tp8", "k3-tp8", DENSE)):
         profile = raced(one.format, "exact", one.shape, **times)
         for machine in (exact(*machine, expanded_bytes=1, profile=profile) for machine in MACHINES):
             chosen = select_backend(one, machine).chosen
-            assert chosen.name not in ("w4a8", "fp8-compute")
+            assert chosen.name not in ("adaptive", "w4a8", "fp8-compute")
             assert not adds_rounding(chosen.name, one, machine), chosen
 
 

@@ -15,9 +15,9 @@ from vllm_kimi_plugin.selection.backend import unmeasured_choice
 from vllm_kimi_plugin.selection.request import Layer
 
 
-@pytest.mark.parametrize(("dialect", "winner"), [("int4", "w4a8"), ("int4-g64", "humming-fp8")])
+@pytest.mark.parametrize(("dialect", "winner"), [("int4", "adaptive"), ("int4-g64", "humming-fp8")])
 def test_times_on_groups_of_32_decide_only_for_those(dialect, winner):
-    profile = raced("int4", w4a8=(1, 1), humming_fp8=(9, 9))
+    profile = raced("int4", adaptive=(1, 1), humming_fp8=(9, 9))
     assert select(layer(dialect), "h200", profile=profile).chosen.name == winner
     assert bool(unmeasured_choice(layer(dialect), deployment("h200"))) == (dialect == "int4")
 
@@ -30,7 +30,7 @@ def test_flydsl_is_never_given_them():
 def test_unpacked_weights_are_ours_though_vllm_builds_a_layer_for_them():
     group = CONFIGS["w4afp8"]["config_groups"]["group_0"]
     asked = Layer(classify({**group, "format": "int-quantized"}), MOE, stock="cutlass")
-    assert select(asked, "h200").chosen.name == "w4a8"
+    assert select(asked, "h200").chosen.name == "adaptive"
     assert select(replace(asked, scheme=layer("w4afp8").scheme), "h200").chosen.name == "cutlass"
 
 

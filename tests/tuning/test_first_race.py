@@ -39,14 +39,14 @@ def race(monkeypatch):
         assert len(batch.x) <= most, "too many"
         return Reference().linear(batch.x, problem.weights[0])
 
-    def start(clock, backend="w4a8", **peers):
+    def start(clock, backend="adaptive", **peers):
         contenders = [Contender(name, partial(partial, run, most)) for name, most in peers.items()]
         return first_race.race(clock, problem, backend, contenders, "humming")
 
     return start
 
 
-@pytest.mark.parametrize("backend", ["w4a8", "w4a16"])
+@pytest.mark.parametrize("backend", ["adaptive", "w4a16"])
 def test_a_peer_that_fails_late_has_no_times_at_all(race, backend):
     times, left_out = race(FakeClock(), backend, humming=2, marlin=1)
     assert [list(one) for one in times.values()] == [[backend, "humming"]] * 2
@@ -65,7 +65,7 @@ def test_one_slow_sample_passes_and_two_show_a_busy_gpu(race):
         clock.microseconds = lambda _calls: next(samples)
         return clock
 
-    assert race(clock_of(90, 10, 11), humming=2)[0][2] == {"w4a8": 11, "humming": 11}
+    assert race(clock_of(90, 10, 11), humming=2)[0][2] == {"adaptive": 11, "humming": 11}
     with pytest.raises(first_race.BusyError, match="from 10 to 90"):
         race(clock_of(90, 10, 20), humming=2)
 

@@ -1,9 +1,11 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
+from vllm_kimi_plugin.kernels.schedule import AdaptiveSchedule
 from vllm_kimi_plugin.tuning import profile
 from vllm_kimi_plugin.tuning.profile import Measurement, load_profile, profile_path, record_measurement
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
@@ -37,7 +39,7 @@ def warnings(monkeypatch):
 
 def test_round_trip(tmp_path, saved):
     stored = json.loads(saved.read_text())
-    assert (stored["version"], stored["measurements"]) == (2, [json.loads(VERSION_2)])
+    assert (stored["version"], stored["measurements"]) == (3, [{**json.loads(VERSION_2), "exact_config": None}])
     assert load_profile(tmp_path, GPU).layers == LAYERS
     assert load_profile(tmp_path, Gpu(GPU.arch, 114)).layers == {}
 
@@ -46,10 +48,11 @@ def test_round_trip(tmp_path, saved):
     ("old", "new"),
     [
         ('"measurements"', '"'),
-        ('"kernel_revision": 2', '"kernel_revision": 0'),
+        ('"kernel_revision": 3', '"kernel_revision": 0'),
         ("[16, 64,", "[16, 48,"),
         ("2.0", "NaN"),
-        ('"version": 2', '"version": 3'),
+        ('"version": 3', '"version": 4'),
+        ('"exact_config": null', '"exact_config": [16, 48, 4, 2]'),
         ("false], false, false", 'false], "false", false'),
         ("false], false, false", "false], false, 0"),
         ("1, null, 0", "1, false, 0"),
@@ -71,7 +74,7 @@ def test_a_corrupt_or_foreign_profile_is_ignored_and_kept(tmp_path, saved, warni
 
 
 def test_no_profile_that_was_set_aside_is_ever_lost(tmp_path, saved):
-    texts = [saved.read_text().replace('"version": 2', f'"version": {version}') for version in (3, 4, 5)]
+    texts = [saved.read_text().replace('"version": 3', f'"version": {version}') for version in (4, 5, 6)]
     for text in texts:
         saved.write_text(text)
         record_measurement(tmp_path, GPU, "mxfp4", SHAPE, 4, MEASUREMENT)
@@ -104,22 +107,35 @@ def test_other_versions_void_the_users_profile_but_not_a_shipped_one(tmp_path, s
     assert load_profile(tmp_path / "another user", GPU).layers == LAYERS
 
 
-def test_a_released_profile_opens_whole_and_its_w4a8_decides_nothing(tmp_path, warnings):
+def test_exact_configs_are_stored_and_used(tmp_path):
+    exact = MEASUREMENT.config._replace(unsorted=True)
+    record_measurement(tmp_path, GPU, "mxfp4", SHAPE, 4, MEASUREMENT._replace(exact_config=exact))
+    defaults = AdaptiveSchedule(TOKEN_BUCKETS, TOKEN_BUCKETS, 682)
+    schedule = load_profile(tmp_path, GPU).schedule("mxfp4", SHAPE, defaults)
+    assert (schedule.exact[1:4], schedule.fp8[2], schedule.exact_tokens) == ((2, exact, 8), MEASUREMENT.config, 682)
+
+
+@pytest.mark.parametrize(("version", "row"), [(1, VERSION_1), (2, VERSION_2)], ids=["1", "2"])
+def test_a_released_profile_opens_whole_and_its_w4a8_decides_nothing(tmp_path, warnings, version, row):
     times = {"w4a8": 2.0, "marlin": 4.0, "humming": 3.0}
-    rows = [{**json.loads(VERSION_1), "tokens": tokens, "us": times} for tokens in TOKEN_BUCKETS]
+    rows = [{**json.loads(row), "tokens": tokens, "us": times} for tokens in TOKEN_BUCKETS]
     versions = profile.installed_versions()
-    key = {"arch": "sm90", "kernel_revision": 1, "units": 132, "versions": versions}
-    path = tmp_path / "profiles" / f"sm90-132-r1-{'-'.join(map(''.join, versions.items()))}.json"
+    key = {"arch": "sm90", "kernel_revision": version, "units": 132, "versions": versions}
+    path = tmp_path / "profiles" / f"sm90-132-r{version}-{'-'.join(map(''.join, versions.items()))}.json"
     path.parent.mkdir()
-    path.write_text(text := json.dumps({"version": 1, **key, "measurements": rows}))
+    race = {"format": "mxfp4", "shape": rows[0]["shape"], "precision": "fp8", "us": {"16": times}}
+    races = {"races": [race]} if version > 1 else {}
+    path.write_text(text := json.dumps({"version": version, **key, "measurements": rows, **races}))
 
     loaded, defaults = load_profile(tmp_path, GPU), tuple(TOKEN_BUCKETS)
     assert loaded.layers == {("mxfp4", SHAPE): dict.fromkeys(TOKEN_BUCKETS, MEASUREMENT._replace(microseconds=times))}
+    assert list(loaded.races.values()) == [{16: times}] * len(races)
+    assert loaded.raced_times("mxfp4", SHAPE, "fp8") == ({16: {"marlin": 4.0, "humming": 3.0}} if races else {})
     assert loaded.ranking("mxfp4", SHAPE) == ["humming", "marlin"]
     assert loaded.schedule("mxfp4", SHAPE, defaults) == defaults
     assert profile.user_profile(tmp_path, GPU).layers == {}
-    assert ["w4a8 has changed" in warning for warning in warnings] == [True]
+    assert ["kernels have changed" in warning for warning in warnings] == [True]
 
     record_measurement(tmp_path, GPU, "mxfp4", SHAPE, 4, MEASUREMENT)
     assert path.read_text() == text
-    assert load_profile(tmp_path, GPU) == profile.Profile(LAYERS)
+    assert load_profile(tmp_path, GPU) == replace(loaded, layers=LAYERS, outdated=set())

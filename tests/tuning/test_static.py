@@ -35,7 +35,11 @@ FP8_GATE_UP = {
     "gfx942": {"int4": 2.70, "mxfp4": 1.40, "nvfp4": 1.69},
     "gfx950": {"int4": 2.67, "mxfp4": 0.326, "nvfp4": 1.66},
 }
-FP8_ANY_GEMM = {"int4": 3.0, "mxfp4": 2.0, "nvfp4": 2.0}
+FP8_ANY_GEMM = {
+    "sm90": {"int4": 2.83, "mxfp4": 1.91, "nvfp4": 2.18},
+    "gfx942": {"int4": 3.0, "mxfp4": 1.70, "nvfp4": 1.98},
+    "gfx950": {"int4": 2.93, "mxfp4": 1.48, "nvfp4": 1.87},
+}
 
 
 def assert_targets(kernel):
@@ -46,7 +50,7 @@ def assert_targets(kernel):
         instructions = kernel["alu_per_weight"] + kernel["rescale_per_weight"] * (name == "int4")
         assert instructions <= (FP8_GATE_UP if is_fp8 else EXACT_GATE_UP)[arch][name], kernel
         assert is_fp8 or arch != "sm90" or kernel["integer_per_weight"] <= EXACT_INTEGER_PIPE[name], kernel
-    assert not is_fp8 or kernel["alu_per_weight"] <= FP8_ANY_GEMM[name], kernel
+    assert not is_fp8 or kernel["alu_per_weight"] <= FP8_ANY_GEMM[arch][name], kernel
     assert kernel["rescale_per_weight"] <= 1.2, kernel
     assert kernel["spills"] == 0, kernel
     assert kernel["shared_memory_bytes"] <= ARCHITECTURES[arch].shared_memory_bytes, kernel
@@ -126,24 +130,30 @@ def test_amd_keeps_loads_in_flight_at_every_length_of_k(arch, stride):
 
 
 def exact_kernels(arch):
-    """K2's gate/up at one token, at decode and at prefill, and the short K that takes the most registers."""
-    wanted = {
-        "nvfp4": [("gate_up", "k2-tp8", 1)],
-        "mxfp4": [("gate_up", "k2-tp1", 4)],
-        "int4": [("gate_up", "k2-tp8", 2048), ("down", "k2-tp4", 4096)],
-    }
+    """In each format, gate/up where it comes nearest to its limit. Then the short K that takes the most registers."""
+    nearest = [("k2-tp8" if arch == "gfx942" else "v4-tp8", 1), ("k3-tp8", 2048), *[("k3-tp4", 1)] * (arch == "sm90")]
+    wanted = {(name, "gate_up", *case) for name in FORMATS for case in nearest} | {("int4", "down", "k2-tp4", 4096)}
     gemms = [
         gemm
-        for name, cases in wanted.items()
+        for name in FORMATS
         for gemm in shipped_gemms([Layout(FORMATS[name], "w4a16", ARCHITECTURES[arch])], every_shape=True)
-        if (gemm.kernel, gemm.workload, gemm.tokens) in cases
+        if (name, gemm.kernel, gemm.workload, gemm.tokens) in wanted
     ]
+    assert len({(gemm.layout, gemm.kernel, gemm.workload, gemm.tokens) for gemm in gemms}) == len(wanted)
     return [asdict(inspect_gemm(gemm)) for gemm in gemms]
 
 
 @each_arch
-def test_w4a16(arch):
-    kernels = outside_the_interpreter(exact_kernels, arch)
-    assert len(kernels) == 4
-    for kernel in kernels:
+def test_the_exact_reader(arch):
+    for kernel in outside_the_interpreter(exact_kernels, arch):
         assert_targets(kernel)
+
+
+def test_adaptive_compiles_only_kernels_that_the_other_backends_are_held_to(gpu):
+    def kernels(*backends):
+        layouts = [Layout(one, backend, gpu.arch) for one in FORMATS.values() for backend in backends]
+        gemms = shipped_gemms(layouts, every_shape=True)
+        return {(one.layout, one.kernel, one.workload, one.tile, one.fused_sum, one.unsorted) for one in gemms}
+
+    assert kernels("adaptive") < kernels("w4a8", "w4a16")
+    assert {Layout.parse(layout).backend for layout, *_ in kernels("adaptive")} == {"w4a8", "w4a16"}

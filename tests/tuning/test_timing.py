@@ -11,6 +11,7 @@ from tests.engine.engines import engine
 from tests.fakes.clock import FakeClock
 from tests.kernels.cases import each_format
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
+from vllm_kimi_plugin.kernels.bounds import MismatchError
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.offline import moe_launches
@@ -18,11 +19,12 @@ from vllm_kimi_plugin.kernels.reference import Reference
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape
 from vllm_kimi_plugin.tuning import workloads
 from vllm_kimi_plugin.tuning.defaults import default_schedule
+from vllm_kimi_plugin.tuning.profile import Profile
 from vllm_kimi_plugin.tuning.timing import humming, search
 from vllm_kimi_plugin.tuning.timing.benchmark import OUT_OF_TIME
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import Problem
-from vllm_kimi_plugin.tuning.timing.race import Contender
+from vllm_kimi_plugin.tuning.timing.race import Contender, Timing
 
 SMALL = MoEShape(4, 2, 128, 128, Activation(limit=10.0), expert_parallel=2)
 
@@ -54,11 +56,13 @@ def test_bench_checks_each_peer_and_reports_those_that_cannot_run(cli, fake_gpu,
         assert row["peers"][row["stock"]]["failure"]
 
 
-def test_bench_times_w4a16_when_asked(cli, fake_gpu, monkeypatch):
+def test_bench_times_the_other_backends_when_asked(cli, fake_gpu, monkeypatch):
     monkeypatch.setitem(workloads.WORKLOADS, "k2-mlp-down-tp8", LinearShape(128, 256))
-    (row,) = cli("bench", "--model=k2-mlp-down-tp8", "--tokens=1", "--peers=none", "--backend=w4a16")
-    assert row["peers"]["w4a16"]["error"] < 0.005 < row["error"]
-    assert row["stock"] != "w4a16"
+    bench = "bench", "--model=k2-mlp-down-tp8", "--tokens", 16, 32, "--peers=none"
+    rows = cli(*bench, "--backend", "w4a16", "adaptive")
+    assert all(row["peers"]["w4a16"]["error"] < 0.005 < row["error"] for row in rows)
+    assert [row["peers"]["adaptive"]["error"] < 0.005 for row in rows] == [True, False]
+    assert rows[0]["stock"] not in ("w4a16", "adaptive")
 
 
 def test_the_deadline_falls_between_peers_and_resume_finishes(cli, fake_gpu, monkeypatch, tmp_path):
@@ -127,8 +131,41 @@ def test_routes_rotate_and_skew():
 
 def test_the_search_finds_the_clocks_favourite():
     problem = Problem(MXFP4, MoEShape(2, 1, 128, 128), "cpu")
-    config = search.Tuner(FakeClock(), problem, []).measure(1, None).config
-    assert config.gate_up.num_stages == 5
+    measurement = search.Tuner(FakeClock(), problem, []).measure(1, None)
+    assert measurement.config.gate_up.num_stages == 5
+    assert measurement.exact_config.gate_up.num_stages == 5
+
+
+def test_a_winner_that_fails_the_start_up_check_is_not_saved(monkeypatch):
+    checked = []
+
+    def check(layout, _shape, configs, *_):
+        checked.append((layout.backend, *configs))
+        if configs[0].num_stages == 5:
+            raise MismatchError("row 17 is 100% off")
+
+    monkeypatch.setattr(search, "check_layer", check)
+    measurement = search.Tuner(FakeClock(), Problem(MXFP4, LinearShape(128, 128), "cpu"), []).measure(1, None)
+    assert {backend for backend, tile in checked if tile.num_stages == 5} == {"w4a8", "w4a16"}
+    assert {("w4a8", measurement.config), ("w4a16", measurement.exact_config)} <= set(checked)
+    assert 5 not in (measurement.config.num_stages, measurement.exact_config.num_stages)
+
+
+@pytest.mark.parametrize(("fp8_wins_from", "last_exact"), [(1, 256), (1024, 512), (2048, 1536), (8192, 4096)])
+def test_tune_moves_the_switch_but_never_below_256_tokens(monkeypatch, fp8_wins_from, last_exact):
+    def best(self, batches, _previous):
+        fp8_time = 90.0 if batches >= fp8_wins_from else 99.0
+        return self.defaults[TOKEN_BUCKETS.index(batches)], Timing(fp8_time if self.layout.is_fp8 else 100.0)
+
+    shape, buckets = workloads.WORKLOADS["k2-tp8"], {}
+    monkeypatch.setattr(search._Search, "best", best)
+    problem = SimpleNamespace(format=INT4, shape=shape, batches=lambda tokens, *_: tokens)
+    tuner, half = search.Tuner(FakeClock(), problem, []), search.Measurement(None, {})
+    for tokens in TOKEN_BUCKETS:
+        buckets[tokens] = half = tuner.measure(tokens, half.config, half.exact_config)
+        assert half.microseconds["adaptive"] == (100 if tokens <= last_exact else 90)
+    defaults = default_schedule(FakeClock.gpu, Layout(INT4, "adaptive", FakeClock.gpu.arch), torch.bfloat16, shape)
+    assert Profile({("int4", shape): buckets}).schedule("int4", shape, defaults).exact_tokens == last_exact
 
 
 def test_the_search_reaches_both_ways_of_each_choice(gpu):
@@ -147,14 +184,14 @@ def test_the_search_reaches_both_ways_of_each_choice(gpu):
 def test_tune_resumes_and_auto_follows_it(cli, fake_gpu, tiny, monkeypatch):
     measured = []
 
-    def measure(tuner, tokens, _previous):
+    def measure(tuner, tokens, *_previous):
         measured.append(tokens)
         if len(measured) == 4:
             raise KeyboardInterrupt
         config = tuner.schedule[0]
         if isinstance(tuner.problem.shape, MoEShape):
             config = config._replace(down=config.down._replace(num_stages=6))
-        return search.Measurement(config, {"w4a8": 1.0, "humming": 2.0, "marlin": 3.0})
+        return search.Measurement(config, {"adaptive": 1.0, "humming": 2.0, "marlin": 3.0})
 
     monkeypatch.setattr(search.Tuner, "measure", measure)
     folder = tiny("mxfp4").folder
@@ -166,17 +203,17 @@ def test_tune_resumes_and_auto_follows_it(cli, fake_gpu, tiny, monkeypatch):
 
     with engine(folder, {"dtype": "bfloat16"}, gpu="h100") as running:
         assert {(choice["backend"], choice["why"][:16]) for choice in running.choices()} == {
-            ("w4a8", "measured fastest")
+            ("adaptive", "measured fastest")
         }
         schedule = running.model.model.layers[1].mlp.experts.routed_experts.quant_method.kernel.schedule
-    assert {config.down.num_stages for config in schedule} == {6}
+    assert {config.down.num_stages for config in schedule.fp8} == {6}
 
 
 def test_tune_races_the_kernel_of_the_checkpoints_own_dialect(cli, fake_gpu, tiny, monkeypatch):
     """MXFP4 experts from compressed-tensors get Marlin, where K3's and V4's get Humming."""
 
-    def measure(tuner, _tokens, _previous):
-        return search.Measurement(tuner.schedule[0], {"w4a8": 1.0} | {peer.name: 2.0 for peer in tuner.peers})
+    def measure(tuner, _tokens, *_previous):
+        return search.Measurement(tuner.schedule[0], {"adaptive": 1.0} | {peer.name: 2.0 for peer in tuner.peers})
 
     monkeypatch.setattr(search.Tuner, "measure", measure)
     layers = cli("tune", tiny("mxfp4").folder)["layers"]

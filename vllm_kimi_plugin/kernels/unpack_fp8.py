@@ -38,8 +38,8 @@ def _mxfp4_table(scales: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr) -
              1.5  1  0.5  0             6     4     3     2
     low  = [ a+4, a, a-8, 0 ]  high = [ a+20, a+16, a+12, a+8 ]
     """
-    exponents = tl.maximum(scales, _E8M0_FLOOR) - (127 - 7)
-    ones = pick_bytes(exponents << 3, exponents << 3, 0x0000, AMD, PORTABLE) if AMD else exponents * 0x08080808
+    one = (tl.maximum(scales, _E8M0_FLOOR) - (127 - 7)) << 3
+    ones = pick_bytes(one, one, 0x0000, AMD, PORTABLE)
     return (ones << 8) + (0x04000000 - 0x0800), ones + 0x14100C08
 
 
