@@ -65,7 +65,7 @@ def test_k2_comes_first_and_a_failure_stops_nothing(on_gpu):
     ended, files = on_gpu("def test_passes(): pass", "--peers", "none")
     assert ended.returncode == 0, ended.stdout
     first, rest = files["bench.log"].splitlines()
-    assert first.endswith("--model k2-tp8 --tokens 8192 16 --peers none")
+    assert first.endswith("--model k2-tp8 --tokens 8192 16 --backend w4a8 adaptive --peers none")
     assert "--resume" in rest
     assert "1 passed" in files["tests.log"]
 

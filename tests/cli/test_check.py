@@ -10,7 +10,7 @@ import torch
 
 from vllm_kimi_plugin.formats import MXFP4
 from vllm_kimi_plugin.hardware import GFX942, NAMED_GPUS
-from vllm_kimi_plugin.kernels import gate_up, lookup, pack, selfcheck
+from vllm_kimi_plugin.kernels import gate_up, lookup, pack, selfcheck, step
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
 from vllm_kimi_plugin.tuning.defaults import default_schedule
@@ -31,7 +31,7 @@ def swapped_gate_and_up(patch, arrange=pack._arrange_rows):
 
 
 def wrong_fp8_flavour(patch):
-    patch.setattr(Layout, "operand_dtype", lambda _layout, _dtype: torch.float8_e4m3fn)
+    patch.setattr(step, "fp8_unit", lambda _dtype: 1.0)
 
 
 def wrong_lookup_selector(patch, permute=lookup.permute):
@@ -65,7 +65,7 @@ raise SystemExit(main.main())
 
 @pytest.mark.parametrize(
     ("program", "kernels"),
-    [(["-c", ONE_LAYER], 2), pytest.param(["-m", "vllm_kimi_plugin.cli.main"], 10, marks=pytest.mark.slow)],
+    [(["-c", ONE_LAYER], 3), pytest.param(["-m", "vllm_kimi_plugin.cli.main"], 15, marks=pytest.mark.slow)],
     ids=["one-layer", "all"],
 )
 def test_the_report_holds_no_secret(program, kernels):

@@ -53,7 +53,8 @@ def test_tune(case):
     found, peers, default = case
     timed = found["tune", 1]
     [layer] = timed.out["layers"]
-    assert (timed.status, layer["ranking"], layer["untimed"], layer["decides"]) == (0, ["w4a8", *peers], [], True)
+    assert layer["ranking"] == ["adaptive", "w4a8", *peers]
+    assert (timed.status, layer["untimed"], layer["decides"]) == (0, [], True)
     assert len(set(timed.calls)) == len(peers)
 
     broken, resumed = found["tune", None], found["tune", "resumed"]
@@ -70,7 +71,7 @@ def test_a_first_start(case):
     found, peers, _ = case
     right, wrong = found["first", 1], found["first", 2]
     assert right.failure is None
-    assert [sorted(one) for one in right.times.values()] == [[*peers, "adaptive"]] * 5
+    assert [sorted(one) for one in right.times.values()] == [sorted([*peers, "adaptive"])] * 5
     assert len(set(right.calls)) == len(peers)
     assert wrong.times is None
     assert f"{peers[0]} failed at 1 tokens: its result is" in wrong.failure

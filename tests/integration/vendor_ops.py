@@ -191,7 +191,7 @@ def prepare(gpu_name, ops):
     # A first start asks the clock itself for more samples, which have to agree.
     steady = SimpleNamespace(name="adaptive", time=lambda *_: race.Timing(1000.0), calls=lambda _: [dict])
     first_race.plugin_contender = lambda *_: steady
-    search.precompile = first_race.precompile = lambda *_: None
+    search.precompile = first_race.precompile = search.check_layer = lambda *_: None
     peers, batches = stock_peers.stock_peers, Problem.batches
     Problem.batches = lambda problem, tokens, *others: batches(problem, min(tokens, 16), *others)
 

@@ -107,7 +107,8 @@ def test_a_race_counts_only_at_its_precision():
         (
             "int4",
             "k2-tp8",
-            "humming-fp8,humming,adaptive adaptive,triton adaptive,triton,flydsl adaptive,triton flydsl,triton,adaptive",
+            "humming-fp8,humming,adaptive adaptive,triton adaptive,triton,flydsl adaptive,triton "
+            "flydsl,triton,adaptive",
         ),
         ("k3", "k3-tp8", "humming-fp8,humming,adaptive - - - aiter,adaptive"),
         ("v4", "v4-tp1", "humming-fp8,adaptive adaptive,triton aiter,triton,adaptive adaptive,triton aiter,adaptive"),
