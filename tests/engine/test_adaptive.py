@@ -3,14 +3,17 @@
 import json
 
 import pytest
+from safetensors.torch import load_file
 
 from tests.engine.checkpoints import changed
 from tests.engine.engines import EXACT, backends, engine
 from tests.engine.rounding import with_w4a8_rounding
+from vllm_kimi_plugin.errors import PluginError
 
 KINDS = "MoE experts", "linear layers"
 # The tiny model has a token for each byte, and an expert gets a quarter of the tokens.
 LONG_PROMPT = "Keep it 4-bit, and multiply in FP8. " * 4
+PLANTED = {"MoE experts": "model.layers.1.mlp.experts", "linear layers": "model.layers.0.mlp.down_proj"}
 ROOMY = {"max_model_len": 256}
 
 
@@ -45,13 +48,12 @@ def test_a_long_prompt_is_rounded_as_on_w4a8(tiny, kernels):
     assert answer.gaps(checkpoint.model).median() > 5 * gaps.median()
 
 
+def plant(_config, tensors):
+    for matrix in (f"{PLANTED['MoE experts']}.5.up_proj", PLANTED["linear layers"]):
+        tensors[f"{matrix}.weight_scale"][:3, 1] *= 2.0**-14
+
+
 def test_only_the_layers_that_fp8_would_distort_stay_exact(tiny, tmp_path):
-    names = {"MoE experts": "model.layers.1.mlp.experts", "linear layers": "model.layers.0.mlp.down_proj"}
-
-    def plant(_config, tensors):
-        for matrix in (f"{names['MoE experts']}.5.up_proj", names["linear layers"]):
-            tensors[f"{matrix}.weight_scale"][:3, 1] *= 2.0**-14
-
     folder, receipt = changed(tiny("int4").folder, tmp_path, plant), tmp_path / "receipt.json"
     with engine(folder, VLLM_KIMI_RECEIPT=str(receipt)) as running:
         warnings = [line for line in running.log().splitlines() if "stays exact" in line]
@@ -60,6 +62,31 @@ def test_only_the_layers_that_fp8_would_distort_stay_exact(tiny, tmp_path):
         layers = experts.experts.routed_experts, dense.down_proj, dense.gate_up_proj
         assert [layer.quant_method.kernel.exact_tokens for layer in layers] == [None, None, 32]
     assert len(warnings) == 2
-    assert all(any(name in line and "distort 3 of" in line for line in warnings) for name in names.values())
+    assert all(any(name in line and "distort 3 of" in line for line in warnings) for name in PLANTED.values())
     conversions = json.loads(receipt.read_text())["conversions"]
-    assert {one["kind"]: one["exact_layers"] for one in conversions} == {kind: [names[kind]] for kind in KINDS}
+    assert {one["kind"]: one["exact_layers"] for one in conversions} == {kind: [PLANTED[kind]] for kind in KINDS}
+
+
+def test_a_reload_may_make_a_layer_stay_exact_only_without_graphs(tiny, tmp_path, monkeypatch):
+    from vllm_kimi_plugin.integration import takeover
+
+    tensors = load_file(changed(tiny("int4").folder, tmp_path, plant) / "model.safetensors")
+
+    def reload(running):
+        running.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors.items()})
+
+    with engine(tiny("int4").folder, kernels="reference") as running:
+        reload(running)
+        assert running.log().count("stays exact") == 2
+    with engine(tiny("int4").folder, kernels="reference") as running:
+        # The dry run is always eager.
+        monkeypatch.setattr(takeover._current.exact_layers, "is_eager", False)
+        with pytest.raises(PluginError, match="must stay exact after this reload"):
+            reload(running)
+
+
+def test_a_layer_that_stays_exact_has_its_further_kernels_checked(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_kimi_plugin.integration.loading.exact_layers.check_kernels", lambda *_: "row 3 is off")
+    monkeypatch.setattr("vllm_kimi_plugin.integration.verified.check_layer", lambda *_: 0.0)
+    with pytest.raises(PluginError, match="row 3 is off"), engine(changed(tiny("int4").folder, tmp_path, plant)):
+        pass

@@ -47,7 +47,7 @@ def test_serves_and_gives_a_receipt(tiny, tmp_path, scheme, settings, kernels, e
 def test_what_cannot_fit_is_refused_before_loading(tiny, tmp_path, monkeypatch):
     monkeypatch.setitem(MEMORY_BYTES, "h100", 2 * 10**9)
     folder = changed(tiny("int4").folder, tmp_path, lambda config, _: config.update(n_routed_experts=24000))
-    message = r"would take 2\.4 GB on each GPU.*1\.8 of its 2\.0 GB.*adaptive backend they take 1\.4 GB, which fits"
+    message = r"would take 2\.4 GB on each GPU.*1\.8 of its 2\.0 GB.*adaptive backend they take 1\.6 GB, which fits"
     with pytest.raises(ValueError, match=message), engine(folder, gpu="h100", backend="fp8-compute"):
         pass
 

@@ -52,7 +52,13 @@ def test_a_last_group_may_be_short():
 
 
 @pytest.mark.parametrize(
-    ("number_format", "backend", "way_out"), [("int4", "w4a8", "w4a16"), ("mxfp8", "fp8-compute", "stock")]
+    ("number_format", "backend", "way_out"),
+    [
+        ("nvfp4", "w4a8", "w4a16"),
+        ("int4", "w4a8", "stock"),
+        ("mxfp4", "adaptive", "stock"),
+        ("mxfp8", "fp8-compute", "stock"),
+    ],
 )
 def test_the_warning_names_the_layer_and_the_way_out(caplog, monkeypatch, number_format, backend, way_out):
     monkeypatch.setattr(decisions, "logger", logging.getLogger(__name__))  # vLLM's does not reach caplog.

@@ -96,6 +96,20 @@ def test_dispatch_and_combine_give_the_references_result(load, library, all2all)
         assert library.unread[:2].eq(0).all()
 
 
+@pytest.mark.parametrize("all2all", LIBRARIES)
+@pytest.mark.parametrize("switch", [RANKS * len(ROUTES) - 1, RANKS * len(ROUTES)], ids=["fp8", "exact"])
+def test_adaptive_switches_by_the_tokens_sent_and_not_by_the_padding(load, library, all2all, switch, monkeypatch):
+    monkeypatch.setenv("VLLM_KIMI_SELF_CHECK", "off")
+    monkeypatch.setattr("vllm_kimi_plugin.tuning.profile.default_exact_tokens", lambda *_: switch)
+    problem = Problem(MXFP4, SHAPE, "cpu")
+    layer = load(problem, "mxfp4", "adaptive", dp_size=RANKS, all2all_backend=all2all)
+    x, weights = 4 * torch.randn(len(ROUTES), SHAPE.hidden).bfloat16(), torch.rand(ROUTES.shape)
+    padded = torch.nn.functional.pad(x, (0, layer.moe_config.hidden_dim - SHAPE.hidden))
+    result = layer.forward_modular(padded, weights, ROUTES.to(layer.quant_method.topk_indices_dtype))
+    exact = Reference().moe(x, *problem.weights, weights, ROUTES, problem.expert_map, SHAPE.activation)
+    assert (relative_error(result[:, : SHAPE.hidden], exact) < 0.006) == (switch == RANKS * len(ROUTES))
+
+
 @pytest.mark.parametrize("all2all", ["deepep_low_latency"])
 def test_the_load_check_runs_the_batched_format(load, library, all2all, monkeypatch):
     from vllm_kimi_plugin.kernels.moe import MoEKernel

@@ -56,5 +56,5 @@ def test_an_unknown_format_is_an_error(gpu, backend, monkeypatch):
     # As if a format had been given a layout, and no tables.
     case = MoECase.random(Layout(INT4, backend, gpu.arch), MoEShape(1, 1, 128, 128), 1, "cpu")
     monkeypatch.setattr(Layout, "constants", lambda layout, real=Layout.constants: real(layout) | {"FORMAT": "nf4"})
-    with pytest.raises(InterpreterError, match=f"{backend} cannot unpack this format"):
+    with pytest.raises(InterpreterError, match="reader for this format"):
         case.run()

@@ -8,7 +8,7 @@ import torch
 from tests.kernels.compiling import outside_the_interpreter
 from vllm_kimi_plugin.formats import INT4, MXFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS
-from vllm_kimi_plugin.kernels import linear, moe, routing_check
+from vllm_kimi_plugin.kernels import linear, moe, plan, routing_check
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig
 from vllm_kimi_plugin.kernels.launch import record_launches
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -114,6 +114,21 @@ def k2_compiles(gpu_name, backend):
 @pytest.mark.parametrize(("backend", "most"), [("adaptive", 36), ("w4a8", 30)])
 def test_k2s_start_up_compiles_few_kernels(gpu_name, backend, most):
     assert 10 < max(outside_the_interpreter(k2_compiles, gpu_name, backend)) <= most
+
+
+@pytest.mark.parametrize("workload", ["k2-tp8", "k2-ep8"])
+def test_a_batch_above_the_switch_allocates_as_much_as_any_smaller_one(gpu, workload, monkeypatch):
+    """vLLM profiles memory with its largest batch alone."""
+    layer, sizes = Layer(gpu, "adaptive", workload, False, INT4), []
+    monkeypatch.setattr(plan.Plan, "allocate", lambda self: sizes.append(self._nbytes))
+    monkeypatch.setattr(plan.Plan, "run", lambda self, *_: self.allocate())
+
+    def peak(tokens):
+        sizes.clear()
+        layer.call(tokens)
+        return max(sizes)
+
+    assert peak(2048) >= max(map(peak, (1, 16, 256, 1024, 1536)))
 
 
 def test_both_routing_paths_and_the_largest_batch_are_run_with_one_config():

@@ -160,7 +160,7 @@ def test_a_ranking_without_the_rules_choice_says_so():
 
 def test_backends_are_equal_to_their_names():
     assert BACKENDS == ("auto", "w4a8", "w4a16", "fp8-compute", "stock", "adaptive")
-    chosen = select(layer()).chosen.backend
+    chosen = select(layer(), backend="w4a8").chosen.backend
     assert chosen is Backend.W4A8
     assert (f"{chosen}", repr(chosen), json.dumps({chosen: 1}), {"w4a8": 1}[chosen]) == (
         "w4a8",

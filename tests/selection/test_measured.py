@@ -90,6 +90,14 @@ def test_tune_wins_over_a_first_start_if_it_compared_as_much(times, outdated, wi
     assert unmeasured_choice(layer(), deployment("h200", profile=profile)) == []
 
 
+def test_tuning_with_no_peer_leaves_the_race_to_a_first_start():
+    profile = Profile({("int4", MOE): dict.fromkeys(TOKEN_BUCKETS, Measurement(None, {"adaptive": 1, "w4a8": 2}))})
+    machine = deployment("mi300x", profile=profile)
+    assert profile.ranking("int4", MOE) == []
+    assert "measured" not in select_backend(layer("int4"), machine).chosen.reason
+    assert unmeasured_choice(layer("int4"), machine) == ["adaptive", "triton"]
+
+
 def test_a_race_counts_only_at_its_precision():
     profile = raced("nvfp4", "exact", w4a16=(1, 1), humming=(2, 2))
     assert select_backend(layer(), exact("h200", profile=profile)).chosen.name == "w4a16"

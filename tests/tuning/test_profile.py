@@ -53,6 +53,7 @@ def test_round_trip(tmp_path, saved):
         ("2.0", "NaN"),
         ('"version": 3', '"version": 4'),
         ('"exact_config": null', '"exact_config": [16, 48, 4, 2]'),
+        ('"exact_config": null', '"exact_config": [[16, 64, 4, 2], [16, 64, 4, 2], true]'),
         ("false], false, false", 'false], "false", false'),
         ("false], false, false", "false], false, 0"),
         ("1, null, 0", "1, false, 0"),

@@ -30,6 +30,7 @@ EXACT_GATE_UP = {
     "gfx950": {"int4": 1.5, "mxfp4": 0.8, "nvfp4": 2.4},
 }
 EXACT_INTEGER_PIPE = {"int4": 1.0, "mxfp4": 1.8, "nvfp4": 1.8}
+# Sharing its packing with the exact reader may cost the FP8 one 10% over a packing of its own.
 FP8_GATE_UP = {
     "sm90": {"int4": 2.63, "mxfp4": 1.83, "nvfp4": 2.08},
     "gfx942": {"int4": 2.70, "mxfp4": 1.40, "nvfp4": 1.69},
@@ -46,9 +47,7 @@ def assert_targets(kernel):
     arch, name = kernel["arch"], kernel["format"]
     is_fp8, is_loop = kernel["reader"] == "fp8", kernel["drains"] is not None
     if kernel["kernel"] == "gate_up":
-        # INT4's tables take float32 multiplies too.
-        instructions = kernel["alu_per_weight"] + kernel["rescale_per_weight"] * (name == "int4")
-        assert instructions <= (FP8_GATE_UP if is_fp8 else EXACT_GATE_UP)[arch][name], kernel
+        assert kernel["alu_per_weight"] <= (FP8_GATE_UP if is_fp8 else EXACT_GATE_UP)[arch][name], kernel
         assert is_fp8 or arch != "sm90" or kernel["integer_per_weight"] <= EXACT_INTEGER_PIPE[name], kernel
     assert not is_fp8 or kernel["alu_per_weight"] <= FP8_ANY_GEMM[arch][name], kernel
     assert kernel["rescale_per_weight"] <= 1.2, kernel

@@ -49,10 +49,12 @@ class _ReferenceLinear(_ReferenceKernel):
 class _ReferenceMoE(_ReferenceKernel):
     activation: Activation
 
-    def __call__(self, out: Tensor, x: Tensor, w13: PackedWeight, w2: PackedWeight, *routes: Any) -> None:
+    def __call__(
+        self, out: Tensor, x: Tensor, w13: PackedWeight, w2: PackedWeight, *routes: Any, tokens: int | None = None
+    ) -> None:
         topk_weights, topk_ids, expert_map = routes
         first, second = QuantizedWeight(self.format, *w13), QuantizedWeight(self.format, *w2)
-        ids, reference = local_ids(topk_ids, expert_map), self.reference_for(len(x))
+        ids, reference = local_ids(topk_ids, expert_map), self.reference_for(len(x) if tokens is None else tokens)
         hidden = reference.gate_up(x, first, ids, self.activation)
         offer_hidden(len(x), lambda slots: reference.round_input(hidden.flatten(0, 1)[slots]))
         out.copy_(reference.down(hidden, second, topk_weights, ids, x.dtype))

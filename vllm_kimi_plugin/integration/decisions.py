@@ -73,7 +73,9 @@ def warn_of_lost_groups(kind: str, number_format: str, backend: str, lost_by_lay
     """Silent if the conversion lost none."""
     if total := sum(lost_by_layer.values()):
         worst = max(lost_by_layer, key=lost_by_layer.__getitem__)
-        way_out = Backend.STOCK if number_format == "mxfp8" or backend == Backend.W4A16 else Backend.W4A16
+        # On AMD, the exact reader too loses INT4 groups that are far enough below their neighbours.
+        is_beyond_us = number_format in ("mxfp8", "int4") or backend in (Backend.W4A16, Backend.ADAPTIVE)
+        way_out = Backend.STOCK if is_beyond_us else Backend.W4A16
         logger.warning(
             "vllm-kimi: converting %s from %s to %s lost %d groups of weights, %d of them in %s. They are too small "
             "beside their neighbours, and are now over 25%% off. VLLM_KIMI_BACKEND=%s keeps them.",

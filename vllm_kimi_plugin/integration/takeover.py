@@ -230,7 +230,8 @@ def _takeovers() -> Takeovers:
         compat.probe_layers()
         deployment = describe_deployment(config, Device.current.gpu())
         is_watching = deployment.settings.self_check and _can_watch(config.load_config.load_format)
-        exact_layers = ExactLayers(deployment.settings.self_check, config.load_config.load_format == "dummy")
+        is_dummy = config.load_config.load_format == "dummy"
+        exact_layers = ExactLayers(deployment.settings.self_check, is_dummy, config.model_config.enforce_eager)
         ledger = Ledger(deployment.settings.receipt)
         _current = Takeovers(config.model_config, deployment, is_watching, ledger, exact_layers)
     return _current

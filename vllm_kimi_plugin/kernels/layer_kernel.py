@@ -39,6 +39,11 @@ def _reader_keys(key: str) -> tuple[int | None, list[str]]:
     return schedule[2] if layout.is_adaptive else None, keys
 
 
+def switch_of(key: str) -> int | None:
+    """`LayerKernel.exact_tokens`, from the kernel's key."""
+    return _reader_keys(key)[0]
+
+
 def reader_key(key: str, tokens: int) -> str:
     """The key of the one reader that takes a whole batch.
 
@@ -67,7 +72,7 @@ class LayerKernel:
     @property
     def exact_tokens(self) -> int | None:
         """The batch size above which `adaptive` changes to FP8. None if the kernel has one reader."""
-        return _reader_keys(self.key)[0]
+        return switch_of(self.key)
 
     @property
     def reference(self) -> Reference:

@@ -14,10 +14,10 @@ from vllm_kimi_plugin.kernels.config import MoEConfig, config_for, parse_config,
 from vllm_kimi_plugin.kernels.down import down
 from vllm_kimi_plugin.kernels.gate_up import gate_up
 from vllm_kimi_plugin.kernels.hidden import offer_hidden, read_operand
-from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, define_op, reader_key
+from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, define_op, reader_key, switch_of
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.pack import PackedWeight
-from vllm_kimi_plugin.kernels.plan import run_planned
+from vllm_kimi_plugin.kernels.plan import reserve, run_planned
 from vllm_kimi_plugin.kernels.routing import route
 from vllm_kimi_plugin.kernels.shapes import Activation, padded
 from vllm_kimi_plugin.kernels.unsorted_down import unsorted_down
@@ -70,8 +70,11 @@ class MoEKernel(LayerKernel):
         topk_weights: Tensor,
         topk_ids: Tensor,
         expert_map: Tensor | None = None,
+        tokens: int | None = None,
     ) -> None:
-        torch.ops.vllm_kimi.moe.default(out, x, list(w13), list(w2), topk_weights, topk_ids, expert_map, self.key)
+        """`tokens` decides `adaptive`'s reader in place of the rows of `x`, which dispatch may have padded."""
+        routes = topk_weights, topk_ids, expert_map
+        torch.ops.vllm_kimi.moe.default(out, x, list(w13), list(w2), *routes, self.key, tokens)
 
     def batched(
         self, out: Tensor, x: Tensor, w13: PackedWeight, w2: PackedWeight, counts: Tensor, tokens: int, top_k: int
@@ -101,11 +104,16 @@ def _moe_op(
     topk_ids: Tensor,
     expert_map: Tensor | None,
     key: str,
+    tokens: int | None = None,
 ) -> None:
     # Start-up compiled the kernels for these dtypes. Any other would compile them again.
     batch = out, x, topk_weights.float(), topk_ids if topk_ids.dtype == torch.int32 else topk_ids.long()
-    key = reader_key(key, x.shape[0])
     chunks = token_chunks(x.shape[0], topk_ids.shape[1] * x.element_size() * max(PackedWeight(*w2).size))
+    if (switch := switch_of(key)) and switch < x.shape[0]:
+        # vLLM profiles memory with its largest batch alone. An exact batch has no fused sum, and may need more.
+        rows = min(switch, chunks[0].stop)
+        reserve(_piece, reader_key(key, switch), *(tensor[:rows] for tensor in batch), expert_map, *w13, *w2)
+    key = reader_key(key, x.shape[0] if tokens is None else tokens)
     for chunk in chunks:
         piece = batch if len(chunks) == 1 else [tensor[chunk] for tensor in batch]
         run_planned(_piece, key, *piece, expert_map, *w13, *w2)

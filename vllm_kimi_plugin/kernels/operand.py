@@ -1,4 +1,4 @@
-"""Turn activations into a GEMM's right operand: padded, in lane order, and FP8 for w4a8."""
+"""Turn activations into a GEMM's right operand: padded, in lane order, and in the dtype that the reader takes."""
 
 from typing import Any, NamedTuple
 

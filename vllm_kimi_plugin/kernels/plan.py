@@ -143,9 +143,12 @@ class Plan:
         if not isinstance(step, Offer) or step.is_wanted():
             self._real(step, tensors).run()
 
+    def allocate(self) -> Tensor:
+        """From torch's allocator at each call: vLLM's memory profile sees it, and a CUDA graph keeps its own."""
+        return torch.empty(self._nbytes, dtype=torch.uint8, device=self._device)
+
     def run(self, tensors: Sequence[Tensor | None], pointers: list[int]) -> None:
-        # From torch's allocator at each call: vLLM's memory profile sees it, and a CUDA graph keeps its own.
-        workspace = torch.empty(self._nbytes, dtype=torch.uint8, device=self._device)
+        workspace = self.allocate()
         tensors, pointers = (*tensors, workspace), [*pointers, workspace.data_ptr()]
         if not self._is_compiled:
             for step in self.steps:
@@ -184,6 +187,12 @@ def _ordinary(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def reserve(function: Callable[..., None], key: str, *tensors: Tensor | None) -> None:
+    """Allocate and free the scratch that `run_planned` would need for these arguments."""
+    kinds = tuple(None if one is None else (one.shape, one.dtype, one.device) for one in tensors)
+    plan_for(function, key, kinds).allocate()
 
 
 def run_planned(function: Callable[..., None], key: str, *tensors: Any) -> None:

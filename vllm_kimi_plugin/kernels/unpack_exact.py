@@ -150,7 +150,7 @@ def unpack_exact(
     PORTABLE: tl.constexpr, NATIVE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Words [rows, 4, 2, 2] and their lanes' scales [rows, 4] to weights, in a shape that flattens to [rows, 4, 32]."""
-    tl.static_assert((FORMAT == "nvfp4" or FORMAT == "mxfp4") or FORMAT == "int4", "w4a16 cannot unpack this format")
+    tl.static_assert((FORMAT == "nvfp4" or FORMAT == "mxfp4") or FORMAT == "int4", "no exact reader for this format")
     if NATIVE:
         PAIR: tl.constexpr = tl.bfloat16 if tl.float32 == DTYPE else DTYPE
         return _halves(_converted_pairs(words, scales.to(tl.uint32), PAIR)).to(PAIR, bitcast=True).to(DTYPE)

@@ -110,5 +110,5 @@ def unpack_fp8(
         low, high = _nvfp4_tables(scales.to(tl.uint32), AMD, PORTABLE)
         return lookup_symmetric(words, low[:, :, :, None], high[:, :, :, None], AMD, PORTABLE)
     else:
-        tl.static_assert(FORMAT == "int4", "w4a8 cannot unpack this format")
+        tl.static_assert(FORMAT == "int4", "no FP8 reader for this format")
         return lookup_asymmetric(words, _int4_tables(scales[:, :, None, None], DTYPE, AMD, PORTABLE), AMD, PORTABLE)

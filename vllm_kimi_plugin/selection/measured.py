@@ -7,7 +7,7 @@ from vllm_kimi_plugin.selection.memory import MEMORY_SHARE
 from vllm_kimi_plugin.selection.request import DECODE, Deployment, Layer
 from vllm_kimi_plugin.selection.stock import is_tuned
 from vllm_kimi_plugin.settings import OWN_BACKENDS, Backend
-from vllm_kimi_plugin.tuning.profile import Times, mean_times
+from vllm_kimi_plugin.tuning.profile import Times, is_contested, mean_times
 
 _LEAST_SPEEDUP = 1.05
 _MOST_SLOWDOWN = 1.10
@@ -32,7 +32,7 @@ def measurements(layer: Layer, deployment: Deployment) -> list[Times]:
     tuned = {} if deployment.is_exact else profile.tuned_times(layer.format, layer.shape)
     raced = profile.raced_times(layer.format, layer.shape, deployment.settings.precision)
     found = (_of_phase(times, deployment.phase) for times in (tuned, raced))
-    return [times for times in found if len(mean_times(times)) > 1]
+    return [times for times in found if is_contested(mean_times(times))]
 
 
 def cache_cost(deployment: Deployment) -> float:

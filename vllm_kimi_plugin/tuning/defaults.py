@@ -128,7 +128,7 @@ def moe_config(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: MoEShape, to
     if tokens <= _DECODE_TOKENS:
         gate_up = _fill_gpu(gate_up, gpu, layout, blocks, shape.gate_up)
         gate_up, down = (tile._replace(stream=gpu.arch.is_amd) for tile in (gate_up, down))
-    # The fused sum rounds once for each expert, which only w4a8 can afford. After a short K, AMD's atomics would be
+    # The fused sum rounds once for each expert, which only FP8 can afford. After a short K, AMD's atomics would be
     # the limit.
     fused_sum = layout.is_fp8 and tokens > _DECODE_TOKENS and not (gpu.arch.is_amd and is_short)
     return MoEConfig(_in_pairs_of_steps(gate_up, layout, dtype, shape.gate_up), down, fused_sum, is_unsorted)

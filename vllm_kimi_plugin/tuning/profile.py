@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata, resources
@@ -78,7 +78,7 @@ class Profile:
     def ranking(self, number_format: str, shape: Shape) -> list[str]:
         """Fastest first, by the geometric mean over the buckets. Empty until a race is complete."""
         means = mean_times(self.tuned_times(number_format, shape))
-        return sorted(means, key=means.__getitem__) if len(means) > 1 else []
+        return sorted(means, key=means.__getitem__) if is_contested(means) else []
 
     def _current(self, number_format: str, shape: Shape) -> dict[int, Measurement]:
         return {} if (number_format, shape) in self.outdated else self.layers.get((number_format, shape), {})
@@ -113,6 +113,11 @@ def mean_times(times: Times) -> dict[str, float]:
     """Geometric, so that each token count weighs the same."""
     names = next(iter(times.values()), ())
     return {name: statistics.geometric_mean(one[name] for one in times.values()) for name in names}
+
+
+def is_contested(names: Iterable[str]) -> bool:
+    """Whether there are two contenders or more. `tune` times w4a8 beside `adaptive`, which is no race."""
+    return len({Backend.ADAPTIVE if name == Backend.W4A8 else name for name in names}) > 1
 
 
 def card_of(device_name: str) -> str | None:
@@ -197,6 +202,8 @@ def _parse_row(row: Mapping[str, Any]) -> tuple[Shape, Measurement]:
     for one in (config, exact_config or config):
         if not suits(one, shape, row["tokens"]):
             raise ValueError(f"{one} does not suit {shape}")
+    if isinstance(exact_config, MoEConfig) and exact_config.fused_sum:
+        raise ValueError("an exact config has the fused sum, which rounds")
     _check_times(row["tokens"], row["us"])
     return shape, Measurement(config, row["us"], exact_config)
 

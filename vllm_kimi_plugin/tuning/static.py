@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from triton.compiler import CompiledKernel
 
+from vllm_kimi_plugin.formats import INT4
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels.assembly import hazard_count
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
@@ -31,6 +32,8 @@ _FMA_PIPE = re.compile(r"IMAD|FMUL|FFMA|FADD|H(FMA|MUL|ADD)2")
 _BARRIER = re.compile(r"BAR\.|s_barrier")
 _ATOMIC = re.compile(r"RED|ATOMG|(global|buffer)_atomic")
 _WEIGHTS_IN_LDS = re.compile(r"local_load .*opIdx = 1")
+_INT4_TABLE_MULTIPLIES = 4 / 32
+"""For each weight, at most. They look like those that rescale the accumulator."""
 _SIMDS, _SIMD_REGISTERS, _MOST_WAVES = 4, 512, 8
 
 
@@ -158,7 +161,7 @@ def _weights_per_lane(code: Disassembly, layout: Layout, height: float) -> float
 
 def _alu_counts(code: Disassembly, layout: Layout) -> tuple[int, int, int]:
     """Vector ALU instructions other than rescaling, those that rescale, and those of Hopper's integer pipe."""
-    # w4a16 multiplies the weights too, and that is unpacking.
+    # The exact reader multiplies the weights too, and that is unpacking.
     rescales = sum(bool(_FLOAT_MULTIPLY.match(line)) for line in code.vector_alu) if layout.is_fp8 else 0
     return len(code.vector_alu) - rescales, rescales, sum(not _FMA_PIPE.match(line) for line in code.vector_alu)
 
@@ -171,7 +174,9 @@ def _per_weight(gemm: Gemm, code: Disassembly, layout: Layout, height: float) ->
         tiles = tiles_per_expert(gemm.shape, gemm.tile, gemm.tokens)
         whole = _alu_counts(replace(code, loop=list(code.whole)), layout)
         counts = (inside + (total - inside) / tiles for inside, total in zip(counts, whole, strict=True))
-    return [round(count / _weights_per_lane(code, layout, height), 3) for count in counts]
+    alu, rescales, integers = (count / _weights_per_lane(code, layout, height) for count in counts)
+    unpacking = min(rescales, _INT4_TABLE_MULTIPLIES) if layout.format == INT4 else 0
+    return [round(count, 3) for count in (alu + unpacking, rescales - unpacking, integers)]
 
 
 def _hopper_facts(compiled: CompiledKernel, loops: list[Disassembly]) -> dict[str, Any]:

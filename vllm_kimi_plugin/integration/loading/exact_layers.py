@@ -13,7 +13,7 @@ from vllm_kimi_plugin.kernels.linear import LinearKernel
 from vllm_kimi_plugin.kernels.moe import MoEKernel
 from vllm_kimi_plugin.kernels.scales import raised_groups
 from vllm_kimi_plugin.selection.request import Layer
-from vllm_kimi_plugin.settings import Backend
+from vllm_kimi_plugin.settings import BACKEND, Backend
 
 Settle = Callable[[Any, Sequence[QuantizedWeight]], Any]
 """From a layer's kernel and its loaded weights to the kernel that serves them."""
@@ -31,6 +31,8 @@ class ExactLayers:
     self_check: bool
     starts_with_dummies: bool
     """Random scales of any size would keep every layer exact, and a benchmark would time the wrong reader."""
+    is_eager: bool
+    """Otherwise graphs keep each layer's kernel as the first load left it."""
     _loaded: set[str] = field(default_factory=set)
     _checked: set[str] = field(default_factory=set)
 
@@ -46,9 +48,9 @@ class ExactLayers:
     def kernel_for(self, layer: Layer, module: Any, kernel: Any, weights: Sequence[QuantizedWeight]) -> Any:
         """Return `kernel`, or one that reads the same packing exactly at every batch size."""
         name = module.layer_name if layer.is_moe else module.prefix
-        is_dummy = self.starts_with_dummies and name not in self._loaded
+        is_reload = name in self._loaded
         self._loaded.add(name)
-        if kernel.exact_tokens is None or is_dummy:
+        if kernel.exact_tokens is None or (self.starts_with_dummies and not is_reload):
             return kernel
         groups = sum(raised_groups(weight, kernel.layout) for weight in weights)
         if layer.is_moe and module.moe_config.moe_parallel_config.enable_eplb:
@@ -56,6 +58,12 @@ class ExactLayers:
             groups = sum(Ranks(spans_data_parallel=True).gather(groups).values())
         if not groups:
             return kernel
+        if is_reload and not self.is_eager:
+            raise PluginError(
+                f"{name} must stay exact after this reload, because FP8 would distort {groups} of its groups of "
+                "weights, but the server's graphs already read it as FP8. Restart the server with these weights, or "
+                f"with {BACKEND}={Backend.W4A16}."
+            )
         kernel = kernel.always_exact()
         self._check(name, layer, kernel, module.params_dtype)
         decisions.announce_exact_layer(layer.kind, layer.format, Backend.ADAPTIVE, name, groups)

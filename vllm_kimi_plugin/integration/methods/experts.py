@@ -88,7 +88,16 @@ class KimiExperts(WholeLayerExperts):
         if x.shape[1] > self.hidden:
             out[:, self.hidden :] = 0
             out, x = out[:, : self.hidden], x[:, : self.hidden]
-        self.kernel(out, x, *self.weights(), *routes)
+        topk_weights, topk_ids, expert_map = routes
+        self.kernel(out, x, *self.weights(), topk_weights, topk_ids, expert_map, tokens=self._sent_tokens(len(x)))
+
+    def _sent_tokens(self, rows: int) -> int:
+        """Most dispatches pad their rows. DeepEP's high throughput leaves out the tokens that go to other ranks."""
+        moe = self.moe_config
+        has_counts = is_forward_context_available() and get_forward_context().dp_metadata is not None
+        if not (has_counts and moe.moe_parallel_config.use_all2all_kernels):
+            return rows
+        return _most_tokens(moe) if moe.use_deepep_ht_kernels else min(rows, _most_tokens(moe))
 
 
 class KimiBatchedExperts(_SelectedExperts):
