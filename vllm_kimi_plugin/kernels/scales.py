@@ -95,10 +95,10 @@ def raised_groups(weight: QuantizedWeight, layout: Layout) -> int:
     return int(counts[sizes > _DEAD_ROW * sizes.nan_to_num().amax(-1, keepdim=True)].sum())
 
 
-@triton.jit
-def int4_factor(DTYPE: tl.constexpr) -> tl.constexpr:
+@triton.constexpr_function
+def int4_factor(dtype: tl.dtype) -> float:
     """A stored INT4 scale over the fitted one."""
-    return _FLOAT16_FACTOR if tl.float16 == DTYPE else _BFLOAT16_FACTOR if tl.bfloat16 == DTYPE else 1.0
+    return _FLOAT16_FACTOR.value if dtype == tl.float16 else _BFLOAT16_FACTOR.value if dtype == tl.bfloat16 else 1.0
 
 
 @triton.jit

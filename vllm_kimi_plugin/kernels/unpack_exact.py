@@ -17,10 +17,12 @@ from vllm_kimi_plugin.old_names import moved_from
 __getattr__ = moved_from(__name__)
 
 
-@triton.jit
-def exact_unit(FORMAT: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl.constexpr:
+@triton.constexpr_function
+def exact_unit(number_format: str, dtype: tl.dtype, native: bool) -> float:
     """A weight as it is read, over its code times its fitted scale."""
-    return INT4_UNIT if FORMAT == "int4" else 2.0**7 if tl.float16 == DTYPE else 1.0 if NATIVE else 2.0**-7
+    if number_format == "int4":
+        return INT4_UNIT.value
+    return 2.0**7 if dtype == tl.float16 else 1.0 if native else 2.0**-7
 
 
 @triton.jit

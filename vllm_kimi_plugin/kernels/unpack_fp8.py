@@ -25,10 +25,10 @@ _BIASES = tl.constexpr(0x78787878)
 """A stored E5M3 byte is 120 more than the FP8 byte of its scale."""
 
 
-@triton.jit
-def fp8_unit(DTYPE: tl.constexpr) -> tl.constexpr:
+@triton.constexpr_function
+def fp8_unit(dtype: tl.dtype) -> float:
     """A weight as it is read, over its code times its fitted scale."""
-    return 0.5 if tl.float8e4b8 == DTYPE else 1.0
+    return 0.5 if dtype == tl.float8e4b8 else 1.0
 
 
 @triton.jit
