@@ -40,12 +40,14 @@ ROOT = Path(__file__).resolve().parent.parent
 LAYERS, TOKENS = ("k2-tp8", "k2-mlp-down-tp8"), (1, 64, 8192)
 ROUNDS, CALLS = 21, 30
 """So few calls in a round that a GPU's queue never fills."""
+NEW_COUNTS = 31
 DTYPE = torch.bfloat16
 
 
 class IdleKernel(triton.compiler.CompiledKernel):
     def __init__(self, source: Any, **_options: Any) -> None:
         self.src, self.name, self.asm = source, source.name, {"ptx": ""}
+        self.metadata = SimpleNamespace(target=triton.runtime.driver.active.get_current_target())
         self.module = self.function = self.packed_metadata = 0
         self._run = lambda *_arguments: None
 
@@ -123,7 +125,9 @@ def work() -> None:
         elif measure == "allocations":
             answer = count_allocations(call)
         else:
-            answer = median(microseconds(new_call(name, layer, tokens - less), 1) for less in range(1, 8))
+            # Single calls, each just after its tensors were made: first with new counts, then with the same again.
+            counts = range(tokens - NEW_COUNTS, tokens)
+            answer = [median(microseconds(new_call(name, layer, count), 1) for count in counts) for _ in range(2)]
         print(json.dumps(answer), flush=True)
 
 
@@ -136,7 +140,7 @@ def start_worker(tree: Path) -> subprocess.Popen[str]:
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
 
 
-def ask(worker: Any, *question: Any) -> float:
+def ask(worker: Any, *question: Any) -> Any:
     print(json.dumps(question), file=worker.stdin, flush=True)
     if not (answer := worker.stdout.readline()):
         sys.exit(f"A worker ended with status {worker.wait()}.")
@@ -145,6 +149,7 @@ def ask(worker: Any, *question: Any) -> float:
 
 def compare(old: Any, new: Any, *case: Any) -> dict[str, Any]:
     rounds = [(ask(old, "time", *case), ask(new, "time", *case)) for _ in range(ROUNDS)]
+    first, again = ask(new, "first", *case) if case[-1] > NEW_COUNTS else (None, None)
     return {
         **dict(zip(("gpu", "layer", "tokens"), case, strict=True)),
         "baseline_us": round(median(before for before, _ in rounds), 1),
@@ -152,8 +157,8 @@ def compare(old: Any, new: Any, *case: Any) -> dict[str, Any]:
         "ratio": round(median(after / before for before, after in rounds), 3),
         "baseline_allocations": ask(old, "allocations", *case),
         "allocations": ask(new, "allocations", *case),
-        # The first call with a token count makes the plan for every layer of that shape.
-        "new_token_count_us": round(ask(new, "first", *case)) if case[-1] == TOKENS[-1] else None,
+        "new_token_count_us": first and round(first, 1),
+        "new_over_known": first and round(first / again, 2),
     }
 
 

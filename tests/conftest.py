@@ -1,4 +1,4 @@
-"""A process either interprets Triton or compiles it. It compiles if given only tests/gpu or tests/emulator."""
+"""A process either interprets Triton or compiles it. It compiles if given only the folders in COMPILING."""
 
 import json
 import sys
@@ -12,14 +12,14 @@ from tests.release.reports import released
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 
-COMPILING = [Path(__file__).parent / name for name in ("gpu", "emulator")]
+COMPILING = [Path(__file__).parent / name for name in ("gpu", "emulator", "ptx")]
 
 
 def pytest_configure(config):
     paths = [(config.invocation_params.dir / argument.split("::")[0]).resolve() for argument in config.args]
     if all(any(path.is_relative_to(folder) for folder in COMPILING) for path in paths):
         return
-    config.pluginmanager.register(Delegate())
+    config.pluginmanager.register(Delegate(COMPILING[1:]))
     from vllm_kimi_plugin.dryrun.environment import enter_dry_run
 
     enter_dry_run()

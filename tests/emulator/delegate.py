@@ -1,4 +1,4 @@
-"""Run this folder's tests in a second pytest process, on behalf of one that interprets Triton.
+"""Run the tests that compile Triton in a second pytest process, on behalf of one that interprets Triton.
 
 Each test is still collected, scheduled and reported by the first process, with its own traceback and duration.
 """
@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 
 import pytest
 
@@ -16,15 +15,16 @@ import pytest
 class Delegate:
     """The first process's side, as a pytest plugin."""
 
-    def __init__(self):
-        self.process = None
+    def __init__(self, folders):
+        self.folders, self.process = folders, None
 
     def _start(self, config):
         self.connection, theirs = Pipe()
         self.output = tempfile.TemporaryFile("w+")  # noqa: SIM115
         dropped = ("TRITON_INTERPRET", "PYTEST_")
+        arguments = str(theirs.fileno()), f"--tb={config.option.tbstyle}", *self.folders
         self.process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(theirs.fileno()), f"--tb={config.option.tbstyle}"],
+            [sys.executable, "-m", __name__, *arguments],
             cwd=config.rootpath,
             env={name: value for name, value in os.environ.items() if not name.startswith(dropped)},
             pass_fds=[theirs.fileno()],
@@ -54,7 +54,7 @@ class Delegate:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item):
-        if item.path.parent != Path(__file__).parent:
+        if item.path.parent not in self.folders:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         for report in self._reports(item):
@@ -92,5 +92,5 @@ class _Server:
 
 if __name__ == "__main__":
     descriptor, *options = sys.argv[1:]
-    arguments = [str(Path(__file__).parent), "-m", "", "-q", "-p", "no:cacheprovider", *options]
+    arguments = ["-m", "", "-q", "-p", "no:cacheprovider", *options]
     sys.exit(pytest.main(arguments, plugins=[_Server(Connection(int(descriptor)))]))

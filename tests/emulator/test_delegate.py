@@ -9,11 +9,12 @@ from tests.emulator import delegate
 
 CONFTEST = """
 import os
+from pathlib import Path
 from folder.delegate import Delegate
 
 def pytest_configure(config):
     if "TRITON_INTERPRET" in os.environ:
-        config.pluginmanager.register(Delegate())
+        config.pluginmanager.register(Delegate([Path(__file__).parent]))
 """
 TESTS = """
 import os

@@ -46,6 +46,10 @@ def test_both_architectures_beside_vllm(cli, small):
     assert "num_warps" in rows[2]["tiles"][0]
     assert [(tile["BLOCK_SIZE_N"], tile["BLOCK_SIZE_K"]) for tile in rows[0]["tiles"]] == [(32, 64), (64, 32)]
 
+    assert rows[0]["best_tiles"] == rows[2]["tiles"]
+    assert rows[1]["layer_instructions"] < rows[0]["best_gemm_instructions"] < rows[0]["gemm_instructions"]
+    assert rows[2]["best_gemm_instructions"] == rows[2]["gemm_instructions"]
+
     table = cli("bench", "--executed", "--tokens", 1, "--arch", "gfx942", as_json=False)
     assert all(str(row["gemm_instructions"]) in table for row in rows[:2])
     assert "not times" in table

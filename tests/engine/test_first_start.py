@@ -171,6 +171,28 @@ def test_a_hang_is_ended_and_keeps_the_races_that_were_finished(tiny, script, mo
     assert [pid for pid in left if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE] == []
 
 
+def test_noise_costs_one_layer_and_is_not_remembered(tiny, script, configure):
+    script.write(fault="noisy")
+    log = configure(tiny("int4").folder)
+    [warning] = warnings_in(log)
+    assert "does not settle" in warning
+    assert ("measured int4 experts" in log, "measured int4 linear" in log) == (False, True)
+    script.write()
+    log = configure(tiny("int4").folder)
+    assert ("measured int4 experts" in log, "measured int4 linear" in log, warnings_in(log)) == (True, False, [])
+
+
+def test_a_win_does_not_pass_to_the_portable_variant(tiny, script, configure, monkeypatch):
+    from vllm_kimi_plugin.integration import verified
+
+    script.write()
+    configure(folder := tiny("int4").folder)
+    monkeypatch.setattr(verified, "check_kernels", lambda _shape, layout, *_: 0.0 if layout.portable else "planted")
+    with engine(folder, gpu="h100") as running:
+        assert {(one["kind"], one["kernel"]) for one in running.choices()} == RULED
+        assert all("that were timed failed their self-check" in one["why"] for one in running.choices())
+
+
 def test_a_busy_gpu_is_not_tried_again_but_another_is(tiny, script, configure, monkeypatch):
     from vllm_kimi_plugin.integration.device import Device
 

@@ -5,6 +5,7 @@ The script is a JSON file. `us` has each contender's time for decode and for pre
 """
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -44,6 +45,8 @@ def main(scratch):
 
     now, shapes, batches, calls = {}, [], Problem.batches, Contender.calls
 
+    samples = itertools.count()
+
     def fault():
         return script.get("fault") if max(len(shapes) - 1, 0) == script.get("at", 0) else None
 
@@ -53,7 +56,8 @@ def main(scratch):
                 os.kill(os.getpid(), signal.SIGKILL)
             if fault() == "hang":
                 _hang(folder)
-            return script["us"][now["name"]][now["tokens"] > 256]
+            noise = next(samples) if fault() == "noisy" else 0
+            return script["us"][now["name"]][now["tokens"] > 256] * 1.1**noise
 
         def share_held_by_others(self):
             return 0.6 if fault() == "busy" else 0.01

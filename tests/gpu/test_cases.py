@@ -1,6 +1,7 @@
 """The interpreter's cases, on the GPU."""
 
 from tests.kernels.test_adaptive import *  # noqa: F403
+from tests.kernels.test_dies import *  # noqa: F403
 from tests.kernels.test_dispatched import *  # noqa: F403
 from tests.kernels.test_field_faults import *  # noqa: F403
 from tests.kernels.test_linear import *  # noqa: F403

@@ -70,7 +70,7 @@ def test_long_sums_keep_their_precision(gpu, device, case):
     assert relative_error(result, reference_for(layout).linear(x, weight)) < limit
 
 
-@pytest.mark.parametrize("tokens", [4, 1024])
+@pytest.mark.parametrize("tokens", [4, 48, 1024])
 def test_graph_replay_with_new_routes(gpu, device, tokens):
     layout, shape = Layout(MXFP4, "adaptive", gpu.arch), MOE_WORKLOADS["v4-tp8"]
     case = MoECase.random(layout, shape, tokens, device)

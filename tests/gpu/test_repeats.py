@@ -1,13 +1,17 @@
-"""A race shows only now and then, so each prefill kernel runs many times and must give the same bits."""
+"""A race shows only now and then, so each layer runs many times and must give the same bits."""
+
+from itertools import pairwise
 
 import pytest
 import torch
 
 from tests.kernels.cases import MoECase, each_backend, each_format, reference_for
+from vllm_kimi_plugin.formats import INT4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.kernels.config import config_for
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import linear
+from vllm_kimi_plugin.kernels.moe import MoEKernel
 from vllm_kimi_plugin.kernels.pack import pack
 from vllm_kimi_plugin.kernels.reference import relative_error
 from vllm_kimi_plugin.kernels.selfcheck import tolerance
@@ -57,3 +61,33 @@ def test_a_dense_layer_repeats_its_bits(gpu, device, number_format, backend):
         return out
 
     assert_repeats(run, reference_for(layout).linear(x, weight), tolerance(layout, DTYPE, is_moe=False))
+
+
+@pytest.mark.parametrize("tokens", [1, 48])
+@pytest.mark.parametrize("graphed", [False, True], ids=["eager", "graph"])
+def test_layers_that_overlap_give_the_bits_of_layers_that_wait(gpu, device, tokens, graphed):
+    """Each layer reads the result of the one before, and reuses its scratch."""
+    layout, shape = Layout(INT4, "adaptive", gpu.arch), WORKLOADS["k2-tp8"]._replace(experts=64)
+    kernel = MoEKernel(layout, shape.activation, default_schedule(gpu, layout, DTYPE, shape))
+    case = MoECase.random(layout, shape, tokens, device)
+    packed, states = case.packed(), [case.x / 8, *torch.empty(4, *case.x.shape, dtype=DTYPE, device=device)]
+
+    def run(between=lambda: None):
+        for x, out in pairwise(states):
+            kernel(out, x, *packed, case.weights, case.ids)
+            between()
+
+    run(torch.cuda.synchronize)
+    expected, graph = states[-1].clone(), torch.cuda.CUDAGraph()
+    assert expected.isfinite().all()
+    if graphed:
+        with torch.cuda.graph(graph):
+            run()
+
+    def again():
+        for state in states[1:]:
+            state.fill_(torch.nan)
+        (graph.replay if graphed else run)()
+        return states[-1].clone()
+
+    assert_repeats(again, expected, 1e-9)

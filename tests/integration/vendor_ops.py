@@ -186,11 +186,10 @@ def prepare(gpu_name, ops):
     (ops.install_rocm if FakeClock.gpu.arch.is_amd else ops.install_cuda)()
 
     # The plugin's own kernels are not at issue, and vLLM's others have no stand-ins.
-    ours = SimpleNamespace(name="adaptive", time=lambda *_: race.Timing(1.0))
-    benchmark.plugin_contender = search.plugin_contender = lambda *_: ours
-    # A first start asks the clock itself for more samples, which have to agree.
-    steady = SimpleNamespace(name="adaptive", time=lambda *_: race.Timing(1000.0), calls=lambda _: [dict])
-    first_race.plugin_contender = lambda *_: steady
+    def ours(_problem, _gpu, backend, _schedule):
+        return SimpleNamespace(name=backend, time=lambda *_: race.Timing(1000.0), calls=lambda _: [dict])
+
+    benchmark.plugin_contender = search.plugin_contender = first_race.plugin_contender = ours
     search.precompile = first_race.precompile = search.check_layer = lambda *_: None
     peers, batches = stock_peers.stock_peers, Problem.batches
     Problem.batches = lambda problem, tokens, *others: batches(problem, min(tokens, 16), *others)

@@ -22,7 +22,7 @@ from vllm_kimi_plugin.tuning.profile import suits
 FIELDS = {
     "block_m": (16, 16, 32, 64, 128, 256),
     "block_n": (16, 32, 64, 128, 128, 256, 512),
-    "num_warps": (1, 2, 4, 8),
+    "num_warps": (1, 2, 4, 8, 16),
     "num_stages": (1, 2, 5),
     "unroll": (1, 1, 2, 3, 4, 5),
     "split_k": (1, 1, 2, 3, 4, 5),

@@ -1,21 +1,23 @@
 """What reaches Hopper's driver is free of the race, with any toolchain. CI runs this under Triton 3.6 too."""
 
 import logging
+import os
 import re
 from unittest import mock
 
 import pytest
 import torch
 import triton
+import triton.language as tl
 
 from tests.fakes.hopper import HopperDriver, cuda_version
 from tests.kernels.compiling import outside_the_interpreter
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS, SM90
-from vllm_kimi_plugin.kernels import assembly, sass
+from vllm_kimi_plugin.kernels import assemblers, assembly, sass
 from vllm_kimi_plugin.kernels.config import MoEConfig, Tile, config_for
-from vllm_kimi_plugin.kernels.launch import launch
+from vllm_kimi_plugin.kernels.launch import Launch, launch
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.offline import linear_launches, moe_launches
 from vllm_kimi_plugin.kernels.plan import run_planned
@@ -110,7 +112,7 @@ def test_no_kind_of_gemm_has_the_race_with_either_driver(loads_cuda_13):
 
 
 def with_a_faulty_assembler_taken_for_fixed():
-    with mock.patch.object(assembly, "_FIXED_PTXAS", (12, 0)):
+    with mock.patch.object(assemblers, "_FIXED_PTXAS", (12, 0)):
         return describe(serve(gemms()[0]).cubin)
 
 
@@ -146,3 +148,52 @@ def test_a_kernel_with_no_safe_variant_is_not_launched():
 def test_a_file_that_cuobjdump_refuses_is_unreadable():
     with pytest.raises(sass.UnreadableCodeError, match="cuobjdump failed"):
         sass.listing(b"not a cubin")
+
+
+@triton.jit
+def _strangers_gemm(a, b, out, K: tl.constexpr):
+    rows, k, total = tl.arange(0, 64), tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for start in range(0, K, 64):
+        offsets = rows[:, None] * K + start + k[None, :]
+        total = tl.dot(tl.load(a + offsets), tl.load(b + offsets).T, total)
+    tl.store(out + rows[:, None] * 64 + k[None, :], total)
+
+
+def a_gemm_with_none_of_our_arguments():
+    a, out = torch.empty(64, 512, dtype=torch.bfloat16, device="meta"), torch.empty(64, 64, device="meta")
+    with mock.patch.object(assembly, "find_hazards", return_value=[7]):
+        serve(Launch(_strangers_gemm, (1,), (a, a, out, 512), {}))
+
+
+def test_any_kernel_that_has_a_wgmma_is_checked():
+    with pytest.raises(PluginError, match="even the waiting variant of _strangers_gemm"):
+        outside_the_interpreter(a_gemm_with_none_of_our_arguments)
+
+
+def served_and_named(variables, loads_cuda_13=True):
+    os.environ.update(variables)
+    with mock.patch.object(assemblers, "_driver_loads", return_value=loads_cuda_13):
+        return serve(gemms()[-1], HopperDriver(loads_cuda_13)).cubin, assemblers.hopper_variant()
+
+
+def test_importing_flashinfer_changes_no_machine_code():
+    """It points that variable at the system's ptxas, which may be older than Triton's own."""
+    hidden = {"TRITON_PTXAS_BLACKWELL_PATH": triton.knobs.nvidia.ptxas.path}
+    assert outside_the_interpreter(served_and_named, {}) == outside_the_interpreter(served_and_named, hidden)
+
+
+@pytest.mark.parametrize("loads_cuda_13", [True, False], ids=["new", "old"])
+def test_the_variants_name_is_that_of_the_code_that_is_served(loads_cuda_13):
+    cubin, name = outside_the_interpreter(served_and_named, {}, loads_cuda_13)
+    overlaps = loads_cuda_13 and HAS_FIXED_PTXAS
+    assert name.startswith("overlapping, ptxas 13." if overlaps else "waiting after each step, ptxas 12.")
+    assert cuda_version(cubin) == (13 if overlaps else 12)
+
+
+def test_a_fixed_ptxas_on_the_path_is_found_without_flashinfer(tmp_path, monkeypatch):
+    (ptxas := tmp_path / "ptxas").write_text("#!/bin/sh\necho release 14.1")
+    ptxas.chmod(0o755)
+    monkeypatch.setattr(assemblers, "_FIXED_PTXAS", (14, 0))
+    assert assemblers.fixed_ptxas() is None
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert assemblers.fixed_ptxas().path == str(ptxas)

@@ -9,11 +9,16 @@ import torch
 
 from benchmarks import host_time
 from tests.kernels.compiling import outside_the_interpreter
+from vllm_kimi_plugin.formats import NVFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.kernels.config import config_for
 from vllm_kimi_plugin.kernels.hidden import offer_hidden, record_hidden
 from vllm_kimi_plugin.kernels.launch import Call, Launch, record_launches, record_steps, submit, zero
-from vllm_kimi_plugin.kernels.plan import run_planned
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.offline import moe_steps
+from vllm_kimi_plugin.kernels.plan import Batch, Plan, plan_for, run_planned
 from vllm_kimi_plugin.kernels.workspace import lay_out
+from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 
@@ -114,3 +119,38 @@ def allocations():
 
 def test_a_call_allocates_its_workspace_and_its_result():
     assert outside_the_interpreter(allocations) == {"k2-tp8": {1}, "k2-mlp-down-tp8": {2}}
+
+
+def grids_and_scratch(name):
+    """For each count: what a replay launches and allocates, beside what the layer's own Python does."""
+    gpu, shape, grids, sizes, results = NAMED_GPUS[name], WORKLOADS["k2-tp8"]._replace(experts=48), [], [], []
+    host_time.launch_nothing(gpu)
+    host_time.IdleKernel.run = property(lambda _kernel: lambda *arguments: grids.append(arguments[:3]))
+    allocate, layout = Plan.allocate, Layout(NVFP4, "w4a8", gpu.arch)
+    Plan.allocate = lambda *arguments: sizes.append(len(workspace := allocate(*arguments))) or workspace
+    for tokens in (3, 5, 100, 128, 1025, 1777):
+        grids.clear()
+        host_time.make_call(gpu, shape, tokens, "cpu")()
+        config = config_for(default_schedule(gpu, layout, torch.bfloat16, shape), tokens)
+        steps, given = moe_steps(shape, layout, config, tokens)
+        own = [step.full_grid for step in steps if isinstance(step, Launch)]
+        results.append((grids == own, sizes[-1] - lay_out(steps, given, tokens).nbytes))
+    return results, plan_for.cache_info().misses
+
+
+@pytest.mark.parametrize("name", ["h100", "mi300x"])
+def test_a_smaller_batch_gets_its_own_grids_and_little_more_than_its_own_scratch(name):
+    results, plans = outside_the_interpreter(grids_and_scratch, name)
+    assert plans == 4
+    # Only the routing's tables keep the size of the bucket's largest batch.
+    assert all(same_grids and 0 <= surplus < 2**17 for same_grids, surplus in results), results
+
+
+def test_tensors_that_are_not_one_batch_are_refused():
+    with pytest.raises(ValueError, match="do not hold one batch"):
+        run_planned(lambda *_: None, "", torch.ones(3), torch.ones(2), batch=Batch(2, 4))
+
+
+def test_a_part_of_a_per_token_tensor_is_refused():
+    with pytest.raises(RuntimeError, match="cannot be replayed for a smaller batch"):
+        run_planned(lambda _key, out: zero(out[1:]), "", torch.ones(3), batch=Batch(1, 4))

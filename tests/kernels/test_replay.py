@@ -1,9 +1,11 @@
 """The custom ops replay a plan, and give the bits that the layer's own Python gives."""
 
+import pytest
 import torch
 
 from tests.kernels.cases import FUSED, TILE, MoECase
 from vllm_kimi_plugin.formats import NVFP4
+from vllm_kimi_plugin.kernels import routing
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, config_for
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import LinearKernel, linear
@@ -25,7 +27,7 @@ def placed(tensor, where):
     return tensor.new_empty(start + tensor.numel())[start:].view_as(tensor).copy_(tensor)
 
 
-CALLS = [(1, "new"), (19, "inside"), (1, "misaligned"), (3, "new"), (3, "strided")]
+CALLS = [(1, "new"), (19, "inside"), (1, "misaligned"), (3, "new"), (3, "strided"), (4, "new"), (29, "new")]
 """Each with a layer of its own."""
 
 
@@ -57,3 +59,24 @@ def test_a_replayed_linear_layer_has_the_same_bits(gpu, device):
         linear(expected, case.x, weight, layout, config_for(kernel.schedule, tokens))
         assert torch.equal(kernel(placed(case.x, where), weight), expected), (tokens, where)
     assert plan_for.cache_info().misses == 3
+
+
+@pytest.mark.parametrize(
+    ("backend", "config"),
+    [
+        ("w4a16", MoEConfig(SPLIT, TILE, unsorted=True)),
+        ("w4a16", MoEConfig(TILE, TILE._replace(block_n=64, unroll=2, repeat=2))),
+        ("w4a8", MoEConfig(TILE, TILE._replace(unroll=2))),
+    ],
+    ids=["unsorted", "wide", "spans"],
+)
+def test_one_plan_serves_a_whole_bucket(gpu, device, monkeypatch, backend, config):
+    monkeypatch.setattr(routing, "_ONE_PROGRAM_SLOTS", 8)
+    layout = Layout(NVFP4, backend, gpu.arch)
+    kernel = MoEKernel(layout, SHAPE.activation, (config,) * len(TOKEN_BUCKETS))
+    for tokens in (5, 8):
+        case = MoECase.random(layout, SHAPE, tokens, device, seed=tokens)
+        packed, out = case.packed(), torch.full_like(case.x, torch.nan)
+        kernel(out, case.x, *packed, case.weights, case.ids, case.expert_map)
+        assert torch.equal(out, case.run(config, packed)), tokens
+    assert plan_for.cache_info().misses == 1

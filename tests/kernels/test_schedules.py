@@ -93,3 +93,15 @@ def test_splits_that_do_not_fit_side_by_side_are_refused(gpu, device):
     case = MoECase.random(Layout(INT4, "w4a8", gpu.arch), MoEShape(1, 1, 128, 384), 1, device)
     with pytest.raises(ValueError, match="side by side"):
         case.run(UNSORTED._replace(down=TILE._replace(split_k=3)))
+
+
+@each_backend
+@pytest.mark.parametrize(("steps", "block_m", "fused_sum"), [(1, 16, False), (3, 32, True)], ids=["plain", "taller"])
+def test_weights_pass_by_the_rows_of_a_short_k(gpu, device, backend, steps, block_m, fused_sum):
+    case = with_rows(Layout(INT4, backend, gpu.arch), [1, 0, 19], 352, 128 * steps, device)
+    assert_right(case, MoEConfig(TILE, Tile(block_m, 64, 4, 3, unroll=steps, repeat=3), fused_sum))
+
+
+def test_runs_of_blocks_cover_a_batch_that_does_not_divide_among_the_dies(gpu, device):
+    case = with_rows(Layout(INT4, "w4a8", gpu.arch), [70, 1, 0, 33, 17], 128, 192, device)
+    assert_right(case, MoEConfig(TILE, TILE))

@@ -31,7 +31,7 @@ class Layer:
         self.shape = shape = EVERY_LAYER[workload]
         self.layout = layout = Layout(number_format, backend, gpu.arch)
         schedule = default_schedule(gpu, layout, DTYPE, shape)
-        if split_prefill:  # As a profile may. The float32 parts pass 2 GiB in the middle of a bucket.
+        if split_prefill:  # As a profile may. The float32 parts pass 2 GiB between buckets that share a config.
             last = schedule[-1]
             schedule = (
                 *schedule[:-3],
@@ -59,7 +59,13 @@ class Layer:
             self.call(tokens)
         if isinstance(self.shape, MoEShape):
             for slots, dtype in routing_check._CASES:
-                routing_check.route(meta(slots, dtype=dtype), self.expert_map, self.shape.local_experts, 16)
+                routing_check.route(
+                    meta(slots, dtype=dtype),
+                    self.expert_map,
+                    self.shape.local_experts,
+                    16,
+                    self.layout.overlaps_launches,
+                )
 
     def serve(self):
         pick = random.Random(0)
@@ -120,8 +126,9 @@ def test_k2s_start_up_compiles_few_kernels(gpu_name, backend, most):
 def test_a_batch_above_the_switch_allocates_as_much_as_any_smaller_one(gpu, workload, monkeypatch):
     """vLLM profiles memory with its largest batch alone."""
     layer, sizes = Layer(gpu, "adaptive", workload, False, INT4), []
-    monkeypatch.setattr(plan.Plan, "allocate", lambda self: sizes.append(self._nbytes))
-    monkeypatch.setattr(plan.Plan, "run", lambda self, *_: self.allocate())
+    allocate = plan.Plan.allocate
+    monkeypatch.setattr(plan.Plan, "allocate", lambda self, tensors: sizes.append(len(allocate(self, tensors))))
+    monkeypatch.setattr(plan.Plan, "run", lambda self, tensors, _: self.allocate(tensors))
 
     def peak(tokens):
         sizes.clear()
@@ -135,5 +142,5 @@ def test_both_routing_paths_and_the_largest_batch_are_run_with_one_config():
     gpu, shape = NAMED_GPUS["h100"], WORKLOADS["v4-tp8"]
     layout = Layout(MXFP4, "w4a8", gpu.arch)
     kernel = moe.MoEKernel(layout, shape.activation, default_schedule(gpu, layout, DTYPE, shape, repeatable=True))
-    assert variant_token_counts(kernel, shape, DTYPE, 8192) == (1, 4096 // shape.top_k + 1, 8192)
+    assert variant_token_counts(kernel, shape, DTYPE, 8192) == (1, 513, 8192)
     assert variant_token_counts(kernel, shape, DTYPE, 10**6)[-1] == TOKEN_BUCKETS[-1] + 1

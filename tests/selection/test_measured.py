@@ -37,8 +37,8 @@ def exact(*arguments, **options):
         ((95, 95), None, "adaptive", "measured fastest on this GPU: 1.05 times as fast as humming"),
         ((96, 96), None, "humming", "not adaptive: it is only 1.04 times as fast as humming"),
         ((120, 120), None, "humming", "measured fastest on this GPU: 1.20 times as fast as adaptive"),
-        ((109, 50), None, "adaptive", "1.35 times"),
-        ((111, 50), None, "humming", "not adaptive: it is 11% slower than humming at 16 tokens"),
+        ((121, 50), None, "adaptive", "1.35 times"),
+        ((124, 50), None, "humming", "not adaptive: a model's layer is 11% slower than with humming at 16 tokens"),
         ((150, 50), "prefill", "adaptive", "for prefill: 2.00 times"),
         ((150, 50), "decode", "humming", "for decode: 1.50 times"),
         ((50, 150), "prefill", "humming", "for prefill: 1.50 times"),
@@ -50,6 +50,15 @@ def test_ours_needs_a_margin_over_a_vendors_kernel(ours, phase, winner, words):
     chosen = select_backend(layer(), deployment("h200", profile=profile, phase=phase)).chosen
     assert (chosen.name, words in chosen.reason) == (winner, True), chosen.reason
     assert (chosen.speedup == 1) == (winner == "humming")
+
+
+@pytest.mark.parametrize(("at_one_token", "winner"), [(16, "adaptive"), (20, "adaptive"), (30, "humming")])
+def test_a_few_microseconds_at_one_token_do_not_cost_the_gain_under_load(at_one_token, winner):
+    rival = {1: 12, 16: 150, 128: 400, 1024: 550, 8192: 1500}
+    times = {tokens: {"humming": us, "adaptive": us / 1.09} for tokens, us in rival.items()}
+    times[1]["adaptive"] = at_one_token
+    profile = Profile(races={("nvfp4", MOE, "fp8"): times})
+    assert select_backend(layer(), deployment("h200", profile=profile)).chosen.name == winner
 
 
 @pytest.mark.parametrize(("rival", "winner"), [("triton", "adaptive"), ("flydsl", "flydsl")])

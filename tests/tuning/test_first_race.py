@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
 import triton
 
 from tests.fakes.clock import FakeClock
@@ -18,13 +19,14 @@ from vllm_kimi_plugin.kernels.config import Tile
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.offline import linear_launches
 from vllm_kimi_plugin.kernels.reference import Reference
-from vllm_kimi_plugin.kernels.shapes import LinearShape
+from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
 from vllm_kimi_plugin.storage import locked
 from vllm_kimi_plugin.tuning.attempts import Attempt, read_attempt, write_attempt
 from vllm_kimi_plugin.tuning.timing import first_race, precompile, search
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender
+from vllm_kimi_plugin.tuning.timing.turns import NoisyError
 
 SHAPE = LinearShape(128, 128)
 
@@ -59,15 +61,37 @@ def test_a_race_that_would_decide_nothing_fails(race, peers):
         race(FakeClock(), **peers)
 
 
-def test_one_slow_sample_passes_and_two_show_a_busy_gpu(race):
-    def clock_of(*rounds):
-        clock, samples = FakeClock(), iter([time for time in rounds for _ in "ab"] * 2)
-        clock.microseconds = lambda _calls: next(samples)
-        return clock
+def scripted_clock(rounds):
+    """Each round has a time for both contenders, and each token count starts afresh."""
+    clock, samples = FakeClock(), iter([time for times in rounds for time in times] * 2)
+    clock.microseconds = lambda _calls: next(samples)
+    return clock
 
-    assert race(clock_of(90, 10, 11), humming=2)[0][2] == {"adaptive": 11, "humming": 11}
-    with pytest.raises(first_race.BusyError, match="from 10 to 90"):
-        race(clock_of(90, 10, 20), humming=2)
+
+@pytest.mark.parametrize(
+    ("rounds", "settled"),
+    [
+        ([(90, 90), (10, 10), (11, 11)], (11, 11)),
+        ([(1000, 900), (1300, 1200), (1300, 1200)], (1300, 1200)),
+        ([(1000, 900), (1000, 900), (1000, 1200), (1300, 1200), (1310, 1200)], (1300, 1200)),
+    ],
+    ids=["cold", "capped", "capped-between-two-contenders"],
+)
+def test_a_gpu_that_throttles_is_sampled_in_turns_until_it_settles(race, rounds, settled):
+    times, _ = race(scripted_clock(rounds), humming=2)
+    assert [(one["adaptive"], one["humming"]) for one in times.values()] == [settled] * 2
+
+
+def test_times_that_never_settle_decide_nothing(race):
+    with pytest.raises(NoisyError, match="humming took from 10 to 20 microseconds at 1 tokens"):
+        race(scripted_clock([(10, 10), (10, 20)] * 6), humming=2)
+
+
+@pytest.mark.parametrize("shape", [SHAPE, MoEShape(2, 1, 128, 128)], ids=["dense", "experts"])
+def test_rivals_get_int4_weights_without_the_code_minus_eight(shape):
+    for weight in Problem(INT4, shape, "cpu").weights:
+        assert set(torch.cat((weight.codes & 15, weight.codes >> 4)).unique().tolist()) == set(range(1, 16))
+        assert (weight.row_scales == 1).all()
 
 
 def test_our_own_tensors_do_not_make_the_gpu_busy(monkeypatch):

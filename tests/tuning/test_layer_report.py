@@ -7,7 +7,7 @@ import torch
 
 from tests.kernels.cases import each_backend
 from vllm_kimi_plugin.formats import INT4, MXFP4
-from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile, config_for
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.offline import moe_launches
 from vllm_kimi_plugin.kernels.shapes import MoEShape
@@ -20,6 +20,24 @@ from vllm_kimi_plugin.tuning.workloads import EVERY_LAYER
 LAYERS = {name: shape for name, shape in EVERY_LAYER.items() if isinstance(shape, MoEShape)}
 
 
+def assert_few_launches(report, shape, is_direct):
+    assert report.launches_at_one_token <= (3 if is_direct else 4), shape
+    for tokens in range(1, 257 if is_direct else 64 // shape.top_k + 1):
+        assert config_for(list(report.launches.values()), tokens) <= 4, (shape, tokens)
+
+
+def assert_wide_tiles(report, shape, backend):
+    """A program takes 256 weight rows. After a short K it takes twice what four warps can keep in registers."""
+    steps = shape.down.padded[1] // 128
+    for tokens, reads in report.input_reads.items():
+        down = 256
+        if steps <= 4 and backend == "w4a16":
+            down = 128 if steps > 2 else 256
+        elif steps <= 2 and 1.5 * tokens * shape.top_k / shape.experts <= 96:
+            down = 512
+        assert reads == {"gate_up": shape.gate_up.outputs // 256, "down": shape.hidden // down}, (shape, tokens)
+
+
 @each_backend
 @pytest.mark.parametrize("number_format", [MXFP4, INT4], ids=["mxfp4", "int4"])
 def test_every_layer(gpu, number_format, backend):
@@ -27,7 +45,12 @@ def test_every_layer(gpu, number_format, backend):
     for name, shape in LAYERS.items():
         report, schedule = report_layer(layout, shape), default_schedule(gpu, layout, torch.bfloat16, shape)
         assert all(map(suits, schedule, [shape] * len(schedule), TOKEN_BUCKETS)), name
-        assert report.launches_at_one_token == 4, name
+        assert_few_launches(report, shape, is_direct=backend == "w4a16" and not gpu.arch.is_amd)
+        if gpu.arch.is_amd:
+            assert report.gate_up_shares_xcd, name
+            assert report.down_waves_per_simd >= 1, name
+        else:
+            assert_wide_tiles(report, shape, backend)
         assert report.rows_ratio[8192] <= 1.2, name
         # K3's experts then get 37 rows, just over a tile of 32.
         assert report.rows_ratio[2048] <= (1.53 if name.startswith("k3") else 1.5), name

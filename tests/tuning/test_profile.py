@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu
+from vllm_kimi_plugin.kernels import assemblers
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.schedule import AdaptiveSchedule
 from vllm_kimi_plugin.tuning import profile
@@ -39,7 +40,8 @@ def warnings(monkeypatch):
 
 def test_round_trip(tmp_path, saved):
     stored = json.loads(saved.read_text())
-    assert (stored["version"], stored["measurements"]) == (3, [{**json.loads(VERSION_2), "exact_config": None}])
+    added = {"exact_config": None, "variant": "overlapping, ptxas 13.3"}
+    assert (stored["version"], stored["measurements"]) == (3, [json.loads(VERSION_2) | added])
     assert load_profile(tmp_path, GPU).layers == LAYERS
     assert load_profile(tmp_path, Gpu(GPU.arch, 114)).layers == {}
 
@@ -48,9 +50,10 @@ def test_round_trip(tmp_path, saved):
     ("old", "new"),
     [
         ('"measurements"', '"'),
-        ('"kernel_revision": 3', '"kernel_revision": 0'),
+        ('"kernel_revision": 4', '"kernel_revision": 0'),
         ("[16, 64,", "[16, 48,"),
         ("2.0", "NaN"),
+        ('"overlapping, ptxas 13.3"', "[]"),
         ('"version": 3', '"version": 4'),
         ('"exact_config": null', '"exact_config": [16, 48, 4, 2]'),
         ('"exact_config": null', '"exact_config": [[16, 64, 4, 2], [16, 64, 4, 2], true]'),
@@ -140,3 +143,26 @@ def test_a_released_profile_opens_whole_and_its_w4a8_decides_nothing(tmp_path, w
     record_measurement(tmp_path, GPU, "mxfp4", SHAPE, 4, MEASUREMENT)
     assert path.read_text() == text
     assert load_profile(tmp_path, GPU) == replace(loaded, layers=LAYERS, outdated=set())
+
+
+def test_times_of_another_variant_decide_nothing_and_are_not_mixed_with_new_ones(tmp_path, monkeypatch, warnings):
+    times, race = {"adaptive": 2.0, "humming": 3.0}, ("mxfp4", SHAPE, "fp8")
+    for tokens in TOKEN_BUCKETS:
+        record_measurement(tmp_path, GPU, "mxfp4", SHAPE, tokens, MEASUREMENT)
+    profile.record_race(tmp_path, GPU, "", race, {1: times})
+    loaded = load_profile(tmp_path, GPU)
+    assert (loaded.raced_times(*race), loaded.ranking("mxfp4", SHAPE), warnings) == (
+        {1: times},
+        ["w4a8", "humming"],
+        [],
+    )
+
+    monkeypatch.setattr(assemblers, "_driver_loads", lambda _ptxas: False)
+    loaded = load_profile(tmp_path, GPU)
+    assert loaded.raced_times(*race)[1] == loaded.tuned_times("mxfp4", SHAPE)[1] == {"humming": 3.0}
+    assert 'as "overlapping, ptxas 13.3", and here they run as "waiting after each step' in warnings[0]
+
+    record_measurement(tmp_path, GPU, "mxfp4", SHAPE, 4, MEASUREMENT)
+    profile.record_race(tmp_path, GPU, "", race, {1: times})
+    loaded = load_profile(tmp_path, GPU)
+    assert (loaded.layers, loaded.outdated, loaded.raced_times(*race), len(warnings)) == (LAYERS, set(), {1: times}, 1)

@@ -55,10 +55,16 @@ def assert_targets(kernel):
     assert kernel["shared_memory_bytes"] <= ARCHITECTURES[arch].shared_memory_bytes, kernel
     assert kernel["two_byte_operand_loads"] == (None if kernel["kernel"] == "linear" else 0), kernel
     assert kernel["weights_in_registers"], kernel
+    assert kernel["divisions"] == 0, kernel
     if arch == "sm90":
         assert kernel["mma"].endswith(".E4M3.E4M3" if is_fp8 else ".BF16"), kernel
         assert (kernel["wgmma_serialized"], kernel["wgmma_hazards"]) == (False, 0), kernel
         assert kernel["function"] != "_short_down_kernel" or kernel["barriers"] <= 3, kernel
+        assert kernel["dependent_launch"], kernel
+        if kernel["kernel"] == "down" and kernel["tokens"] <= 256:
+            assert kernel["weights_prefetched"], kernel
+            assert kernel["loads_before_wait"] > 0, kernel
+            assert kernel["programs_per_sm"] >= 5, kernel
         return
     if is_fp8:
         assert kernel["mma"].endswith(("_fp8_fp8", "_f8f6f4")), kernel
@@ -67,6 +73,8 @@ def assert_targets(kernel):
     if kernel["kernel"] == "gate_up" and kernel["tile"]["stream"]:
         assert kernel["weights_streamed"], kernel
         assert not is_loop or (kernel["drains"] == 0 and kernel["streamed_bytes_in_flight"] >= 4096), kernel
+    if (arch, kernel["function"]) == ("gfx942", "_unsorted_gate_up_kernel"):
+        assert kernel["loads_before_first_wait"] == kernel["first_loads"] > 0, kernel
     if arch == "gfx942" and kernel["tokens"] > 256:
         assert kernel["waves_per_simd"] >= 2, kernel
         assert not is_loop or kernel["load_lead_steps"] >= 1, kernel
@@ -83,10 +91,10 @@ def assert_targets(kernel):
 def test_machine_code(arch, name, options):
     command = ["vllm_kimi_plugin.cli.main", "bench", "--static", "--json", "--arch", arch, "--format", name, *options]
     kernels = json.loads(subprocess.run([sys.executable, "-m", *command], stdout=subprocess.PIPE, check=True).stdout)
-    assert len({kernel["function"] for kernel in kernels}) == 6
+    assert len({kernel["function"] for kernel in kernels}) == (7 if arch == "sm90" else 6)
     for kernel in kernels:
         assert_targets(kernel)
-        assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] == 4
+        assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] <= 4
 
 
 def each_tile_once(arch):
@@ -102,11 +110,11 @@ def each_tile_once(arch):
 @each_arch
 def test_each_tile_in_one_format(arch):
     kernels = outside_the_interpreter(each_tile_once, arch)
-    assert len({kernel["function"] for kernel in kernels}) == 6
+    assert len({kernel["function"] for kernel in kernels}) == (7 if arch == "sm90" else 6)
     assert {kernel["format"] for kernel in kernels} == set(FORMATS)
     for kernel in kernels:
         assert_targets(kernel)
-        assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] == 4
+        assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] <= 4
 
 
 def decode_loops(arch, stride):

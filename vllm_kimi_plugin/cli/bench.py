@@ -107,7 +107,8 @@ def _timed(arguments: argparse.Namespace) -> list[dict[str, Any]]:
             if arguments.output:
                 write_atomically(arguments.output, json.dumps(list(rows.values()), indent=1))
     if left:
-        print(f"Out of time after {total - len(left)} of {total} cases.", file=sys.stderr)
+        cause = "Out of time" if out_of_time() else "The GPU's speed did not always settle, so it ended"
+        print(f"{cause} after {total - len(left)} of {total} cases.", file=sys.stderr)
     return list(rows.values())
 
 

@@ -34,7 +34,15 @@ _COLUMNS = (
 )
 _EXECUTED_MODEL = "k2-tp8"
 _EXECUTED_TOKENS = [1, 64, 4096]
-_EXECUTED_COLUMNS = ("arch", "tokens", "rows", "backend", "gemm_instructions", "layer_instructions")
+_EXECUTED_COLUMNS = (
+    "arch",
+    "tokens",
+    "rows",
+    "backend",
+    "gemm_instructions",
+    "best_gemm_instructions",
+    "layer_instructions",
+)
 _EXECUTED_COUNTS = ("valu", "mfma", "lds", "vmem", "global_load_bytes")
 
 

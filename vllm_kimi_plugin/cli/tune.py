@@ -17,7 +17,7 @@ from vllm_kimi_plugin.selection.obstacles import obstacle
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.selection.stock import REFUSES
 from vllm_kimi_plugin.settings import FP8, Backend, data_folder
-from vllm_kimi_plugin.tuning.profile import Profile, profile_path, record_measurement, user_profile
+from vllm_kimi_plugin.tuning.profile import Profile, profile_path, record_measurement, user_profile, variant_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
     defaults = {(layer.format, layer.shape): select_backend(layer, unmeasured).chosen.name for layer in layers}
     with open_peers(arguments.peers, clock.device, all_kernels=False, defaults=defaults) as peers_of:
         for layer in layers:
-            done = profile.layers.setdefault((layer.format, layer.shape), {})
+            done = profile.measurements_of((layer.format, layer.shape), variant_for(clock.gpu))
             problem = Problem(FORMATS[layer.format], layer.shape, clock.device)
             tuner = Tuner(clock, problem, peers_of(problem))
             waiting = [tokens for tokens in TOKEN_BUCKETS if arguments.again or tokens not in done]

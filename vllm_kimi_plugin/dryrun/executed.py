@@ -7,7 +7,7 @@ expert gets. At one token that is the whole layer. Each side uses its tiles for 
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from vllm_kimi_plugin.dryrun.emulator import emulate
 from vllm_kimi_plugin.dryrun.emulator.program import INSTRUCTION_CLASSES
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import INT4
-from vllm_kimi_plugin.formats.random import random_weight
+from vllm_kimi_plugin.formats.random import checkpoint_like_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -35,6 +35,8 @@ _ALLOWED_ERROR = 0.015
 """In any token's result. Summing 8 experts in bfloat16 explains a third of it."""
 _GEMMS = ("_gate_up_kernel", "_down_kernel", "fused_moe_kernel_gptq_awq")
 """How their names end."""
+_TUNED_GPU = "mi355x"
+"""vLLM has no tuned tiles of this kernel for gfx942."""
 _BYTES = ("global_load_bytes", "global_store_bytes", "global_atomic_bytes", "lds_read_bytes", "lds_write_bytes")
 _VLLM_WITHOUT_A_GPU = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -67,6 +69,9 @@ class Executed:
     """With routing, quantizing and summing. None for stock, whose other kernels are not Triton's."""
     gemm_counts: dict[str, int]
     """Instructions by class, and bytes moved."""
+    best_tiles: list[dict[str, Any]] | None = None
+    best_gemm_instructions: int | None = None
+    """For stock: with its own tiles or with those that vLLM has tuned for another AMD GPU, whichever takes fewer."""
 
 
 def _rows_per_expert(shape: MoEShape, tokens: int) -> int:
@@ -79,11 +84,7 @@ def _rows_per_expert(shape: MoEShape, tokens: int) -> int:
 def _experts(shape: MoEShape) -> tuple[QuantizedWeight, QuantizedWeight]:
     generator = torch.Generator().manual_seed(0)
     sizes = (2 * shape.intermediate, shape.hidden), (shape.hidden, shape.intermediate)
-    w13, w2 = (random_weight(INT4, (shape.top_k, *size), torch.bfloat16, generator) for size in sizes)
-    # As in an INT4 checkpoint, there are no row scales.
-    for weight in w13, w2:
-        weight.scales.mul_(weight.row_scales[..., None])
-        weight.row_scales.fill_(1)
+    w13, w2 = (checkpoint_like_weight(INT4, (shape.top_k, *size), torch.bfloat16, generator) for size in sizes)
     return w13, w2
 
 
@@ -146,6 +147,12 @@ def count_executed(arch: str, tokens: int, model: str, backends: Sequence[str]) 
         tiles = config.gate_up._asdict(), config.down._asdict()
         return measure(backend, tiles, Reference.of(layout, reader.is_fp8), run)
 
-    tiles = stock_tiles(gpu_name, shape, tokens)
-    run_stock = partial(stock_moe, x, w13, w2, weights, ids, shape.activation, tiles)
-    return [measure(Backend.STOCK, tiles, Reference(), run_stock), *map(measure_ours, backends)]
+    def measure_stock(tiles: Any) -> Executed:
+        run = partial(stock_moe, x, w13, w2, weights, ids, shape.activation, tiles)
+        return measure(Backend.STOCK, tiles, Reference(), run)
+
+    own, tuned = stock_tiles(gpu_name, shape, tokens), stock_tiles(_TUNED_GPU, shape, tokens)
+    stock = measure_stock(own)
+    best = min(stock, stock if tuned == own else measure_stock(tuned), key=lambda one: one.gemm_instructions)
+    stock = replace(stock, best_tiles=best.tiles, best_gemm_instructions=best.gemm_instructions)
+    return [stock, *map(measure_ours, backends)]

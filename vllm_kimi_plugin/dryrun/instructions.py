@@ -78,6 +78,9 @@ _PTX: dict[str, _Model] = {
     "fma.rn.f16x2 $0, $1, $2, $3;": partial(_fma_pairs, torch.float16),
     "fma.rn.bf16x2 $0, $1, $2, $3;": partial(_fma_pairs, torch.bfloat16),
     "max.u16x2 $0, $1, $2;": _max_pairs,
+    # Launches run one after the other here, and there is no cache.
+    "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, $1;": lambda value: value,
+    "prefetch.global.L2 [$1]; mov.u32 $0, 0;": lambda addresses: np.zeros(addresses.shape, np.uint32),
     # The first source of a conversion goes to the upper byte.
     "{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;"
     " mov.b32 $0, {low, high};}": partial(_fp8_bytes, torch.float8_e4m3fn),

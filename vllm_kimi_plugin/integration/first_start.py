@@ -86,6 +86,10 @@ class _FirstStart:
         outcome = race_process.race_apart(str(Device.current.racer), races, self.environment, path.with_suffix(".log"))
         for failure in outcome.left_out:
             logger.info("vllm-kimi: left out of the measurement: %s", failure)
+        for noise in outcome.noisy:
+            logger.warning(
+                "vllm-kimi: %s. The rules decide for those layers, and the next start measures again.", noise
+            )
         gpu = Gpu(self.arch, outcome.units or self.usual.units)
         for race, times in outcome.times.items():
             record_race(self.folder, gpu, self.name, (race.format, race.shape, race.precision), times)

@@ -45,6 +45,8 @@ class Outcome:
     left_out: list[str] = field(default_factory=list)
     failure: str | None = None
     is_busy: bool = False
+    noisy: list[str] = field(default_factory=list)
+    """For each race whose times did not settle, what was seen. That is no failure."""
 
 
 def cause_of(error: Exception) -> str:
@@ -81,7 +83,7 @@ def race_apart(module: str, races: Sequence[Race], environment: Mapping[str, str
             _stop(child)
         saved = Path(scratch, _OUTCOME)
         outcome = Outcome(**pickle.loads(saved.read_bytes())) if saved.exists() else Outcome()
-    if len(outcome.times) < len(races):
+    if len(outcome.times) + len(outcome.noisy) < len(races):
         outcome.failure = outcome.failure or ending
     return outcome
 
@@ -100,6 +102,7 @@ def _run(races: Sequence[Race], outcome: Outcome, save: Callable[[], None]) -> N
     from vllm_kimi_plugin.tuning.timing import first_race
     from vllm_kimi_plugin.tuning.timing.clock import Clock
     from vllm_kimi_plugin.tuning.timing.problem import Problem
+    from vllm_kimi_plugin.tuning.timing.turns import BusyError, NoisyError
 
     try:
         clock = Clock()
@@ -113,15 +116,18 @@ def _run(races: Sequence[Race], outcome: Outcome, save: Callable[[], None]) -> N
                 peers = [peer for peer in peers_of(race, problem) if peer.name in race.names]
                 if not peers:
                     raise PluginError(f"vLLM offers none of {', '.join(race.names)} for a lone layer")
-                outcome.times[race], left_out = first_race.race(clock, problem, ours, peers, race.names[0])
-                outcome.left_out += left_out.values()
+                try:
+                    outcome.times[race], left_out = first_race.race(clock, problem, ours, peers, race.names[0])
+                    outcome.left_out += left_out.values()
+                except NoisyError as error:
+                    outcome.noisy.append(str(error))
                 save()
                 del problem, peers
                 gc.collect()
                 torch.cuda.empty_cache()
     except Exception as error:
         outcome.failure = cause_of(error)
-        outcome.is_busy = isinstance(error, first_race.BusyError)
+        outcome.is_busy = isinstance(error, BusyError)
         save()
         raise
 

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from torch import Tensor
 from vllm import distributed
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -37,7 +38,7 @@ from vllm_kimi_plugin.selection.attention import AITER
 from vllm_kimi_plugin.selection.backend import Candidate, contenders
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.settings import FP8, TRITON_BACKENDS, Backend, Settings
-from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
+from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Run
 from vllm_kimi_plugin.tuning.workloads import family_of
 
@@ -125,6 +126,32 @@ def _load(problem: Problem, candidate: Candidate) -> Run:
     return (lambda batch: run_experts(module, *batch)) if layer.is_moe else (lambda batch: module(batch.x)[0])
 
 
+def _tuned_triton_tiles(problem: Problem) -> dict[int, dict[str, int]]:
+    """By token count, vLLM's tiles for its INT4 Triton kernel on an MI355X. It has none for gfx942."""
+    shape = problem.shape
+    if problem.format != INT4 or not isinstance(shape, MoEShape):
+        return {}
+    name = f"E={shape.local_experts},N={shape.intermediate},device_name=AMD_Instinct_MI355X,dtype=int4_w4a16.json"
+    path = Path(fused_moe.__file__).with_name("configs") / name
+    table = json.loads(path.read_bytes()) if path.exists() else {}
+    return {int(tokens): tile for tokens, tile in table.items() if tokens.isdigit()}
+
+
+def _with_tiles(load: Callable[[], Run], tiles: Mapping[int, dict[str, int]]) -> Run:
+    run = load()
+
+    def run_tuned(batch: Batch) -> Tensor:
+        nearest = min(tiles, key=lambda tokens: abs(tokens - len(batch.x)))
+        override = fused_moe.override_config(dict(tiles[nearest]))
+        override.__enter__()
+        try:
+            return run(batch)
+        finally:  # If it saw an error, vLLM's context would leave the tile in place for the other contenders.
+            override.__exit__(None, None, None)
+
+    return run_tuned
+
+
 def _fresh_workspace(device: str) -> None:
     reset_workspace_manager()
     init_workspace_manager(torch.device(device))
@@ -159,9 +186,10 @@ def stock_peers(
         kernel = "flashinfer-cutlass" if default == "flashinfer" else default
         candidates.setdefault(default, Candidate(Backend.STOCK, kernel, True, "", steered=True))
     free_scratch = partial(_fresh_workspace, problem.device)
-    return [
-        Contender(name, partial(_load, problem, one), free_scratch=free_scratch) for name, one in candidates.items()
-    ]
+    loads = {name: partial(_load, problem, one) for name, one in candidates.items()}
+    if all_kernels and current_platform.is_rocm() and (tiles := _tuned_triton_tiles(problem)):
+        loads["triton-tuned"] = partial(_with_tiles, loads["triton"], tiles)
+    return [Contender(name, load, free_scratch=free_scratch) for name, load in loads.items()]
 
 
 def _model_config(folder: Path) -> ModelConfig:

@@ -118,10 +118,16 @@ class Takeovers:
         if depends_on_stock(layer, deployment) and not deployment.settings.dry_run:
             stock = try_building(module, layer, build_stock)
             layer = replace(layer, stock=ranks.first(stock.kernel))
+        notes: list[str] = []
         while True:
             selection = select_backend(layer, deployment, refused)
             choice = self._with_kernel(layer, module, selection, deployment, ranks)
             chosen = choice.candidate
+            is_portable = choice.is_fallback and chosen.backend in TRITON_BACKENDS
+            if is_portable and (untimed := deployment.profile.without_our_times()) != deployment.profile:
+                deployment = replace(deployment, profile=untimed)
+                notes.append("the plugin's kernels that were timed failed their self-check")
+                continue
             if chosen.backend == Backend.STOCK and (choice.kernel is not None or not chosen.steered):
                 break
             refusal = next(filter(None, ranks.gather(_refusal(choice, layer, module, build_stock)).values()), None)
@@ -133,8 +139,9 @@ class Takeovers:
             refused[chosen.name] = refusal
         if stock and choice.is_untouched:
             stock.release_log()
-        reasons = [chosen.reason, *(f"vLLM refused {name}: {refusal}" for name, refusal in refused.items())]
-        return _Choice(replace(chosen, reason="; ".join(reasons)), choice.kernel, choice.is_fallback or bool(refused))
+        notes += (f"vLLM refused {name}: {refusal}" for name, refusal in refused.items())
+        reason = "; ".join([chosen.reason, *notes])
+        return _Choice(replace(chosen, reason=reason), choice.kernel, choice.is_fallback or bool(notes))
 
     def _choice(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> _Choice:
         # vLLM's oracles also look at the router, and V4's first layers have another.

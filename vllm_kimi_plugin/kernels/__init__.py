@@ -1,4 +1,4 @@
 """Triton kernels with their torch references. They need no vLLM."""
 
-REVISION = 3
+REVISION = 4
 """Raise it with any change that voids measurements of tile configs."""

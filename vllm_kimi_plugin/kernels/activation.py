@@ -1,5 +1,6 @@
 """The gated activation of an expert."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_kimi_plugin.kernels.shapes import Activation
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def activation_constants(activation: Activation) -> dict[str, Any]:
@@ -25,12 +28,19 @@ def activate_reference(gate: Tensor, up: Tensor, activation: Activation) -> Tens
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """On AMD, the IEEE division of `tl.sigmoid` takes about ten instructions. A reciprocal root is one everywhere."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -_LOG2_E))
+    return root * root
+
+
+@triton.jit
 def _soft_clamp(x: tl.tensor, BOUND: tl.constexpr) -> tl.tensor:
     """BOUND * tanh(x / BOUND). Near zero the sigmoid form cancels, so a series takes over."""
     x *= 1.0 / BOUND
     square = x * x
     series = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0)))
-    return BOUND * tl.where(square < 0.01, series, 2.0 * tl.sigmoid(2.0 * x) - 1.0)
+    return BOUND * tl.where(square < 0.01, series, 2.0 * _sigmoid(2.0 * x) - 1.0)
 
 
 @triton.jit
@@ -42,5 +52,5 @@ def activate(
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
     # The gate is finished first, or SiTU spills under Hopper's register cap.
-    gate = tl.sigmoid(gate) * (gate if BETA is None else _soft_clamp(gate, BETA))
+    gate = _sigmoid(gate) * (gate if BETA is None else _soft_clamp(gate, BETA))
     return gate * (up if LINEAR_BETA is None else _soft_clamp(up, LINEAR_BETA))

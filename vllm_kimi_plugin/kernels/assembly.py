@@ -1,4 +1,4 @@
-"""Give a Hopper GEMM machine code that is free of the race in `wgmma_hazards`.
+"""Give a Hopper kernel that has wgmmas its proxy fences, and machine code without the race in `wgmma_hazards`.
 
 Triton's PTX is assembled again here. No setting of Triton's changes, so other kernels are not affected.
 """
@@ -17,16 +17,26 @@ from triton.compiler import CompiledKernel
 from triton.runtime.cache import get_cache_manager
 
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.kernels.assemblers import fixed_ptxas, version_of
 from vllm_kimi_plugin.kernels.sass import UnreadableCodeError, listing, parse
 from vllm_kimi_plugin.kernels.wgmma_hazards import find_hazards
 
 logger = logging.getLogger("vllm.kimi_plugin")
 
-_FIXED_PTXAS = (13, 3)
 _COMMIT = "wgmma.commit_group.sync.aligned;"
 _WAIT_FOR_ALL = "wgmma.wait_group.sync.aligned 0;"
 # A wait, with no other between it and the next branch.
 _LAST_WAIT = re.compile(r"wgmma\.wait_group\.sync\.aligned \d+;(?=(?:(?!wgmma\.wait_group).)*?\sbra\b)", re.DOTALL)
+# From a wait for copies up to the next wgmma, with no proxy fence between them.
+_UNFENCED = re.compile(r"cp\.async\.wait_group(?:(?!fence\.proxy\.async).)*?(?=wgmma\.fence)", re.DOTALL)
+
+
+def with_proxy_fences(ptx: str) -> str:
+    """A wgmma may miss what cp.async has put in shared memory, unless a proxy fence lies between them.
+
+    Triton 3.6 leaves it out (https://github.com/triton-lang/triton/pull/9610). It goes where later Tritons put it.
+    """
+    return _UNFENCED.sub(r"\g<0>fence.proxy.async.shared::cta;\n\t", ptx)
 
 
 def wait_after_each_step(ptx: str) -> str:
@@ -39,25 +49,9 @@ def wait_after_each_group(ptx: str) -> str:
     return ptx.replace(_COMMIT, f"{_COMMIT}\n\t{_WAIT_FOR_ALL}")
 
 
-def _version(ptxas: knobs.NvidiaTool) -> tuple[int, ...]:
-    return tuple(map(int, ptxas.version.split(".")))
-
-
 @cache
 def _say(level: int, message: str) -> None:
     logger.log(level, "vllm-kimi: %s", message)
-
-
-def _fixed_ptxas() -> knobs.NvidiaTool | None:
-    for name in ("ptxas", "ptxas_blackwell"):
-        try:
-            ptxas = getattr(knobs.nvidia, name)
-        except (AttributeError, RuntimeError) as error:  # Older Tritons, and some packagings, have only the first.
-            logger.debug("vllm-kimi: Triton has no %s: %s", name, error)
-            continue
-        if _version(ptxas) >= _FIXED_PTXAS:
-            return ptxas
-    return None
 
 
 def _assemble(kernel: CompiledKernel, ptx: str, ptxas: knobs.NvidiaTool) -> CompiledKernel:
@@ -65,7 +59,7 @@ def _assemble(kernel: CompiledKernel, ptx: str, ptxas: knobs.NvidiaTool) -> Comp
     if ptx == kernel.asm["ptx"] and ptxas == knobs.nvidia.ptxas:
         return kernel
     options = ["-lineinfo", "--gpu-name=sm_90a", f"--fmad={str(kernel.metadata.enable_fp_fusion).lower()}"]
-    if _version(ptxas) >= (12, 9):
+    if version_of(ptxas) >= (12, 9):
         options.append("--regAllocOptLevel=2")  # As Triton 3.8 does, against another fault of ptxas 13.
     options += (kernel.metadata.ptx_options or "").split()
     key = hashlib.sha256(repr((ptx, ptxas, options)).encode()).hexdigest()
@@ -88,7 +82,7 @@ def hazard_count(kernel: CompiledKernel) -> int:
 
 
 def _faster_variants(ptx: str) -> Iterator[tuple[str, str, knobs.NvidiaTool]]:
-    if ptxas := _fixed_ptxas():
+    if ptxas := fixed_ptxas():
         yield "overlap its steps", ptx, ptxas
     else:
         _say(logging.INFO, "Hopper kernels wait after each step. To overlap them they need ptxas 13.3 (Triton 3.8).")
@@ -103,7 +97,8 @@ def without_race(kernel: CompiledKernel, load: Callable[[CompiledKernel], object
         return kernel
     if _COMMIT not in kernel.asm["ptx"]:
         raise PluginError(f"this Triton wrote wgmma instructions for {kernel.name} in a form that is not known")
-    for purpose, ptx, ptxas in _faster_variants(kernel.asm["ptx"]):
+    fenced = with_proxy_fences(kernel.asm["ptx"])
+    for purpose, ptx, ptxas in _faster_variants(fenced):
         try:
             variant = _assemble(kernel, ptx, ptxas)
             if hazard_count(variant):
@@ -115,7 +110,7 @@ def without_race(kernel: CompiledKernel, load: Callable[[CompiledKernel], object
         else:
             return variant
 
-    variant = _assemble(kernel, wait_after_each_group(kernel.asm["ptx"]), knobs.nvidia.ptxas)
+    variant = _assemble(kernel, wait_after_each_group(fenced), knobs.nvidia.ptxas)
     try:
         if hazard_count(variant):
             raise PluginError(f"even the waiting variant of {kernel.name} overwrites registers that a wgmma reads")

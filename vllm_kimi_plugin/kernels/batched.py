@@ -23,6 +23,7 @@ from vllm_kimi_plugin.kernels.hidden import offer_hidden, read_operand
 from vllm_kimi_plugin.kernels.launch import launch
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.operand import Operand, in_lane_order, row_arguments, store_operand
+from vllm_kimi_plugin.kernels.overlap import wait_for_previous
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.routing import Routing
 from vllm_kimi_plugin.kernels.shapes import Activation, padded
@@ -39,7 +40,9 @@ def _compact_kernel(
     experts: tl.tensor, capacity: tl.tensor, most_rows: tl.tensor, block_m: tl.tensor, top_k: tl.tensor,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
     K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, SWAP_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous(PDL)
     rank, expert = tl.program_id(0), tl.program_id(1)
     count = tl.minimum(tl.maximum(tl.load(counts_ptr + expert), 0), capacity)
     writes_totals = (rank == 0) & (expert == experts - 1)
@@ -65,7 +68,7 @@ def _compact_kernel(
             x = in_lane_order(x[None, :], LANE_RUN, SWAP_RUN)
             rows = row + tl.arange(0, 1)
             store_operand(x, rows, rows >= 0, values_ptr, scales_ptr, K, FP8_MAX, False)
-            # The first GEMM divides by top_k, and so is the very kernel that the standard format compiles.
+            # The first GEMM divides by top_k, as it does in the standard format.
             tl.store(slots_ptr + row, row * top_k)
             tl.store(places_ptr + row, place)
             tl.store(weights_ptr + place, 1.0)

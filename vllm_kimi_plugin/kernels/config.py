@@ -13,6 +13,8 @@ TOKEN_BUCKETS = tuple(2**power for power in range(15))
 """A schedule holds one config for each. Larger batches run in pieces."""
 
 SHORT_K = 4 * STEP
+XCDS = 8
+"""CDNA3 and CDNA4 deal programs out to this many dies in turn, and each die has its own L2 cache."""
 
 _INTRINSICS = Path(__file__).with_name("intrinsics.ll")
 _Config = TypeVar("_Config")
@@ -22,10 +24,20 @@ def config_for(schedule: Sequence[_Config], tokens: int) -> _Config:
     return schedule[(tokens - 1).bit_length()]
 
 
+def planned_tokens(tokens: int, piece: int) -> int:
+    """The batch whose plan serves this one: the largest of its bucket, or else the largest piece."""
+    return min(1 << (tokens - 1).bit_length(), piece)
+
+
 def token_chunks(tokens: int, bytes_per_token: int) -> list[slice]:
     """Pieces within the last bucket whose buffers 32-bit offsets can address."""
     size = min(TOKEN_BUCKETS[-1], (2**31 - 1) // bytes_per_token)
     return [slice(start, start + size) for start in range(0, tokens, size)]
+
+
+def overlap_arguments(pdl: bool) -> dict[str, Any]:
+    """The launch arguments of a kernel that calls `wait_for_previous`. Triton has the option only for NVIDIA."""
+    return {"PDL": True, "launch_pdl": True} if pdl else {"PDL": False}
 
 
 class Tile(NamedTuple):
@@ -68,6 +80,10 @@ class Tile(NamedTuple):
         """Whether one turn covers a short K, so that the down GEMM can keep its weights and loop over rows."""
         return columns == STEP * self.unroll <= SHORT_K and self.repeat == 1
 
+    def passes_weights(self, columns: int, block_rows: int) -> bool:
+        """Whether one turn covers a short K and a block, so that the down GEMM can keep its rows and loop over N."""
+        return columns == STEP * self.unroll <= SHORT_K and self.repeat > 1 and self.block_m >= block_rows
+
     @property
     def stacks_splits(self) -> bool:
         """Whether the unsorted down GEMM can put its splits of K side by side."""
@@ -102,6 +118,7 @@ class Tile(NamedTuple):
             # Triton cannot pipeline a loop with a fence in it.
             "num_stages": 1 if self.ring else self.num_stages,
             **layout.constants(),
+            **overlap_arguments(layout.overlaps_launches),
             **options,
         }
 

@@ -10,11 +10,14 @@ from vllm_kimi_plugin.kernels.launch import launch, zero
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.mainloop import halvings, input_pointers, multiply_tile, tile_rows
 from vllm_kimi_plugin.kernels.operand import Operand
+from vllm_kimi_plugin.kernels.overlap import prefetch_weights, prefetches, wait_for_previous
 from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.per_batch import per_token
 from vllm_kimi_plugin.kernels.routing import Routing, load_block
 from vllm_kimi_plugin.kernels.scatter import scatter
 from vllm_kimi_plugin.kernels.short_down import short_down
 from vllm_kimi_plugin.kernels.sum_parts import sum_parts
+from vllm_kimi_plugin.kernels.wide_down import wide_down
 
 
 @triton.jit
@@ -39,12 +42,16 @@ def _down_kernel(
     TOP_K: tl.constexpr, COLUMNS: tl.constexpr, FUSED_SUM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, REPEAT: tl.constexpr, HEIGHTS: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr,
+    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr, PDL: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES_PER_BLOCK: tl.constexpr = (BLOCK_ROWS + BLOCK_M - 1) // BLOCK_M
     # Blocks vary fastest, so the columns being summed stay in cache until every expert has added to them.
     block, split = tl.program_id(0) // TILES_PER_BLOCK, tl.program_id(2)
+    if prefetches(PDL, BLOCK_M) and block < tl.load(block_count_ptr):
+        first_row = tl.load(blocks_ptr + 4 * block) * N + tl.program_id(1) * REPEAT * BLOCK_N
+        prefetch_weights(words_ptr, scales_ptr, first_row, split, BLOCK_N, K, SPLIT_K)
+    wait_for_previous(PDL)
     if block >= tl.load(block_count_ptr):
         return
     expert, first, end = load_block(blocks_ptr, block)
@@ -89,10 +96,10 @@ def down(
         zero(out)
     else:
         dtype = torch.float32 if tile.split_k > 1 else out.dtype
-        target = out.new_empty(tokens, top_k, tile.split_k, columns, dtype=dtype)
+        target = per_token(out.new_empty(tokens, top_k, tile.split_k, columns, dtype=dtype))
     down_products(target, hidden, weight, routing, topk_weights.contiguous(), top_k, layout, config)
     if not fused_sum:
-        sum_parts(out, target, routing.ranks)
+        sum_parts(out, target, routing.ranks, layout.overlaps_launches)
 
 
 def down_products(
@@ -103,9 +110,12 @@ def down_products(
     tile, sums = config.down, {"TOP_K": top_k, "COLUMNS": target.shape[-1], "FUSED_SUM": config.fused_sum}
     if tile.holds(weight.size[1]):
         short_down(target, hidden, weight, routing, topk_weights, layout, config, sums)
+    elif tile.passes_weights(weight.size[1], config.gate_up.block_m):
+        wide_down(target, hidden, weight, routing, topk_weights, layout, config, sums)
     else:
         tiles_per_block = triton.cdiv(config.gate_up.block_m, tile.block_m)
-        grid = (len(routing.blocks) * tiles_per_block, weight.size[0] // (tile.block_n * tile.repeat), tile.split_k)
+        tiles = routing.most_blocks(len(weight.words), config.gate_up.block_m).then(lambda most: most * tiles_per_block)
+        grid = (tiles, weight.size[0] // (tile.block_n * tile.repeat), tile.split_k)
         launch(
             _down_kernel, grid, target, *hidden, *weight, *routing[:3], topk_weights,
             BLOCK_ROWS=config.gate_up.block_m, REPEAT=tile.repeat, HEIGHTS=tile.heights,

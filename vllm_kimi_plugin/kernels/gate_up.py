@@ -9,12 +9,22 @@ from torch import Tensor
 
 from vllm_kimi_plugin.kernels.activation import activate, activation_constants
 from vllm_kimi_plugin.kernels.choices import CHOICE_ARGUMENTS, Choices, chosen_expert
-from vllm_kimi_plugin.kernels.config import Tile
+from vllm_kimi_plugin.kernels.config import XCDS, Tile
 from vllm_kimi_plugin.kernels.launch import launch
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.mainloop import halvings, input_pointers, multiply_tile, tile_rows
-from vllm_kimi_plugin.kernels.operand import Operand, make_operand, row_arguments, source_columns, store_operand
+from vllm_kimi_plugin.kernels.operand import (
+    Operand,
+    first_operand,
+    make_operand,
+    operand_columns,
+    row_arguments,
+    source_columns,
+    store_operand,
+)
+from vllm_kimi_plugin.kernels.overlap import wait_for_previous
 from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.per_batch import PerBatch, per_token
 from vllm_kimi_plugin.kernels.routing import Routing, load_block
 from vllm_kimi_plugin.kernels.shapes import Activation
 
@@ -22,10 +32,10 @@ from vllm_kimi_plugin.kernels.shapes import Activation
 @triton.jit
 def _store_hidden(
     out_ptr: tl.tensor, total: tl.tensor, rows: tl.tensor, live: tl.tensor, first_column: tl.tensor, split: tl.tensor,
-    N: tl.constexpr, SPLIT_K: tl.constexpr,
+    N: tl.constexpr, SPLIT_K: tl.constexpr, HIDDEN_RUN: tl.constexpr,
     GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Activated, unless the splits of K have yet to be added."""
+    """Activated, unless the splits of K have yet to be added. With HIDDEN_RUN, in the down GEMM's lane order."""
     BLOCK_M: tl.constexpr = total.shape[0]
     BLOCK_N: tl.constexpr = total.shape[1]
     if SPLIT_K > 1:
@@ -34,30 +44,50 @@ def _store_hidden(
     else:
         gate, up = total.reshape(BLOCK_M, BLOCK_N // (2 * GATE_RUN), 2, GATE_RUN).permute(0, 1, 3, 2).split()
         hidden = activate(gate, up, LIMIT, BETA, LINEAR_BETA).reshape(BLOCK_M, BLOCK_N // 2)
-        offsets = rows[:, None] * (N // 2) + first_column // 2 + tl.arange(0, BLOCK_N // 2)[None, :]
+        columns = first_column // 2 + tl.arange(0, BLOCK_N // 2)
+        if HIDDEN_RUN is not None:
+            columns = operand_columns(columns, HIDDEN_RUN)
+        offsets = rows[:, None] * (N // 2) + columns[None, :]
         tl.store(out_ptr + offsets, hidden.to(out_ptr.dtype.element_ty), mask=live[:, None])
+
+
+@triton.jit
+def tile_by_die(block_count: tl.tensor, DIES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's tile along N and its block, which is `block_count` or more if there is none for it.
+
+    Each die takes a run of blocks with all their tiles. So one L2 cache serves the blocks that read the same weights,
+    and the tiles that read the same rows. The grid's blocks must be a multiple of DIES.
+    """
+    tiles, share = tl.num_programs(0), tl.cdiv(block_count, DIES)
+    program = tl.program_id(1) * tiles + tl.program_id(0)
+    die, turn = program % DIES, program // DIES // tiles
+    return program // DIES % tiles, tl.where(turn < share, die * share + turn, block_count)
 
 
 @triton.jit
 def _gate_up_kernel(
     out_ptr: tl.tensor, inputs_ptr: tl.tensor, input_scales_ptr: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor,
     row_scales_ptr: tl.tensor,
-    slots_ptr: tl.tensor, blocks_ptr: tl.tensor, block_count_ptr: tl.tensor, HEIGHTS: tl.constexpr,
+    slots_ptr: tl.tensor, blocks_ptr: tl.tensor, block_count_ptr: tl.tensor, HEIGHTS: tl.constexpr, DIES: tl.constexpr,
+    GATHER_RUN: tl.constexpr, HIDDEN_RUN: tl.constexpr,
     TOP_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr,
+    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr, PDL: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
 ) -> None:  # fmt: skip
-    first_column, block, split = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.program_id(2)
-    if block >= tl.load(block_count_ptr):
+    wait_for_previous(PDL)
+    block_count = tl.load(block_count_ptr)
+    tile, block = tile_by_die(block_count, DIES) if DIES > 1 else (tl.program_id(0), tl.program_id(1))
+    if block >= block_count:
         return
+    first_column, split = tile * BLOCK_N, tl.program_id(2)
     expert, first, end = load_block(blocks_ptr, block)
     height = halvings(end - first, BLOCK_M, HEIGHTS)
     for i in tl.static_range(HEIGHTS):
         if height == i:
             rows, live = tile_rows(first, end, BLOCK_M >> i)
             total = multiply_tile(
-                input_pointers(inputs_ptr, tl.load(slots_ptr + rows) // TOP_K, split, K, SPLIT_K),
+                input_pointers(inputs_ptr, tl.load(slots_ptr + rows) // TOP_K, split, K, SPLIT_K, GATHER_RUN),
                 words_ptr, scales_ptr, row_scales_ptr, expert * N + first_column, split,
                 K, BLOCK_N, SPLIT_K, UNROLL, RING, STREAM, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
             )  # fmt: skip
@@ -71,8 +101,9 @@ def _gate_up_kernel(
                 tokens = tl.load(slots_ptr + rows, eviction_policy="evict_last") // TOP_K
                 total *= tl.load(input_scales_ptr + tokens)[:, None]
             _store_hidden(
-                out_ptr, total, rows, live, first_column, split, N, SPLIT_K, GATE_RUN, LIMIT, BETA, LINEAR_BETA
-            )
+                out_ptr, total, rows, live, first_column, split, N, SPLIT_K, HIDDEN_RUN,
+                GATE_RUN, LIMIT, BETA, LINEAR_BETA,
+            )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=CHOICE_ARGUMENTS)
@@ -80,12 +111,13 @@ def _unsorted_gate_up_kernel(
     out_ptr: tl.tensor, inputs_ptr: tl.tensor, input_scales_ptr: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor,
     row_scales_ptr: tl.tensor,
     ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, id_words: tl.tensor, global_experts: tl.tensor,
-    local_experts: tl.tensor,
+    local_experts: tl.tensor, GATHER_RUN: tl.constexpr, HIDDEN_RUN: tl.constexpr,
     TOP_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr,
+    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr, PDL: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous(PDL)
     first_column, slot, split = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.program_id(2)
     expert = chosen_expert(slot, ids_ptr, expert_map_ptr, id_words, global_experts, local_experts)
     if expert < 0:
@@ -95,13 +127,14 @@ def _unsorted_gate_up_kernel(
     rows, tokens = zeros + slot, zeros + slot // TOP_K
     factor = 1.0 if input_scales_ptr is None else tl.load(input_scales_ptr + slot // TOP_K)
     total = multiply_tile(
-        input_pointers(inputs_ptr, tokens, split, K, SPLIT_K),
+        input_pointers(inputs_ptr, tokens, split, K, SPLIT_K, GATHER_RUN),
         words_ptr, scales_ptr, row_scales_ptr, expert * N + first_column, split,
         K, BLOCK_N, SPLIT_K, UNROLL, RING, STREAM, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
     )  # fmt: skip
     _store_hidden(
-        out_ptr, total * factor, rows, live, first_column, split, N, SPLIT_K, GATE_RUN, LIMIT, BETA, LINEAR_BETA
-    )
+        out_ptr, total * factor, rows, live, first_column, split, N, SPLIT_K, HIDDEN_RUN,
+        GATE_RUN, LIMIT, BETA, LINEAR_BETA,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -109,9 +142,10 @@ def _join_splits_kernel(
     parts_ptr: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, row_count_ptr: tl.tensor, like_ptr: tl.tensor,
     SPLIT_K: tl.constexpr, GATE_RUN: tl.constexpr, LIMIT: tl.constexpr, BETA: tl.constexpr, LINEAR_BETA: tl.constexpr,
     WIDE_HALF: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, SWAP_RUN: tl.constexpr,
-    FP8_MAX: tl.constexpr,
+    FP8_MAX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up one row's splits, activate, and make the operand of the down GEMM."""
+    wait_for_previous(PDL)
     if row_count_ptr is not None and tl.program_id(0) >= tl.load(row_count_ptr):
         return
     columns = source_columns(BLOCK_K, LANE_RUN, SWAP_RUN)
@@ -137,40 +171,47 @@ def gate_up(
     With `Choices`, a slot's row is the slot itself, and holds garbage if no expert here takes it.
     """
     rows = routing.slot_count if isinstance(routing, Choices) else len(routing.slots)
-    return gate_up_of(make_operand(x, layout), x, rows // len(x), weight, routing, activation, layout, tile)
+    operand, gather_run = first_operand(x, layout, tile)
+    return gate_up_of(operand, x, rows // len(x), weight, routing, activation, layout, tile, gather_run)
 
 
 def gate_up_of(
     operand: Operand, x: Tensor, top_k: int, weight: PackedWeight, routing: Routing | Choices, activation: Activation,
-    layout: Layout, tile: Tile,
+    layout: Layout, tile: Tile, gather_run: int | None = None,
 ) -> Operand:  # fmt: skip
     """From the `operand` that was made of `x`. A slot's input is that operand's row `slot // top_k`."""
     outputs, inputs = weight.size
     placing: tuple[Any, ...]
     if isinstance(routing, Choices):
         kernel, rows, row_count = _unsorted_gate_up_kernel, routing.slot_count, None
-        blocks, placing, heights = rows, routing, {}
+        blocks, placing, walk = PerBatch(rows), routing, {}
     else:
         kernel, rows, row_count = _gate_up_kernel, len(routing.slots), routing.row_count
-        blocks, placing, heights = len(routing.blocks), routing[:3], {"HEIGHTS": tile.heights}
+        # Weights that are streamed are read once, and pass the caches.
+        dies = XCDS if layout.arch.is_amd and not tile.stream else 1
+        blocks = routing.most_blocks(len(weight.words), tile.block_m).then(lambda most: -(-most // dies) * dies)
+        placing, walk = routing[:3], {"HEIGHTS": tile.heights, "DIES": dies}
     gating = {"GATE_RUN": layout.gate_run, **activation_constants(activation)}
     # gate * up can pass 65,504 where the layer's result is far below it.
     wide_half = x.dtype == torch.float16
     hidden_dtype = torch.float32 if wide_half else x.dtype
+    # An operand that has no scales needs no row's peak, so the GEMM can store it.
+    stores_operand = tile.split_k == 1 and layout.operand_dtype(x.dtype) == hidden_dtype
     if tile.split_k > 1:
-        out = x.new_empty(rows, tile.split_k, outputs, dtype=torch.float32)
+        out = per_token(x.new_empty(rows, tile.split_k, outputs, dtype=torch.float32))
     else:
-        out = x.new_empty(rows, outputs // 2, dtype=hidden_dtype)
+        out = per_token(x.new_empty(rows, outputs // 2, dtype=hidden_dtype))
     launch(
         kernel, (outputs // tile.block_n, blocks, tile.split_k), out, *operand, *weight, *placing,
-        TOP_K=top_k, **heights, **gating, **tile.arguments(layout, outputs, inputs),
+        TOP_K=top_k, GATHER_RUN=gather_run, HIDDEN_RUN=layout.lane_run if stores_operand else None,
+        **walk, **gating, **tile.arguments(layout, outputs, inputs),
     )  # fmt: skip
     if tile.split_k == 1:
-        return make_operand(out, layout, row_count, wide_half)
+        return Operand(out, None) if stores_operand else make_operand(out, layout, row_count, wide_half)
 
     hidden = Operand.empty(x, rows, outputs // 2, layout, wide_half)
     launch(
-        _join_splits_kernel, (rows,), out, *hidden, row_count, x.new_empty(1, dtype=hidden_dtype),
+        _join_splits_kernel, (PerBatch(rows),), out, *hidden, row_count, x.new_empty(1, dtype=hidden_dtype),
         SPLIT_K=tile.split_k, WIDE_HALF=wide_half, **gating, **row_arguments(outputs // 2, layout),
     )  # fmt: skip
     return hidden

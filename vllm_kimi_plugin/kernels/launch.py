@@ -31,7 +31,7 @@ class Launch(NamedTuple):
 
     @property
     def is_hopper_gemm(self) -> bool:
-        # Every GEMM takes `Layout.constants`.
+        """Whether it is one of the plugin's GEMMs for sm90, which all take `Layout.constants`."""
         return self.kwargs.get("AMD") is False
 
     @property
@@ -46,13 +46,13 @@ class Launch(NamedTuple):
     def compiled(self) -> CompiledKernel:
         """The code that serves it on the current device. Meta tensors will do."""
         compiled = self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.kwargs)
-        return _loaded_without_race(compiled) if self.is_hopper_gemm else compiled
+        return _loaded_without_race(compiled) if compiled.metadata.target.backend == "cuda" else compiled
 
     def run(self) -> None:
-        if self.is_hopper_gemm and not self.is_interpreted:
-            self.compiled()[self.full_grid](*self.arguments())
-        else:
+        if self.is_interpreted:
             self.kernel[self.grid](*self.args, **self.kwargs)
+        else:
+            self.compiled()[self.full_grid](*self.arguments())
 
 
 class Call(NamedTuple):

@@ -73,6 +73,11 @@ class Layout:
         return self.is_fp8 and self.keeps_fp4
 
     @property
+    def overlaps_launches(self) -> bool:
+        """Whether each kernel starts while the one before it still runs. See `overlap`."""
+        return not (self.arch.is_amd or self.portable)
+
+    @property
     def lane_run(self) -> int:
         """Four lanes share a step's 128 columns, taking turns in runs of this length.
 

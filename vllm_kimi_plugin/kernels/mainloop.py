@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from vllm_kimi_plugin.kernels.fence import fence
+from vllm_kimi_plugin.kernels.operand import source_columns
 from vllm_kimi_plugin.kernels.step import add_product, empty_total, load_weights, row_factors, unpack, weight_pointers
 
 
@@ -25,10 +26,29 @@ def halvings(rows: tl.tensor, BLOCK_M: tl.constexpr, HEIGHTS: tl.constexpr) -> t
 
 @triton.jit
 def input_pointers(
-    inputs_ptr: tl.tensor, rows: tl.tensor, split: tl.tensor, K: tl.constexpr, SPLIT_K: tl.constexpr
-) -> tl.tensor:
-    """The first step of a split."""
-    return inputs_ptr + split * (K // SPLIT_K) + (rows[:, None] * K + tl.arange(0, 128)[None, :])
+    inputs_ptr: tl.tensor, rows: tl.tensor, split: tl.tensor, K: tl.constexpr, SPLIT_K: tl.constexpr,
+    GATHER_RUN: tl.constexpr = None,
+) -> tl.tensor:  # fmt: skip
+    """The first step of a split. With GATHER_RUN, the loads put the checkpoint's columns in lane order."""
+    if GATHER_RUN is None:
+        columns = tl.arange(0, 128)[None, :]
+    else:
+        columns = tl.max_contiguous(
+            tl.multiple_of(source_columns(128, GATHER_RUN, 1), [1, GATHER_RUN]), [1, GATHER_RUN]
+        )
+    return inputs_ptr + split * (K // SPLIT_K) + (rows[:, None] * K + columns)
+
+
+@triton.jit
+def load_short_rows(
+    inputs_ptr: tl.tensor, first: tl.tensor, end: tl.tensor, K: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tl.tuple:
+    """All of a short K for one tile of inputs, step by step."""
+    rows, _ = tile_rows(first, end, BLOCK_M)
+    steps = ()
+    for step in tl.static_range(K // 128):
+        steps += (tl.load(input_pointers(inputs_ptr, rows, 0, K, 1) + step * 128),)  # type: ignore[assignment]
+    return steps
 
 
 @triton.jit
@@ -49,6 +69,8 @@ def _fill_ring(
     for step in tl.static_range(RING):
         fence(AMD, PORTABLE)
         ring += (_load_step(input_ptrs, weight_ptrs, step, BLOCK_N, K, AMD, STREAM),)  # type: ignore[assignment]
+    # Without a loop after it, LLVM would sink the last loads behind the unpacking of the first.
+    fence(AMD, PORTABLE)
     return ring
 
 

@@ -1,6 +1,7 @@
 """The fused MoE layer, from the router's choices to the summed output."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -10,14 +11,15 @@ from torch import Tensor
 
 from vllm_kimi_plugin.kernels.batched import batched_config, batched_moe, expert_chunks
 from vllm_kimi_plugin.kernels.choices import Choices
-from vllm_kimi_plugin.kernels.config import MoEConfig, config_for, parse_config, token_chunks
+from vllm_kimi_plugin.kernels.config import MoEConfig, config_for, parse_config, planned_tokens, token_chunks
 from vllm_kimi_plugin.kernels.down import down
 from vllm_kimi_plugin.kernels.gate_up import gate_up
 from vllm_kimi_plugin.kernels.hidden import offer_hidden, read_operand
 from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, define_op, reader_key, switch_of
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.pack import PackedWeight
-from vllm_kimi_plugin.kernels.plan import reserve, run_planned
+from vllm_kimi_plugin.kernels.per_batch import PerBatch
+from vllm_kimi_plugin.kernels.plan import Batch, reserve, run_planned
 from vllm_kimi_plugin.kernels.routing import route
 from vllm_kimi_plugin.kernels.shapes import Activation, padded
 from vllm_kimi_plugin.kernels.unsorted_down import unsorted_down
@@ -48,10 +50,10 @@ def moe(
         hidden = gate_up(x, w13, choices, activation, layout, config.gate_up)
         unsorted_down(out, hidden, w2, choices, topk_weights, layout, config.down)
     else:
-        routing = route(topk_ids, expert_map, len(w13.words), config.gate_up.block_m)
+        routing = route(topk_ids, expert_map, len(w13.words), config.gate_up.block_m, layout.overlaps_launches)
         hidden = gate_up(x, w13, routing, activation, layout, config.gate_up)
         down(out, hidden, w2, routing, topk_weights, layout, config)
-    offer_hidden(len(x), partial(read_operand, hidden, routing, layout))
+    offer_hidden(PerBatch(len(x)), partial(read_operand, hidden, routing, layout))
 
 
 @dataclass(frozen=True)
@@ -109,14 +111,18 @@ def _moe_op(
     # Start-up compiled the kernels for these dtypes. Any other would compile them again.
     batch = out, x, topk_weights.float(), topk_ids if topk_ids.dtype == torch.int32 else topk_ids.long()
     chunks = token_chunks(x.shape[0], topk_ids.shape[1] * x.element_size() * max(PackedWeight(*w2).size))
+
+    def planned(piece: Sequence[Tensor]) -> Batch:
+        return Batch(len(piece), planned_tokens(piece[0].shape[0], chunks[0].stop))
+
     if (switch := switch_of(key)) and switch < x.shape[0]:
         # vLLM profiles memory with its largest batch alone. An exact batch has no fused sum, and may need more.
-        rows = min(switch, chunks[0].stop)
-        reserve(_piece, reader_key(key, switch), *(tensor[:rows] for tensor in batch), expert_map, *w13, *w2)
+        exact = [tensor[: min(switch, chunks[0].stop)] for tensor in batch]
+        reserve(_piece, reader_key(key, switch), *exact, expert_map, *w13, *w2, batch=planned(exact))
     key = reader_key(key, x.shape[0] if tokens is None else tokens)
     for chunk in chunks:
         piece = batch if len(chunks) == 1 else [tensor[chunk] for tensor in batch]
-        run_planned(_piece, key, *piece, expert_map, *w13, *w2)
+        run_planned(_piece, key, *piece, expert_map, *w13, *w2, batch=planned(piece))
 
 
 def _batched_piece(key: str, out: Tensor, x: Tensor, counts: Tensor, *packed: Tensor) -> None:

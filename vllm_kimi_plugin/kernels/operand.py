@@ -8,13 +8,18 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_kimi_plugin.formats.fp8 import fp8_max
+from vllm_kimi_plugin.kernels.config import Tile, overlap_arguments
 from vllm_kimi_plugin.kernels.launch import launch
 from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.overlap import wait_for_previous
+from vllm_kimi_plugin.kernels.per_batch import PerBatch, per_token
 from vllm_kimi_plugin.kernels.shapes import padded
 
 # Keeps the reciprocal of an all-zero row's peak finite.
 SMALLEST_PEAK = tl.constexpr(1e-30)
 SMALLEST_POWER = tl.constexpr(-100)
+_TALLEST_GATHERING = 32
+"""Gathering takes four times the loads. In a taller tile they would cost more than a pass over the inputs does."""
 
 
 class Operand(NamedTuple):
@@ -25,8 +30,8 @@ class Operand(NamedTuple):
     @classmethod
     def empty(cls, like: Tensor, rows: int, columns: int, layout: Layout, wide_half: bool = False) -> "Operand":
         dtype = layout.operand_dtype(torch.float16 if wide_half else like.dtype)
-        values = like.new_empty(rows, padded(columns), dtype=dtype)
-        return cls(values, like.new_empty(rows, dtype=torch.float32) if dtype != like.dtype or wide_half else None)
+        values, has_scales = like.new_empty(rows, padded(columns), dtype=dtype), dtype != like.dtype or wide_half
+        return cls(per_token(values), per_token(like.new_empty(rows, dtype=torch.float32)) if has_scales else None)
 
 
 def row_arguments(columns: int, layout: Layout) -> dict[str, Any]:
@@ -39,6 +44,7 @@ def row_arguments(columns: int, layout: Layout) -> dict[str, Any]:
         "SWAP_RUN": layout.swap_run,
         "FP8_MAX": fp8_max(layout.arch.fnuz),
         "num_warps": min(16, max(4, block // 1024)),
+        **overlap_arguments(layout.overlaps_launches),
     }
 
 
@@ -51,6 +57,14 @@ def source_columns(BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, SWAP_RUN: tl.c
     if SWAP_RUN > 1:
         columns += (columns % 2 - columns // SWAP_RUN % 2) * (SWAP_RUN - 1)
     return columns[None, :]
+
+
+@triton.jit
+def operand_columns(columns: tl.tensor, LANE_RUN: tl.constexpr) -> tl.tensor:
+    """The reverse of `source_columns` for the exact reader, given a range of the checkpoint's columns."""
+    lane, turn = columns % 128 // 32, columns % 32 // LANE_RUN
+    places = columns // 128 * 128 + (turn * 4 + lane) * LANE_RUN + columns % LANE_RUN
+    return tl.max_contiguous(tl.multiple_of(places, LANE_RUN), LANE_RUN)
 
 
 @triton.jit
@@ -95,7 +109,9 @@ def _operand_kernel(
     x_ptr: tl.tensor, values_ptr: tl.tensor, scales_ptr: tl.tensor, row_count: tl.tensor, row_count_ptr: tl.tensor,
     COLUMNS: tl.constexpr, ROWS: tl.constexpr, WIDE_HALF: tl.constexpr,
     K: tl.constexpr, BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, SWAP_RUN: tl.constexpr, FP8_MAX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous(PDL)
     if row_count_ptr is not None:
         row_count = tl.load(row_count_ptr)
     if tl.program_id(0) * ROWS >= row_count:
@@ -108,19 +124,33 @@ def _operand_kernel(
     store_operand(in_lane_order(x, LANE_RUN, SWAP_RUN), rows, live, values_ptr, scales_ptr, K, FP8_MAX, WIDE_HALF)
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """Triton would compile another kernel for a misaligned pointer."""
+    return (x.clone() if x.storage_offset() * x.element_size() % 16 else x).contiguous()
+
+
 def make_operand(x: Tensor, layout: Layout, row_count: Tensor | None = None, wide_half: bool = False) -> Operand:
     """`row_count`, a number on the device, leaves out the rows past it.
 
     With `wide_half`, `x` is float32 in a float16 model. It gets float16's precision, and keeps its range.
     """
-    if x.storage_offset() * x.element_size() % 16:
-        x = x.clone()  # Triton would compile another kernel for a misaligned pointer.
     operand = Operand.empty(x, len(x), x.shape[1], layout, wide_half)
     arguments = row_arguments(x.shape[1], layout)
     rows = max(1, 2048 // arguments["BLOCK_K"])
-    grid = (triton.cdiv(len(x), rows),)
+    grid = (PerBatch(len(x)).in_pieces_of(rows),)
     launch(
-        _operand_kernel, grid, x.contiguous(), *operand, len(x), row_count,
+        _operand_kernel, grid, _aligned(x), *operand, PerBatch(len(x)), row_count,
         COLUMNS=x.shape[1], ROWS=rows, WIDE_HALF=wide_half, **arguments,
     )  # fmt: skip
     return operand
+
+
+def first_operand(x: Tensor, layout: Layout, tile: Tile) -> tuple[Operand, int | None]:
+    """Return the operand of a layer's first GEMM, and that GEMM's GATHER_RUN.
+
+    On Hopper the exact reader takes `x` as it is, and its loads put the columns in lane order.
+    """
+    is_exact_on_hopper = not (layout.is_fp8 or layout.arch.is_amd)
+    if is_exact_on_hopper and tile.block_m <= _TALLEST_GATHERING and x.shape[1] == padded(x.shape[1]):
+        return Operand(_aligned(x), None), layout.lane_run
+    return make_operand(x, layout), None

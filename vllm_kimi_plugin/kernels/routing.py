@@ -11,7 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_kimi_plugin.kernels.config import overlap_arguments
 from vllm_kimi_plugin.kernels.launch import launch, zero
+from vllm_kimi_plugin.kernels.overlap import wait_for_previous
+from vllm_kimi_plugin.kernels.per_batch import PerBatch
 from vllm_kimi_plugin.kernels.shapes import MAX_EXPERTS
 
 _SLOTS_AT_ONCE = 1024
@@ -34,6 +37,14 @@ class Routing(NamedTuple):
     spans: Tensor | None = None
     """For large batches: the rows cut again as for `blocks`, SPAN_ROWS at a time."""
     span_count: Tensor | None = None
+
+    def most_blocks(self, experts: int, block_rows: int) -> PerBatch:
+        """How many blocks or spans a GEMM's grid must cover. Only the device knows how many there are."""
+        return PerBatch(len(self.slots), lambda slot_count: _most_blocks(slot_count, experts, block_rows))
+
+
+def _most_blocks(slot_count: int, experts: int, block_rows: int) -> int:
+    return min(slot_count, experts + slot_count // block_rows)
 
 
 @triton.jit
@@ -74,9 +85,10 @@ def _route_kernel(
     block_count_ptr: tl.tensor, row_count_ptr: tl.tensor, ranks_ptr: tl.tensor,
     slot_count: tl.tensor, global_experts: tl.tensor, local_experts: tl.tensor, block_m: tl.tensor,
     most_blocks: tl.tensor, counting: tl.tensor, placing: tl.tensor,
-    EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
+    EXPERTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Counting and placing need a barrier between them: a lone program's, or the end of a launch."""
+    wait_for_previous(PDL)
     if counting + placing == 2:
         tl.store(counts_ptr + tl.arange(0, EXPERTS), 0)
     tl.debug_barrier()
@@ -126,19 +138,18 @@ def load_block(blocks_ptr: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, tl.t
     return tl.load(blocks_ptr + 4 * block), tl.load(blocks_ptr + 4 * block + 1), tl.load(blocks_ptr + 4 * block + 2)
 
 
-def route(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int) -> Routing:
+def route(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, pdl: bool = False) -> Routing:
     """Ids that name no expert, or that `expert_map` sends to none of the `experts` here, get no row."""
     if experts > MAX_EXPERTS:
         raise ValueError(f"{experts} experts on this rank are over the kernels' limit of {MAX_EXPERTS}")
     topk_ids = topk_ids.contiguous()
     expert_map = None if expert_map is None else expert_map.contiguous()
-    slot_count = topk_ids.numel()
-    most_blocks = min(slot_count, experts + slot_count // block_m)
+    slot_count = PerBatch(topk_ids.numel())
+    most_blocks, most_spans = (_most_blocks(int(slot_count), experts, rows) for rows in (block_m, SPAN_ROWS.value))
 
     def integers(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.int32, device=topk_ids.device)
 
-    most_spans = min(slot_count, experts + slot_count // SPAN_ROWS.value)
     slots, ranks, row_count = integers(slot_count), integers(slot_count), integers(1)
     # The two counts lie 16 bytes apart, since Triton would compile again for a misaligned one.
     blocks, block_counts = integers(most_blocks + most_spans, 4), integers(5)
@@ -147,7 +158,7 @@ def route(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: in
     if slot_count <= _ONE_PROGRAM_SLOTS:
         passes = [((1, 1), 1, 1)]
     else:
-        programs = triton.cdiv(slot_count, _SLOTS_AT_ONCE)
+        programs = slot_count.in_pieces_of(_SLOTS_AT_ONCE)
         passes = [((programs, 1), 1, 0), ((programs, 2), 0, 1)]
         routing = routing._replace(spans=blocks[most_blocks:], span_count=block_counts[4:])
         zero(counts)
@@ -156,6 +167,6 @@ def route(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: in
         launch(
             _route_kernel, grid, topk_ids, expert_map, counts, slots, blocks, block_counts, row_count, ranks,
             slot_count, global_experts, experts, block_m, most_blocks, counting, placing,
-            EXPERTS=len(counts), BLOCK=_SLOTS_AT_ONCE, num_warps=8,
+            EXPERTS=len(counts), BLOCK=_SLOTS_AT_ONCE, num_warps=8, **overlap_arguments(pdl),
         )  # fmt: skip
     return routing

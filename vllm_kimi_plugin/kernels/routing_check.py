@@ -39,10 +39,12 @@ def _wrong_part(routing: Routing, ids: Tensor, experts: int, block_m: int) -> st
     return None
 
 
-def check_routing(shape: MoEShape, expert_map: Tensor | None, block_m: int, generator: torch.Generator) -> None:
+def check_routing(
+    shape: MoEShape, expert_map: Tensor | None, block_m: int, generator: torch.Generator, pdl: bool = False
+) -> None:
     for slot_count, dtype in _CASES:
         size = -(-slot_count // shape.top_k), shape.top_k
         ids = torch.randint(-1, shape.experts, size, dtype=dtype, device=generator.device, generator=generator)
-        routing = route(ids, expert_map, shape.local_experts, block_m)
+        routing = route(ids, expert_map, shape.local_experts, block_m, pdl)
         if part := _wrong_part(routing, local_ids(ids, expert_map).flatten(), shape.local_experts, block_m):
             raise MismatchError(f"the routing of {len(ids)} tokens has the wrong {part}")

@@ -101,7 +101,7 @@ def check_moe(
     generator, configs = torch.Generator(device).manual_seed(0), list(dict.fromkeys(configs))
     expert_map = _random_map(shape, generator)
     for block_m in {config.gate_up.block_m for config in configs}:
-        check_routing(shape, expert_map, block_m, generator)
+        check_routing(shape, expert_map, block_m, generator, layout.overlaps_launches)
 
     places = sorted({0, shape.local_experts - 1})
     w13 = _signed_weight(layout.format, (len(places), 2 * shape.intermediate, shape.hidden), dtype, generator)

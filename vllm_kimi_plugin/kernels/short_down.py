@@ -9,31 +9,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kimi_plugin.kernels.config import MoEConfig
+from vllm_kimi_plugin.kernels.config import XCDS, MoEConfig
 from vllm_kimi_plugin.kernels.fence import fence
 from vllm_kimi_plugin.kernels.lane_rows import load_lane_rows, matrix_rows, run_positions, to_runs
 from vllm_kimi_plugin.kernels.launch import launch
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.mainloop import input_pointers, tile_rows
+from vllm_kimi_plugin.kernels.mainloop import load_short_rows
 from vllm_kimi_plugin.kernels.operand import Operand
+from vllm_kimi_plugin.kernels.overlap import wait_for_previous
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.routing import SPAN_ROWS, Routing, load_block
 from vllm_kimi_plugin.kernels.scatter import scatter
 from vllm_kimi_plugin.kernels.step import add_product, empty_total, load_weights, row_factors, unpack, weight_pointers
-
-XCDS = 8
-"""CDNA3 and CDNA4 deal programs out to this many dies in turn, and each die has its own L2 cache."""
-
-
-@triton.jit
-def _load_inputs(
-    inputs_ptr: tl.tensor, first: tl.tensor, end: tl.tensor, K: tl.constexpr, BLOCK_M: tl.constexpr
-) -> tl.tuple:
-    rows, _ = tile_rows(first, end, BLOCK_M)
-    steps = ()
-    for step in tl.static_range(K // 128):
-        steps += (tl.load(input_pointers(inputs_ptr, rows, 0, K, 1) + step * 128),)  # type: ignore[assignment]
-    return steps
 
 
 @triton.jit(do_not_specialize=["topk_weights_ptr", "span_rows"])
@@ -43,10 +30,11 @@ def _short_down_kernel(
     slots_ptr: tl.tensor, spans_ptr: tl.tensor, span_count_ptr: tl.tensor, topk_weights_ptr: tl.tensor,
     span_rows: tl.tensor, TOP_K: tl.constexpr, COLUMNS: tl.constexpr, FUSED_SUM: tl.constexpr, WARPS: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr,
+    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr, PDL: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     span, first_column = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.program_id(1) * BLOCK_N
+    wait_for_previous(PDL)
     if span >= tl.load(span_count_ptr):
         return
     expert, first, end = load_block(spans_ptr, span)
@@ -70,15 +58,15 @@ def _short_down_kernel(
     # Loaded a tile ahead, since the router's weights cannot be asked for until they are here.
     slots = tl.load(slots_ptr + tl.minimum(first + offsets, end - 1))
     if RING:
-        next_inputs = _load_inputs(inputs_ptr, first, end, K, BLOCK_M)
+        next_inputs = load_short_rows(inputs_ptr, first, end, K, BLOCK_M)
     for start in range(first, end, BLOCK_M):
-        inputs = next_inputs if RING else _load_inputs(inputs_ptr, start, end, K, BLOCK_M)
+        inputs = next_inputs if RING else load_short_rows(inputs_ptr, start, end, K, BLOCK_M)
         factors = tl.load(topk_weights_ptr + slots).to(tl.float32)
         if input_scales_ptr is not None:
             factors *= tl.load(input_scales_ptr + tl.minimum(start + offsets, end - 1))
         next_slots = tl.load(slots_ptr + tl.minimum(start + BLOCK_M + offsets, end - 1))
         if RING:
-            next_inputs = _load_inputs(inputs_ptr, start + BLOCK_M, end, K, BLOCK_M)
+            next_inputs = load_short_rows(inputs_ptr, start + BLOCK_M, end, K, BLOCK_M)
             fence(AMD, PORTABLE)
         total = empty_total(BLOCK_M, BLOCK_N, AMD)
         for step in tl.static_range(UNROLL):
@@ -110,10 +98,10 @@ def short_down(
         spans, count, rows = routing.spans, routing.span_count, SPAN_ROWS.value
     # A width of XCDS puts all tiles of a span on one die, which then fetches its rows once. Otherwise spans vary
     # fastest, so that the columns being summed stay in cache until every expert has added to them.
-    width = XCDS if layout.arch.is_amd and routing.spans is not None else len(spans)
-    tile = config.down
+    tile, most = config.down, routing.most_blocks(len(weight.words), rows)
+    width, depth = (XCDS, most.in_pieces_of(XCDS)) if layout.arch.is_amd and routing.spans is not None else (most, 1)
     launch(
-        _short_down_kernel, (width, weight.size[0] // tile.block_n, triton.cdiv(len(spans), width)),
+        _short_down_kernel, (width, weight.size[0] // tile.block_n, depth),
         target, *hidden, *weight, routing.slots, spans, count, topk_weights, rows,
         WARPS=min(tile.num_warps, tile.block_n // 16), **sums, **tile.arguments(layout, *weight.size),
     )  # fmt: skip

@@ -11,7 +11,7 @@ from vllm_kimi_plugin.kernels.unpack_fp8 import fp8_unit, unpack_fp8
 
 
 @triton.jit
-def _fragment_starts(pointer: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+def fragment_starts(pointer: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
     """A pointer for each fragment is at its start already."""
     return tl.arange(0, ROWS // 16)[:, None] * (STRIDE if len(pointer.shape) == 0 else 0)
 
@@ -22,7 +22,7 @@ def _load_fragments(
     STREAM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[ROWS, 4, WIDTH]: WIDTH elements for each lane. See `pack._to_fragments`."""
-    starts, within = _fragment_starts(pointer, ROWS, K // 2 * WIDTH), tl.arange(0, 64 * WIDTH)[None, :]
+    starts, within = fragment_starts(pointer, ROWS, K // 2 * WIDTH), tl.arange(0, 64 * WIDTH)[None, :]
     if AMD:
         # A wider load would give a lane its neighbours' elements, to be passed on through shared memory.
         # Triton also widens it to match any other access of the same shape, and none has a third dimension.
@@ -40,7 +40,7 @@ def _load_scales(
     """[ROWS, 4]: each lane's scale element."""
     if not AMD and pointer.dtype.element_ty == tl.uint8:
         # Triton prefetches only loads of at least 4 bytes a thread, so these are read twice.
-        offsets = _fragment_starts(pointer, ROWS, K // 2) + tl.arange(0, 128)[None, :] % 64
+        offsets = fragment_starts(pointer, ROWS, K // 2) + tl.arange(0, 128)[None, :] % 64
         scales, _ = tl.load(pointer + offsets).reshape(ROWS // 16, 2, 64).permute(0, 2, 1).split()
         return scales.reshape(ROWS, 4)
     elif pointer.dtype.element_ty == tl.int16:

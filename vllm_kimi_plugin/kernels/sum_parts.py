@@ -4,7 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_kimi_plugin.kernels.config import overlap_arguments
 from vllm_kimi_plugin.kernels.launch import launch
+from vllm_kimi_plugin.kernels.overlap import wait_for_previous
+from vllm_kimi_plugin.kernels.per_batch import PerBatch
 
 _BLOCK = 512
 
@@ -12,8 +15,9 @@ _BLOCK = 512
 @triton.jit
 def _sum_parts_kernel(
     out_ptr: tl.tensor, parts_ptr: tl.tensor, ranks_ptr: tl.tensor,
-    TOP_K: tl.constexpr, SPLIT_K: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr, SPLIT_K: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous(PDL)
     token = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -28,11 +32,11 @@ def _sum_parts_kernel(
     tl.store(out_ptr + token * COLUMNS + columns, total.to(out_ptr.dtype.element_ty), mask=columns < COLUMNS)
 
 
-def sum_parts(out: Tensor, parts: Tensor, ranks: Tensor | None) -> None:
+def sum_parts(out: Tensor, parts: Tensor, ranks: Tensor | None, pdl: bool = False) -> None:
     """`parts` is [tokens, top_k, splits, columns]. Slots of negative rank were never written."""
     tokens, top_k, splits, columns = parts.shape
-    grid = (tokens, triton.cdiv(columns, _BLOCK))
+    grid = (PerBatch(tokens), triton.cdiv(columns, _BLOCK))
     launch(
         _sum_parts_kernel, grid, out, parts, ranks,
-        TOP_K=top_k, SPLIT_K=splits, COLUMNS=columns, BLOCK=_BLOCK, num_warps=2,
+        TOP_K=top_k, SPLIT_K=splits, COLUMNS=columns, BLOCK=_BLOCK, num_warps=2, **overlap_arguments(pdl),
     )  # fmt: skip

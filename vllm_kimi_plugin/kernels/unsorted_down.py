@@ -21,7 +21,9 @@ from vllm_kimi_plugin.kernels.launch import launch
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.mainloop import input_pointers, multiply_tile
 from vllm_kimi_plugin.kernels.operand import Operand
+from vllm_kimi_plugin.kernels.overlap import prefetch_weights, prefetches, wait_for_previous
 from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.per_batch import PerBatch
 
 
 @triton.jit(do_not_specialize=["topk_weights_ptr", *CHOICE_ARGUMENTS])
@@ -32,7 +34,7 @@ def _unsorted_down_kernel(
     local_experts: tl.tensor, topk_weights_ptr: tl.tensor,
     TOP_K: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr,
+    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr, PDL: tl.constexpr,
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = BLOCK_N // PARTS
@@ -42,6 +44,12 @@ def _unsorted_down_kernel(
     fragment_rows = tl.arange(0, BLOCK_N // 16)[:, None] * 16
     fragment_parts = fragment_rows // WIDTH
     diagonal = tl.arange(0, BLOCK_M)[:, None] == tl.arange(0, BLOCK_N)[None, :] // WIDTH
+    if prefetches(PDL, BLOCK_M):
+        early_slots = tl.minimum(token * TOP_K + fragment_parts // SPLIT_K, end - 1)
+        early = chosen_expert(early_slots, ids_ptr, expert_map_ptr, id_words, global_experts, local_experts)
+        first_rows = tl.maximum(early, 0) * N + first_column + fragment_rows % WIDTH
+        prefetch_weights(words_ptr, scales_ptr, first_rows, fragment_parts % SPLIT_K, BLOCK_N, K, SPLIT_K)
+    wait_for_previous(PDL)
 
     sums = tl.zeros((BLOCK_M, WIDTH), tl.float32)
     for turn in range(tl.cdiv(TOP_K * SPLIT_K, PARTS)):
@@ -76,7 +84,7 @@ def unsorted_down(
     (tokens, columns), top_k = out.shape, topk_weights.shape[1]
     parts = tile.parts(top_k)
     launch(
-        _unsorted_down_kernel, (weight.size[0] * parts // tile.block_n, tokens),
+        _unsorted_down_kernel, (weight.size[0] * parts // tile.block_n, PerBatch(tokens)),
         out, *hidden, *weight, *choices, topk_weights.contiguous(),
         TOP_K=top_k, COLUMNS=columns, PARTS=parts, **tile.arguments(layout, *weight.size),
     )  # fmt: skip

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, token_chunks
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, planned_tokens, token_chunks
 from vllm_kimi_plugin.kernels.layer_kernel import is_huge
 from vllm_kimi_plugin.kernels.linear import LinearKernel
 from vllm_kimi_plugin.kernels.moe import MoEKernel
@@ -22,7 +22,7 @@ def _piece(shape: Shape, dtype: torch.dtype) -> int:
 
 
 def _changes(variant: Callable[[int], Hashable], low: int, high: int) -> Iterator[int]:
-    """The counts after `low` at which the variant changes. Buffers only grow, so it never changes back."""
+    """The counts after `low` at which the variant changes. Within a bucket only the reader does."""
     if variant(low) == variant(high):
         return
     if high == low + 1:
@@ -40,18 +40,19 @@ def variant_token_counts(
 
     The kernels keep Triton from specializing on anything else that depends on the batch.
     """
+    piece = _piece(shape, dtype)
 
     @cache
     def variant(tokens: int) -> Hashable:
         layout, config = launch_choice(kernel.layout, kernel.schedule, tokens)
         if isinstance(shape, MoEShape):
-            launches = moe_launches(shape, layout, config, tokens, dtype)
+            launches = moe_launches(shape, layout, config, planned_tokens(tokens, piece), dtype)
         else:
-            launches = linear_launches(shape, layout, config, tokens, dtype)
+            launches = linear_launches(shape, layout, config, planned_tokens(tokens, piece), dtype)
         buffers = tuple(tuple(is_huge(one) for one in launch.args if isinstance(one, Tensor)) for launch in launches)
         return layout, config, buffers
 
-    piece, counts = _piece(shape, dtype), dict[Hashable, int]()
+    counts = dict[Hashable, int]()
     for bucket in TOKEN_BUCKETS:
         low, high = bucket // 2 + 1, min(bucket, piece)
         if low <= high:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, UntypedStorage
 
 from vllm_kimi_plugin.kernels.launch import Launch, Offer, Step
+from vllm_kimi_plugin.kernels.per_batch import is_per_token
 
 _ALIGNMENT = 512
 """That of torch's allocator for GPUs."""
@@ -35,7 +36,7 @@ def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
             yield value
 
 
-def _lives(steps: Sequence[Step]) -> dict[UntypedStorage, tuple[int, int]]:
+def _scratch_lives(steps: Sequence[Step], given: Sequence[Tensor | None]) -> dict[UntypedStorage, tuple[int, int]]:
     """The first and the last step that needs each."""
     lives: dict[UntypedStorage, tuple[int, int]] = {}
     for index, step in enumerate(steps):
@@ -44,18 +45,16 @@ def _lives(steps: Sequence[Step]) -> dict[UntypedStorage, tuple[int, int]]:
             storage = tensor.untyped_storage()
             first, last = lives.get(storage, (index, index))
             lives[storage] = first, max(last, len(steps) if isinstance(step, Offer) else index)
+    for tensor in tensors_in(given):
+        lives.pop(tensor.untyped_storage(), None)
     return lives
 
 
-def lay_out(steps: Sequence[Step], given: Sequence[Tensor | None]) -> Workspace:
-    """All but the views of `given` tensors are scratch. Buffers share space only if their steps do not overlap."""
-    lives = _lives(steps)
-    for tensor in tensors_in(given):
-        lives.pop(tensor.untyped_storage(), None)
+def _pack(sizes: dict[UntypedStorage, int], lives: dict[UntypedStorage, tuple[int, int]]) -> Workspace:
+    """The largest first, each in the lowest gap that holds it."""
     spans: dict[UntypedStorage, tuple[int, int]] = {}
-    # The largest first, each in the lowest gap that holds it.
-    for storage in sorted(lives, key=UntypedStorage.nbytes, reverse=True):
-        (first, last), size, offset = lives[storage], -(-storage.nbytes() // _ALIGNMENT) * _ALIGNMENT, 0
+    for storage in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        (first, last), size, offset = lives[storage], -(-sizes[storage] // _ALIGNMENT) * _ALIGNMENT, 0
         taken = [span for other, span in spans.items() if lives[other][0] <= last and first <= lives[other][1]]
         for start, end in sorted(taken):
             if offset + size <= start:
@@ -64,3 +63,20 @@ def lay_out(steps: Sequence[Step], given: Sequence[Tensor | None]) -> Workspace:
         spans[storage] = offset, offset + size
     nbytes = max((end for _, end in spans.values()), default=0)
     return Workspace(nbytes, {storage: start for storage, (start, _) in spans.items()})
+
+
+def token_layout(steps: Sequence[Step], given: Sequence[Tensor | None], tokens: int) -> Workspace:
+    """The per-token buffers as they would lie for one of the batch's `tokens`."""
+    lives = _scratch_lives(steps, given)
+    return _pack({one: one.nbytes() // tokens for one in lives if is_per_token(one)}, lives)
+
+
+def lay_out(steps: Sequence[Step], given: Sequence[Tensor | None], tokens: int = 1) -> Workspace:
+    """All but the views of `given` tensors are scratch. Buffers share space only if their steps do not overlap.
+
+    The per-token buffers come last, in `token_layout` stretched by `tokens`. So a smaller batch needs no new layout.
+    """
+    lives, token = _scratch_lives(steps, given), token_layout(steps, given, tokens)
+    fixed = _pack({one: one.nbytes() for one in lives if not is_per_token(one)}, lives)
+    stretched = {storage: fixed.nbytes + tokens * offset for storage, offset in token.offsets.items()}
+    return Workspace(fixed.nbytes + tokens * token.nbytes, fixed.offsets | stretched)

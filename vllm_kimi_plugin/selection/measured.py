@@ -1,13 +1,14 @@
 """What a race of kernels says. docs/selection.md has the thresholds."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from vllm_kimi_plugin.selection.memory import MEMORY_SHARE
 from vllm_kimi_plugin.selection.request import DECODE, Deployment, Layer
 from vllm_kimi_plugin.selection.stock import is_tuned
 from vllm_kimi_plugin.settings import OWN_BACKENDS, Backend
-from vllm_kimi_plugin.tuning.profile import Times, is_contested, mean_times
+from vllm_kimi_plugin.tuning.profile import REST_OF_A_LAYER, Times, fastest_first, is_contested, mean_times
 
 _LEAST_SPEEDUP = 1.05
 _MOST_SLOWDOWN = 1.10
@@ -42,26 +43,36 @@ def cache_cost(deployment: Deployment) -> float:
     return max(growth, 0) / room if room > max(growth, 0) else 1.0
 
 
+def _slowdown(name: str, other: str, times: Mapping[str, float]) -> float:
+    """Of a whole model layer, at one token count."""
+    return (times[name] + REST_OF_A_LAYER) / (times[other] + REST_OF_A_LAYER)
+
+
+def _speedup(name: str, other: str, times: Times) -> float:
+    """The geometric mean over the token counts. A loss counts only by its share of a whole model layer."""
+    return geometric_mean(max(one[other] / one[name], 1 / _slowdown(name, other, one)) for one in times.values())
+
+
 def _against_vendor(name: str, vendor: str, times: Times) -> str | None:
-    means = mean_times(times)
-    if (speedup := means[vendor] / means[name]) < _LEAST_SPEEDUP:
+    if (speedup := _speedup(name, vendor, times)) < _LEAST_SPEEDUP:
         return f"it is only {speedup:.2f} times as fast as {vendor}"
-    slowdown, tokens = max((one[name] / one[vendor], tokens) for tokens, one in times.items())
-    return f"it is {slowdown - 1:.0%} slower than {vendor} at {tokens} tokens" if slowdown > _MOST_SLOWDOWN else None
+    slowdown, tokens = max((_slowdown(name, vendor, one), tokens) for tokens, one in times.items())
+    if slowdown > _MOST_SLOWDOWN:
+        return f"a model's layer is {slowdown - 1:.0%} slower than with {vendor} at {tokens} tokens"
+    return None
 
 
 def verdicts(times: Times, names: Collection[str], layer: Layer, deployment: Deployment) -> Iterator[Verdict]:
     """On those of `names` that were timed, fastest first."""
     assert deployment.gpu is not None
-    means, arch = mean_times(times), deployment.gpu.arch
-    order = sorted((name for name in means if name in names), key=means.__getitem__)
+    arch, order = deployment.gpu.arch, [name for name in fastest_first(times) if name in names]
     vendor = next((name for name in order if name not in OWN_BACKENDS and is_tuned(name, layer, arch)), None)
     objections = {name: _against_vendor(name, vendor, times) for name in order if vendor and name in OWN_BACKENDS}
     # What would run in its place.
     four_bit = next((name for name in order if name != Backend.FP8_COMPUTE and not objections.get(name)), None)
     figures = {}
     if Backend.FP8_COMPUTE in order and four_bit:
-        speedup, cost = means[four_bit] / means[Backend.FP8_COMPUTE], cache_cost(deployment)
+        speedup, cost = _speedup(Backend.FP8_COMPUTE, four_bit, times), cache_cost(deployment)
         figures[Backend.FP8_COMPUTE.value] = both = (
             f"{speedup:.2f} times as fast as {four_bit}, with {cost:.0%} less room for the KV cache"
         )
@@ -79,6 +90,6 @@ def verdicts(times: Times, names: Collection[str], layer: Layer, deployment: Dep
         elif passed_over:
             yield Verdict(name, True, "; ".join([f"measured {where}", *passed_over]))
         else:
-            leads = (f"{means[other] / means[name]:.2f} times as fast as {other}" for other in order[place + 1 :])
+            leads = (f"{_speedup(name, other, times):.2f} times as fast as {other}" for other in order[place + 1 :])
             lead = figures.get(name) or ", ".join(leads)
             yield Verdict(name, True, f"measured fastest {where}{lead and f': {lead}'}")

@@ -26,9 +26,12 @@ _AMD_TILES = (
     Tile(128, 256, num_warps=4, num_stages=1, ring=2),
 )
 
+SIMDS = 4
+"""In each of AMD's compute units."""
 _FEWEST_STEPS_PER_SPLIT = 4
 _FEWEST_STEPS_PER_TALL_SPLIT = 12
-_MOST_UNSORTED_SLOTS = 16
+_MOST_UNSORTED_SLOTS = 64
+_PROGRAMS_PER_MULTIPROCESSOR = 5
 _DECODE_TOKENS = 256
 _REPEATABLE_TOKENS = 512
 
@@ -98,15 +101,43 @@ def _short_k_tile(gpu: Gpu, layout: Layout, rows: float, shape: LinearShape) -> 
     return Tile(block_m, min(block_n, widest), num_warps=4, num_stages=3, unroll=steps)
 
 
-def _unsorted_down_tile(tile: Tile, gpu: Gpu, layout: Layout, shape: MoEShape) -> Tile:
-    steps = shape.down.padded[1] // STEP
+def _passing_tile(gpu: Gpu, blocks: int, shape: LinearShape, block_m: int) -> Tile:
+    """For `wide_down`. A program takes as many tiles as still leaves two rounds of programs for the GPU."""
+    outputs, inputs = shape.padded
+    tiles, wanted = outputs // 64, 2 * _PROGRAMS_PER_MULTIPROCESSOR * gpu.units
+    repeat = max(one for one in _divisors(tiles) if one <= 2 or (one <= 16 and blocks * tiles // one >= wanted))
+    return Tile(block_m, 64, num_warps=4, num_stages=3, unroll=inputs // STEP, repeat=repeat)
+
+
+def _unsorted_down_tile(tile: Tile, gpu: Gpu, layout: Layout, shape: MoEShape, tokens: int) -> Tile:
+    outputs, inputs = shape.down.padded
+    steps = inputs // STEP
     if shape.expert_parallel > 1 and steps % 4 == 0:
         # Most of a token's experts are elsewhere, so the tile takes pieces of one, side by side.
-        return tile._replace(block_n=64, num_warps=2 if gpu.arch.is_amd else 4, split_k=4)
-    # A short K leaves each warp few weights to set against its set-up.
-    if gpu.arch.is_amd and steps <= 6 and tile.ring and not layout.is_native:
-        return tile._replace(num_warps=1 if steps <= 2 else 2)
+        tile = tile._replace(block_n=64, num_warps=2 if gpu.arch.is_amd else 4, split_k=4)
+        if gpu.arch.is_amd and steps % 8 == 0 and tokens * outputs // 16 * 4 < SIMDS * gpu.units:
+            tile = tile._replace(block_n=128, split_k=8)
+    elif gpu.arch.is_amd and steps <= 6 and tile.ring and not layout.is_native:
+        # A short K leaves each warp few weights to set against its set-up.
+        tile = tile._replace(num_warps=1 if steps <= 2 else 2)
+    # But an idle SIMD costs more. A warp needs 16 rows.
+    programs = tokens * outputs * tile.parts(shape.top_k) // tile.block_n
+    while tile.ring and programs * tile.num_warps < SIMDS * gpu.units and tile.num_warps < tile.block_n // 16:
+        tile = tile._replace(num_warps=2 * tile.num_warps)
     return tile
+
+
+def _widened(tile: Tile, gpu: Gpu, blocks: int, shape: LinearShape) -> Tile:
+    """On Hopper, join two programs into one, which reads their inputs once. A thread's work stays as it is."""
+    outputs, wide = shape.padded[0], tile._replace(block_n=2 * tile.block_n, num_warps=2 * tile.num_warps)
+    is_wanted = not gpu.arch.is_amd and blocks * outputs // wide.block_n >= 2 * gpu.units
+    return wide if is_wanted and wide.fits(*shape.padded) else tile
+
+
+def _is_unsorted(layout: Layout, shape: MoEShape, tokens: int) -> bool:
+    """Sorting takes up to six launches, so a bucket that holds any batch of few slots does without it."""
+    sorts_in_four = not (layout.is_fp8 or layout.arch.is_amd)
+    return (tokens if sorts_in_four else tokens // 2 + 1) * shape.top_k <= _MOST_UNSORTED_SLOTS
 
 
 def moe_config(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: MoEShape, tokens: int) -> MoEConfig:
@@ -118,26 +149,31 @@ def moe_config(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: MoEShape, to
         gate_up, down = (tile._replace(heights=min(3, tile.block_m.bit_length() - 4)) for tile in (gate_up, down))
     local_slots = max(1, slots // shape.expert_parallel)
     blocks = max(min(local_slots, shape.local_experts), local_slots // gate_up.block_m)
-    is_unsorted, is_short = slots <= _MOST_UNSORTED_SLOTS, shape.down.padded[1] <= SHORT_K
+    is_unsorted, is_short = _is_unsorted(layout, shape, tokens), shape.down.padded[1] <= SHORT_K
+    is_decode = tokens <= _DECODE_TOKENS
     if is_unsorted:
-        down = _unsorted_down_tile(down, gpu, layout, shape)
+        down = _unsorted_down_tile(down, gpu, layout, shape, tokens)
+    elif is_short and is_scheduled and not gpu.arch.is_amd and gate_up.block_m == 16:
+        down = _passing_tile(gpu, blocks, shape.down, gate_up.block_m)
     elif is_short and is_scheduled:
         down = _short_k_tile(gpu, layout, rows, shape.down)
-    elif tokens <= _DECODE_TOKENS:
+    elif is_decode:
         down = _fill_gpu(down, gpu, layout, blocks, shape.down)
-    if tokens <= _DECODE_TOKENS:
+    if is_decode:
         gate_up = _fill_gpu(gate_up, gpu, layout, blocks, shape.gate_up)
         gate_up, down = (tile._replace(stream=gpu.arch.is_amd) for tile in (gate_up, down))
+    elif is_scheduled and gate_up.block_m > 32:
+        gate_up, down = _widened(gate_up, gpu, blocks, shape.gate_up), _widened(down, gpu, blocks, shape.down)
     # The fused sum rounds once for each expert, which only FP8 can afford. After a short K, AMD's atomics would be
     # the limit.
-    fused_sum = layout.is_fp8 and tokens > _DECODE_TOKENS and not (gpu.arch.is_amd and is_short)
+    fused_sum = layout.is_fp8 and not is_decode and not (gpu.arch.is_amd and is_short)
     return MoEConfig(_in_pairs_of_steps(gate_up, layout, dtype, shape.gate_up), down, fused_sum, is_unsorted)
 
 
 def linear_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: LinearShape, tokens: int) -> Tile:
     tile = _base_tile(gpu, layout, dtype, tokens, shape.padded[0])
     if tokens > _DECODE_TOKENS:
-        return tile
+        return _widened(tile, gpu, tokens // tile.block_m, shape) if _is_scheduled(layout, dtype) else tile
     tile = _fill_gpu(tile, gpu, layout, -(-tokens // tile.block_m), shape)
     if (
         tile.block_m > 64

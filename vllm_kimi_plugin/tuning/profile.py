@@ -8,7 +8,7 @@ import re
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from vllm_kimi_plugin.settings import CHOICES, PRECISION, TRITON_BACKENDS, Backe
 from vllm_kimi_plugin.storage import locked, read_bytes, set_aside, write_atomically
 
 FORMAT_VERSION = 3
-"""Version 2 has no exact configs. Version 1 also has no card, no races, and shorter configs."""
+"""Version 2 has no exact configs and no variants. Version 1 also has no card, no races, and shorter configs."""
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 """What a file that is no profile may raise."""
 _CARD = re.compile(r"\b(?:g?h\d{2,3}|mi\d{3}[ax])\b(?: (?:nvl|pcie)\b)?")
@@ -31,6 +31,8 @@ _MOST_UNSORTED_SLOTS = 2**16 - 1
 _DECODE_TOKENS = 256
 _LARGEST_TILE_FIELD = 1024
 _LONGEST_MICROSECONDS = 1e12
+REST_OF_A_LAYER = 120.0
+"""Microseconds that a model's layer takes at least for its attention, dense GEMMs and all-reduces, by estimate."""
 SHIPPED = Path(str(resources.files("vllm_kimi_plugin.tuning_tables"))) / "profiles"
 
 logger = logging.getLogger("vllm.kimi_plugin")
@@ -53,10 +55,22 @@ class Profile:
     layers: dict[tuple[str, Shape], dict[int, Measurement]] = field(default_factory=dict)
     """By format and shape, then by token bucket."""
     outdated: set[tuple[str, Shape]] = field(default_factory=set)
-    """Layers that were timed with earlier kernels of ours. Only the other contenders' times still hold."""
+    """Layers that were timed with other code of ours than would serve. Only the other contenders' times still hold."""
     races: dict[tuple[str, Shape, str], Times] = field(default_factory=dict)
     """Those of first starts, by format, shape and VLLM_KIMI_PRECISION."""
     outdated_races: set[tuple[str, Shape, str]] = field(default_factory=set)
+    variants: dict[tuple[Any, ...], str | None] = field(default_factory=dict)
+    """For a key of `layers` or `races`, which machine code of our kernels was timed. AMD has only one, and None."""
+
+    def measurements_of(self, layer: tuple[str, Shape], variant: str | None) -> dict[int, Measurement]:
+        """Return the layer's buckets, for adding to. Those of another variant are dropped, since the two do not mix."""
+        if self.variants.get(layer) not in (None, variant):
+            del self.layers[layer]
+        self.variants[layer] = variant
+        return self.layers.setdefault(layer, {})
+
+    def without_our_times(self) -> "Profile":
+        return replace(self, outdated=set(self.layers), outdated_races=set(self.races))
 
     def tuned_times(self, number_format: str, shape: Shape) -> Times:
         """Empty until every bucket is measured."""
@@ -76,9 +90,9 @@ class Profile:
         return {tokens: {name: one[name] for name in one if name not in void} for tokens, one in times.items()}
 
     def ranking(self, number_format: str, shape: Shape) -> list[str]:
-        """Fastest first, by the geometric mean over the buckets. Empty until a race is complete."""
-        means = mean_times(self.tuned_times(number_format, shape))
-        return sorted(means, key=means.__getitem__) if is_contested(means) else []
+        """Fastest first. Empty until a race is complete."""
+        names = fastest_first(self.tuned_times(number_format, shape))
+        return names if is_contested(names) else []
 
     def _current(self, number_format: str, shape: Shape) -> dict[int, Measurement]:
         return {} if (number_format, shape) in self.outdated else self.layers.get((number_format, shape), {})
@@ -113,6 +127,22 @@ def mean_times(times: Times) -> dict[str, float]:
     """Geometric, so that each token count weighs the same."""
     names = next(iter(times.values()), ())
     return {name: statistics.geometric_mean(one[name] for one in times.values()) for name in names}
+
+
+def fastest_first(times: Times) -> list[str]:
+    """By the time of a whole model layer, in which a few microseconds at one token count for little."""
+    whole = {tokens: {name: one[name] + REST_OF_A_LAYER for name in one} for tokens, one in times.items()}
+    means = mean_times(whole)
+    return sorted(means, key=means.__getitem__)
+
+
+def variant_for(gpu: Gpu) -> str | None:
+    """Name the machine code of our kernels that this process would run."""
+    if gpu.arch.is_amd:
+        return None
+    from vllm_kimi_plugin.kernels.assemblers import hopper_variant  # Planning seldom needs Triton.
+
+    return hopper_variant()
 
 
 def is_contested(names: Iterable[str]) -> bool:
@@ -154,11 +184,13 @@ def profile_path(folder: Path, gpu: Gpu, revision: int = REVISION, device_name: 
 def to_json(key: Mapping[str, Any], profile: Profile) -> str:
     rows = [
         {"format": name, "shape": shape, "tokens": tokens, "config": config, "us": times, "exact_config": exact}
+        | {"variant": profile.variants.get((name, shape))}
         for (name, shape), buckets in profile.layers.items()
         for tokens, (config, times, exact) in buckets.items()
     ]
     races = [
         {"format": name, "shape": shape, "precision": precision, "us": times}
+        | {"variant": profile.variants.get((name, shape, precision))}
         for (name, shape, precision), times in profile.races.items()
     ]
     return json.dumps({"version": FORMAT_VERSION, **key, "measurements": rows, "races": races})
@@ -217,6 +249,12 @@ def _parse_race(race: Mapping[str, Any]) -> Times:
     return times
 
 
+def _parse_variant(record: Mapping[str, Any]) -> str | None:
+    if not isinstance(variant := record.get("variant"), str | None):
+        raise ValueError(f"a variant is {variant!r}")
+    return variant
+
+
 def parse_profile(stored: Mapping[str, Any], key: Mapping[str, Any]) -> Profile:
     """Raises one of UNREADABLE if it is corrupt or was measured with anything but `key`."""
     if stored["version"] not in range(1, FORMAT_VERSION + 1):
@@ -227,9 +265,10 @@ def parse_profile(stored: Mapping[str, Any], key: Mapping[str, Any]) -> Profile:
     profile = Profile()
     for row in stored["measurements"]:
         shape, measurement = _parse_row(row)
-        profile.layers.setdefault((row["format"], shape), {})[row["tokens"]] = measurement
+        profile.measurements_of((row["format"], shape), _parse_variant(row))[row["tokens"]] = measurement
     for race in stored.get("races", ()):
-        profile.races[race["format"], _parse_shape(race["shape"]), race["precision"]] = _parse_race(race)
+        raced = race["format"], _parse_shape(race["shape"]), race["precision"]
+        profile.races[raced], profile.variants[raced] = _parse_race(race), _parse_variant(race)
     if stored["kernel_revision"] != REVISION:
         profile.outdated.update(profile.layers)
         profile.outdated_races.update(profile.races)
@@ -272,12 +311,12 @@ def record_measurement(
     folder: Path, gpu: Gpu, name: str, shape: Shape, tokens: int, measurement: Measurement, device_name: str = ""
 ) -> None:
     with updating(folder, _key(gpu, device_name)) as profile:
-        profile.layers.setdefault((name, shape), {})[tokens] = measurement
+        profile.measurements_of((name, shape), variant_for(gpu))[tokens] = measurement
 
 
 def record_race(folder: Path, gpu: Gpu, device_name: str, race: tuple[str, Shape, str], times: Times) -> None:
     with updating(folder, _key(gpu, device_name)) as profile:
-        profile.races[race] = times
+        profile.races[race], profile.variants[race] = times, variant_for(gpu)
 
 
 def _shipped_profiles(gpu: Gpu, device_name: str) -> Iterator[Profile]:
@@ -294,6 +333,21 @@ def _earlier_profiles(folder: Path, gpu: Gpu, device_names: Sequence[str]) -> It
             yield read_profile(path, key)
 
 
+def _void_other_variants(profile: Profile, gpu: Gpu) -> None:
+    if not any(profile.variants.values()):
+        return
+    serving = variant_for(gpu)
+    others = {key: variant for key, variant in profile.variants.items() if variant and variant != serving}
+    profile.outdated |= {layer for layer in profile.layers if layer in others}
+    profile.outdated_races |= {race for race in profile.races if race in others}
+    if others:
+        logger.warning(
+            'vllm-kimi: the profile timed the plugin\'s kernels as "%s", and here they run as "%s". Those times decide '
+            "nothing. A first start or `vllm-kimi tune` measures them again.",
+            min(others.values()), serving,
+        )  # fmt: skip
+
+
 def load_profile(folder: Path, gpu: Gpu, device_name: str = "") -> Profile:
     names = ("", device_name) if card_of(device_name) else ("",)
     # Once there is one for these versions, those for others are not worth a warning.
@@ -303,6 +357,7 @@ def load_profile(folder: Path, gpu: Gpu, device_name: str = "") -> Profile:
     for profile in (*_earlier_profiles(folder, gpu, names), *_shipped_profiles(gpu, device_name), *users):
         merged.layers.update(profile.layers)
         merged.races.update(profile.races)
+        merged.variants.update(profile.variants)
         merged.outdated = merged.outdated - profile.layers.keys() | profile.outdated
         merged.outdated_races = merged.outdated_races - profile.races.keys() | profile.outdated_races
     if merged.outdated:
@@ -310,4 +365,5 @@ def load_profile(folder: Path, gpu: Gpu, device_name: str = "") -> Profile:
             "vllm-kimi: the plugin's kernels have changed since they were tuned, so their times decide nothing. "
             "Run `vllm-kimi tune`."
         )
+    _void_other_variants(merged, gpu)
     return merged

@@ -98,6 +98,7 @@ def import_profile(folder: Path, stored: Stored) -> tuple[Path, str]:
     outcome = "merged" if path.exists() else "added"
     with updating(folder, stored.key) as profile:
         for layer, buckets in stored.profile.layers.items():
-            profile.layers.setdefault(layer, {}).update(buckets)
+            profile.measurements_of(layer, stored.profile.variants[layer]).update(buckets)
         profile.races.update(stored.profile.races)
+        profile.variants.update(stored.profile.variants)
     return path, outcome

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from vllm_kimi_plugin.kernels.offline import compile_launch, linear_launches, mo
 from vllm_kimi_plugin.kernels.schedule import launch_choice
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
 from vllm_kimi_plugin.settings import Backend
-from vllm_kimi_plugin.tuning.defaults import default_schedule
+from vllm_kimi_plugin.tuning.defaults import SIMDS, default_schedule
 from vllm_kimi_plugin.tuning.disassembly import Disassembly, disassemble_loops
 from vllm_kimi_plugin.tuning.layer_report import LayerReport, report_layer, two_byte_operand_loads
 from vllm_kimi_plugin.tuning.load_queue import replay
@@ -31,10 +32,14 @@ _FMA_PIPE = re.compile(r"IMAD|FMUL|FFMA|FADD|H(FMA|MUL|ADD)2")
 """Every other vector instruction counts for the integer pipe."""
 _BARRIER = re.compile(r"BAR\.|s_barrier")
 _ATOMIC = re.compile(r"RED|ATOMG|(global|buffer)_atomic")
+_DIVISION = re.compile(r"FCHK|v_div_fmas")
+_COPY = re.compile(r"LDGSTS\S*\.128 ")
+_VECTOR_LOAD = re.compile(r"(global|buffer)_load")
 _WEIGHTS_IN_LDS = re.compile(r"local_load .*opIdx = 1")
 _INT4_TABLE_MULTIPLIES = 4 / 32
 """For each weight, at most. They look like those that rescale the accumulator."""
-_SIMDS, _SIMD_REGISTERS, _MOST_WAVES = 4, 512, 8
+_SIMD_REGISTERS, _MOST_WAVES = 512, 8
+_SM_REGISTERS, _SM_THREADS, _SM_SHARED_BYTES, _RESERVED_SHARED_BYTES = 2**16, 2048, 228 * 1024, 1024
 
 
 class Gemm(NamedTuple):
@@ -130,6 +135,19 @@ class KernelReport:
     """Either "exact" or "fp8"."""
     integer_per_weight: float | None = None
     """The part of `alu_per_weight` that takes Hopper's integer pipe, which has half the rate. None on AMD."""
+    divisions: int = 0
+    """IEEE divisions, in the whole kernel."""
+    programs_per_sm: int | None = None
+    """As registers and shared memory allow. This and the next three are None on AMD."""
+    weights_prefetched: bool | None = None
+    """The counted code loads them by asynchronous copies, a turn ahead or more."""
+    dependent_launch: bool | None = None
+    """It is launched while the kernel before it runs, and waits for that one."""
+    loads_before_wait: int | None = None
+    """Instructions that ask for its weights before that wait."""
+    loads_before_first_wait: int | None = None
+    first_loads: int | None = None
+    """On AMD: the vector loads before the first wait for one, and those before the first matrix instruction."""
 
 
 def _all_gemms(layout: Layout) -> Iterator[Gemm]:
@@ -149,7 +167,8 @@ def shipped_gemms(layouts: Iterable[Layout], every_shape: bool = False) -> list[
     distinct: dict[object, Gemm] = {}
     for layout in layouts:
         for gemm in sorted(_all_gemms(layout), key=lambda gemm: gemm.columns_per_program):
-            variant = (gemm.workload, gemm.tile) if every_shape else gemm.tile._replace(split_k=gemm.tile.split_k > 1)
+            tile = gemm.tile._replace(repeat=min(gemm.tile.repeat, 2))  # `wide_down` takes the count at run time.
+            variant = (gemm.workload, tile) if every_shape else tile._replace(split_k=tile.split_k > 1)
             distinct.setdefault((layout, gemm.layout, gemm.kernel, gemm.fused_sum, gemm.unsorted, variant), gemm)
     return list(distinct.values())
 
@@ -179,8 +198,22 @@ def _per_weight(gemm: Gemm, code: Disassembly, layout: Layout, height: float) ->
     return [round(count, 3) for count in (alu + unpacking, rescales - unpacking, integers)]
 
 
-def _hopper_facts(compiled: CompiledKernel, loops: list[Disassembly]) -> dict[str, Any]:
+def _before(pattern: str, lines: Iterable[str]) -> list[str]:
+    return list(takewhile(lambda line: not re.search(pattern, line), lines))
+
+
+def _hopper_facts(gemm: Gemm, compiled: CompiledKernel, loops: list[Disassembly]) -> dict[str, Any]:
+    code, threads = loops[0], 32 * gemm.tile.num_warps
+    by_registers = _SM_REGISTERS // (threads * -(-code.registers // 8) * 8)
+    by_memory = _SM_SHARED_BYTES // (compiled.metadata.shared + _RESERVED_SHARED_BYTES)
+    early = _before("ACQBULK", code.whole)  # That is `griddepcontrol.wait`.
+    copied_bytes = 16 * sum(bool(_COPY.match(line)) for line in code.loop)
+    weight_bytes = _weights_per_lane(code, Layout.parse(gemm.layout), gemm.tile.block_m) / 2
     return {
+        "programs_per_sm": min(by_registers, by_memory, _SM_THREADS // threads),
+        "weights_prefetched": not gemm.keeps_weights and copied_bytes >= weight_bytes,
+        "dependent_launch": compiled.metadata.launch_pdl and len(early) < len(code.whole),
+        "loads_before_wait": sum(line.startswith("CCTL.E.PF2") for line in early),
         "weights_in_registers": all(re.match(r"\S+ R\d+, R\d+, gdesc", line) for code in loops for line in code.mma),
         "wgmma_serialized": any(code.loop.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") >= len(code.mma) for code in loops),
         "wgmma_hazards": hazard_count(compiled),
@@ -193,9 +226,11 @@ def _amd_facts(gemm: Gemm, compiled: CompiledKernel, loops: dict[float, Disassem
     programs = layout.arch.shared_memory_bytes // max(compiled.metadata.shared, 1)
     by_registers = _SIMD_REGISTERS // (-(-tallest.registers // 8) * 8)
     facts: dict[str, Any] = {
-        "waves_per_simd": min(_MOST_WAVES, by_registers, programs * tile.num_warps // _SIMDS),
+        "waves_per_simd": min(_MOST_WAVES, by_registers, programs * tile.num_warps // SIMDS),
         "weights_in_registers": not re.search(_WEIGHTS_IN_LDS, compiled.asm["ttgir"]),
         "wgmma_serialized": None,
+        "loads_before_first_wait": sum(bool(_VECTOR_LOAD.match(line)) for line in _before("vmcnt", tallest.whole)),
+        "first_loads": sum(bool(_VECTOR_LOAD.match(line)) for line in _before("v_mfma", tallest.whole)),
     }
     queues = {height: replay(code.loop) for height, code in loops.items()}
     if tallest.has_loop and not gemm.keeps_weights:
@@ -227,7 +262,8 @@ def inspect_gemm(gemm: Gemm) -> KernelReport:
     alu, rescales, integers = map(
         max, zip(*(_per_weight(gemm, one, layout, height) for height, one in loops.items()), strict=True)
     )
-    facts = _amd_facts(gemm, compiled, loops) if layout.arch.is_amd else _hopper_facts(compiled, [*loops.values()])
+    is_amd = layout.arch.is_amd
+    facts = _amd_facts(gemm, compiled, loops) if is_amd else _hopper_facts(gemm, compiled, [*loops.values()])
     if isinstance(gemm.shape, MoEShape):
         facts["layer"] = report_layer(layout, gemm.shape)
         facts["two_byte_operand_loads"] = two_byte_operand_loads(layout, gemm.shape)
@@ -252,5 +288,6 @@ def inspect_gemm(gemm: Gemm) -> KernelReport:
         function=compiled.name,
         barriers=sum(bool(_BARRIER.match(line)) for line in code.loop),
         atomics=sum(bool(_ATOMIC.match(line)) for line in code.whole),
+        divisions=sum(bool(_DIVISION.match(line)) for line in code.whole),
         **facts,
     )

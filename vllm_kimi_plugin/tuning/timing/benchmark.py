@@ -9,10 +9,11 @@ from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.profile import Profile
+from vllm_kimi_plugin.tuning.profile import Profile, logger
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Floor, Timing, plugin_contender
+from vllm_kimi_plugin.tuning.timing.turns import NoisyError, time_in_turns
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 Peers = Callable[[Problem], list[Contender]]
@@ -58,8 +59,16 @@ def benchmark(
             if (workload, name, routing, tokens) in done:
                 continue
             batches = problem.batches(tokens, routing, clock.rotation_bytes)
-            timing = ours.time(clock, problem, batches)
-            others = {peer.name: late if out_of_time() else peer.time(clock, problem, batches) for peer in peers}
+            first = {ours.name: ours.time(clock, problem, batches)}
+            first |= {peer.name: late if out_of_time() else peer.time(clock, problem, batches) for peer in peers}
+            try:
+                others = time_in_turns(clock, [ours, *peers], batches, first)
+            except NoisyError as error:
+                logger.warning("vllm-kimi: left out a case of %s, which --resume tries again: %s", workload, error)
+                if out_of_time():
+                    return
+                continue
+            timing = others.pop(ours.name)
             stock_us = others[stock].us if stock else None
             yield {
                 "gpu": clock.name,

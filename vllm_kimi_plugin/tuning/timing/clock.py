@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,6 +12,8 @@ from vllm_kimi_plugin.formats.fp8 import fp8_dtype
 from vllm_kimi_plugin.hardware import Gpu, detect_gpu
 
 _REPLAYS = 15
+_WARM_UP_SECONDS = 0.05
+"""A GPU that was idle is first raising its clock, and then lowering it to its power limit."""
 
 
 class Clock:
@@ -33,6 +36,10 @@ class Clock:
         with torch.cuda.graph(graph):
             for call in calls:
                 call()
+        warm = time.monotonic() + _WARM_UP_SECONDS
+        while time.monotonic() < warm:
+            graph.replay()
+            torch.cuda.synchronize()
         events = [torch.Event("cuda", enable_timing=True) for _ in range(_REPLAYS + 1)]
         # Queued behind this replay, the timed ones do not wait for the host.
         graph.replay()

@@ -1,6 +1,5 @@
 """The short race of a first start: a few token counts, and no search."""
 
-import statistics
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
@@ -15,15 +14,11 @@ from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.precompile import precompile
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
 from vllm_kimi_plugin.tuning.timing.race import WRONG_RESULT, Contender, plugin_contender
+from vllm_kimi_plugin.tuning.timing.turns import BusyError, time_in_turns
 
 TOKEN_COUNTS = (1, 16, 128, 1024, 8192)
 _MOST_HELD = 0.1
 """This process's own context and libraries count among it."""
-_MOST_SPREAD = 1.25
-
-
-class BusyError(PluginError):
-    """Something else uses the GPU, so its times would mislead."""
 
 
 def check_idle(clock: Clock) -> None:
@@ -31,18 +26,13 @@ def check_idle(clock: Clock) -> None:
         raise BusyError(f"the GPU is busy: other processes hold {share:.0%} of its memory")
 
 
-def _steady(name: str, samples: Sequence[float]) -> float:
-    """One slow sample in three is let pass: the GPU may still have been raising its clock."""
-    median = statistics.median(samples)
-    if median > _MOST_SPREAD * min(samples):
-        raise BusyError(f"the GPU is busy: {name} took from {min(samples):.0f} to {max(samples):.0f} microseconds")
-    return median
-
-
 def race(
     clock: Clock, problem: Problem, backend: str, peers: Sequence[Contender], default: str
 ) -> tuple[Times, dict[str, str]]:
-    """With the peers that could not run, and why. Raises for a wrong result, or if what is left decides nothing."""
+    """Return the times, and the peers that could not run, with why.
+
+    Raises for a wrong result, if what is left decides nothing, or if the times do not settle.
+    """
     layout = Layout(problem.format, backend, clock.gpu.arch)
     schedule = default_schedule(clock.gpu, layout, DTYPE, problem.shape)
     for (reader, configs), counts in groupby(TOKEN_COUNTS, partial(reader_for, layout, schedule)):
@@ -50,19 +40,17 @@ def race(
     running = {one.name: one for one in (plugin_contender(problem, clock.gpu, backend, schedule), *peers)}
     times, left_out = Times(), dict[str, str]()
     for tokens in TOKEN_COUNTS:
-        batches, samples = problem.batches(tokens, "uniform", clock.rotation_bytes), {}
+        batches, first = problem.batches(tokens, "uniform", clock.rotation_bytes), {}
         for name, contender in list(running.items()):
             timing = contender.time(clock, problem, batches)
             if timing.us:
-                samples[name] = [timing.us]
+                first[name] = timing
                 continue
             left_out[name] = f"{name} failed at {tokens} tokens: {timing.failure}"
             del running[name]
             if name in (backend, default) or str(timing.failure).startswith(WRONG_RESULT) or len(running) < 2:
                 raise PluginError(left_out[name])
-        # In turns, so that a drift of the GPU's clock falls on all alike.
-        for name in [*running] * 2:
-            samples[name].append(clock.microseconds(running[name].calls(batches)))
-        times[tokens] = {name: _steady(name, samples[name]) for name in running}
+        settled = time_in_turns(clock, list(running.values()), batches, first)
+        times[tokens] = {name: timing.us for name, timing in settled.items() if timing.us}
     check_idle(clock)
     return {tokens: {name: one[name] for name in running} for tokens, one in times.items()}, left_out

@@ -1,15 +1,15 @@
 """A random layer, and batches of tokens for it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4, NumberFormat
-from vllm_kimi_plugin.formats.random import random_weight
+from vllm_kimi_plugin.formats import NumberFormat
+from vllm_kimi_plugin.formats.random import checkpoint_like_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.reference import Reference, relative_error
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
@@ -24,17 +24,6 @@ class Batch(NamedTuple):
     weights: Tensor
     ids: Tensor
     """Those of a dense layer go unused."""
-
-
-def _as_in_a_checkpoint(weight: QuantizedWeight) -> QuantizedWeight:
-    """Only NVFP4 has a scale beyond its groups', and then one for each matrix."""
-    scale = 2.0 ** round(math.log2(weight.row_scales.mean().item()))
-    row_scales = torch.full_like(weight.row_scales, scale if weight.format == NVFP4 else 1)
-    if weight.format == MXFP4:
-        weight.scales.sub_(-round(math.log2(scale)))
-    elif weight.format == INT4:
-        weight.scales.mul_(scale)
-    return replace(weight, row_scales=row_scales)
 
 
 @dataclass
@@ -57,7 +46,7 @@ class Problem:
         if isinstance(shape, MoEShape):
             experts = shape.local_experts
             sizes = [(experts, 2 * shape.intermediate, shape.hidden), (experts, shape.hidden, shape.intermediate)]
-        return [_as_in_a_checkpoint(random_weight(self.format, size, DTYPE, self.generator)) for size in sizes]
+        return [checkpoint_like_weight(self.format, size, DTYPE, self.generator) for size in sizes]
 
     @cached_property
     def expert_map(self) -> Tensor | None:

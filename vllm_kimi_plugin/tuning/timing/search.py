@@ -16,6 +16,7 @@ from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.precompile import precompile
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Timing, plugin_contender
+from vllm_kimi_plugin.tuning.timing.turns import time_in_turns
 
 _WORTHWHILE = 0.98
 """A change must save 2%, or the search would follow noise."""
@@ -36,8 +37,8 @@ def _tile_changes(tile: Tile, matrix: LinearShape, tokens: int, kernel: str, is_
     keeps_weights = kernel == "down" and tile.holds(columns)
     choices: dict[str, Sequence[Any]] = {
         "block_m": (16, 32, 64, 128, 256),
-        "block_n": (32, 64, 128, 256) if is_amd else (64, 128, 256),
-        "num_warps": (1, 2, 4, 8) if is_amd else (4, 8),
+        "block_n": (32, 64, 128, 256) if is_amd else (64, 128, 256, 512),
+        "num_warps": (1, 2, 4, 8) if is_amd else (4, 8, 16),
         # A ring takes the place of Triton's prefetching and unrolling. Unrolling all of a short K picks its kernel.
         "num_stages": () if tile.ring else range(1, 7),
         "unroll": range(1, 5) if not tile.ring or (kernel == "down" and columns <= SHORT_K) else (),
@@ -55,6 +56,11 @@ def _tile_changes(tile: Tile, matrix: LinearShape, tokens: int, kernel: str, is_
         yield tile._replace(stream=not tile.stream)
     else:
         yield tile._replace(max_registers=None if tile.max_registers else 128)
+        # One program in place of two, or the reverse, leaves a thread's work as it is.
+        for warps in _beside(tile.num_warps, choices["num_warps"]):
+            yield tile._replace(block_n=tile.block_n * warps // tile.num_warps, num_warps=warps)
+    if kernel == "down" and tile.repeat > 1:
+        yield tile._replace(repeat=1)
 
 
 def _changes(config: Config, shape: Shape, tokens: int, is_amd: bool) -> Iterator[Config]:
@@ -158,16 +164,19 @@ class Tuner:
         """
         clock, problem = self.clock, self.problem
         batches = problem.batches(tokens, "uniform", clock.rotation_bytes)
-        config, fp8 = self._fp8.best(batches, previous)
-        exact_config, adaptive = None, fp8
+        contenders = [self._fp8.contender, *self.peers]
+        config, timing = self._fp8.best(batches, previous)
+        exact_config, first = None, {self._fp8.contender.name: timing}
         is_decode = tokens <= fewest_exact_tokens(problem.format.name, problem.shape)
         if is_decode or previous_exact or not previous:
-            candidate, exact = self._exact.best(batches, previous_exact)
-            if is_decode or (fp8.us or math.inf) >= _WORTHWHILE * (exact.us or math.inf):
-                exact_config, adaptive = candidate, exact
-        timings: dict[str, Timing] = {Backend.ADAPTIVE: adaptive, Backend.W4A8: fp8}
-        timings |= {one.name: one.time(clock, problem, batches) for one in self.peers}
-        for name, timing in timings.items():
+            exact_config, first[Backend.W4A16] = self._exact.best(batches, previous_exact)
+            contenders.append(self._exact.contender)
+        first |= {one.name: one.time(clock, problem, batches) for one in self.peers}
+        for name, timing in first.items():
             if timing.failure:
                 logger.warning("vllm-kimi: %s is out of the race at %d tokens: %s", name, tokens, timing.failure)
-        return Measurement(config, {name: timing.us for name, timing in timings.items() if timing.us}, exact_config)
+        times = {name: one.us for name, one in time_in_turns(clock, contenders, batches, first).items() if one.us}
+        fp8, exact = times[Backend.W4A8], times.pop(Backend.W4A16, math.inf)
+        if is_decode or fp8 >= _WORTHWHILE * exact:
+            return Measurement(config, {Backend.ADAPTIVE: exact, **times}, exact_config)
+        return Measurement(config, {Backend.ADAPTIVE: fp8, **times})
