@@ -27,6 +27,8 @@ _COMMIT = "wgmma.commit_group.sync.aligned;"
 _WAIT_FOR_ALL = "wgmma.wait_group.sync.aligned 0;"
 # A wait, with no other between it and the next branch.
 _LAST_WAIT = re.compile(r"wgmma\.wait_group\.sync\.aligned \d+;(?=(?:(?!wgmma\.wait_group).)*?\sbra\b)", re.DOTALL)
+# From a commit up to the line of the next branch, with no wait between them. A loop of two steps a turn ends so.
+_UNAWAITED = re.compile(r"wgmma\.commit_group(?:(?!wgmma\.).)*?\n(?=\s*(?:@\S+ )?bra\b)", re.DOTALL)
 # From a wait for copies up to the next wgmma, with no proxy fence between them.
 _UNFENCED = re.compile(r"cp\.async\.wait_group(?:(?!fence\.proxy\.async).)*?(?=wgmma\.fence)", re.DOTALL)
 
@@ -41,7 +43,7 @@ def with_proxy_fences(ptx: str) -> str:
 
 def wait_after_each_step(ptx: str) -> str:
     """No wgmma runs on into the next turn of the loop, which is where ptxas loses track of it."""
-    return _LAST_WAIT.sub(_WAIT_FOR_ALL, ptx)
+    return _UNAWAITED.sub(rf"\g<0>\t{_WAIT_FOR_ALL}\n", _LAST_WAIT.sub(_WAIT_FOR_ALL, ptx))
 
 
 def wait_after_each_group(ptx: str) -> str:

@@ -47,14 +47,16 @@ class Driver(HopperDriver):
         return None, self._loading, 0, 0, 1024
 
     def _settled(self, memory):
-        """The buffers that the last kernel has waited for and does not write. Any other may be a stranger's result."""
-        if not self.launches:
-            return set()
-        last = self.launches[-1].memory
+        """The buffers that the last two kernels were given, unless the last writes them.
+
+        Any other may be a stranger's result. It takes two, since an activation may run between two GEMMs.
+        """
+        given = [buffer for launch in self.launches[-2:] for buffer in launch.memory.buffers]
+        written = [buffer for launch in self.launches[-1:] for buffer in launch.memory.written]
         return {
             buffer
             for buffer in memory.buffers
-            if any(map(buffer.overlaps, last.buffers)) and not any(map(buffer.overlaps, last.written))
+            if any(map(buffer.overlaps, given)) and not any(map(buffer.overlaps, written))
         }
 
     def run(self, source, metadata, grid, ptx, arguments):
