@@ -25,7 +25,7 @@ CAPACITY = 2048
 
 def new_gemms(arch, workloads, backend):
     """Those that differ from the standard format's."""
-    gpu, found, most = next(gpu for gpu in NAMED_GPUS.values() if gpu.arch.name == arch), {}, 0
+    gpu, found, own, most = next(gpu for gpu in NAMED_GPUS.values() if gpu.arch.name == arch), {}, {}, 0
 
     def code(launch):
         source, options = specialize(launch, gpu.arch)
@@ -38,12 +38,16 @@ def new_gemms(arch, workloads, backend):
             config = batched_config(schedule, tokens)
             compacting, *rest = batched_launches(shape, layout, config, tokens, CAPACITY)
             most = max(most, 1 + len(rest))
-            # So `bench --static` reports on the very code that the batched format runs.
-            assert set(map(code, rest)) <= set(map(code, moe_launches(shape, layout, config, tokens)))
-            assert code(rest[0]) in map(code, moe_launches(shape, layout, config_for(schedule, tokens), tokens))
+            standard = set(map(code, moe_launches(shape, layout, config, tokens)))
+            # So `bench --static` reports on the very code that the batched format runs, but for these.
+            own |= {code(one): one for one in (compacting, *rest) if code(one) not in standard}
             if config != config_for(schedule, tokens):
                 found.setdefault(code(rest[-1]), Gemm(str(layout), "down", workload, tokens, config))
-        compiled = compile_launch(compacting, gpu.arch)
+    # In the standard format, Hopper's exact gate/up gathers its inputs itself.
+    gathers = {"_gate_up_kernel"} if (arch, backend) == ("sm90", "w4a16") else set()
+    assert {launch.kernel.__name__ for launch in own.values()} == {"_compact_kernel", *gathers}
+    for launch in own.values():
+        compiled = compile_launch(launch, gpu.arch)
         assert disassemble(compiled, gpu.arch).spills == 0
         assert compiled.metadata.shared <= gpu.arch.shared_memory_bytes
     assert most == 4

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from unittest.mock import ANY
 
 import pytest
 
@@ -142,7 +143,7 @@ def test_a_released_profile_opens_whole_and_its_w4a8_decides_nothing(tmp_path, w
 
     record_measurement(tmp_path, GPU, "mxfp4", SHAPE, 4, MEASUREMENT)
     assert path.read_text() == text
-    assert load_profile(tmp_path, GPU) == replace(loaded, layers=LAYERS, outdated=set())
+    assert load_profile(tmp_path, GPU) == replace(loaded, layers=LAYERS, outdated=set(), variants=ANY)
 
 
 def test_times_of_another_variant_decide_nothing_and_are_not_mixed_with_new_ones(tmp_path, monkeypatch, warnings):

@@ -10,16 +10,19 @@ from dataclasses import asdict
 from unittest import mock
 
 import pytest
+import torch
 
 from tests.kernels.compiling import outside_the_interpreter
 from vllm_kimi_plugin.cli import bench_static
 from vllm_kimi_plugin.cli.main import main
 from vllm_kimi_plugin.formats import FORMATS
-from vllm_kimi_plugin.hardware import ARCHITECTURES
+from vllm_kimi_plugin.hardware import ARCHITECTURES, NAMED_GPUS
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.tuning import static
+from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.static import inspect_gemm, shipped_gemms
-from vllm_kimi_plugin.tuning.workloads import formats_of
+from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS, formats_of
 
 each_arch = pytest.mark.parametrize("arch", ARCHITECTURES)
 each_format = pytest.mark.parametrize("name", FORMATS)
@@ -41,6 +44,12 @@ FP8_ANY_GEMM = {
     "gfx942": {"int4": 3.0, "mxfp4": 1.70, "nvfp4": 1.98},
     "gfx950": {"int4": 2.93, "mxfp4": 1.48, "nvfp4": 1.87},
 }
+# Programs on one of Hopper's multiprocessors. A cap on registers that gave five to all would make them spill.
+DECODE_PROGRAMS = {
+    "_wide_down_kernel": {"fp8": 5, "exact": 4},
+    "_down_kernel": {"fp8": 5, "exact": 4},
+    "_unsorted_down_kernel": {"fp8": 4, "exact": 3},
+}
 
 
 def assert_targets(kernel):
@@ -61,10 +70,15 @@ def assert_targets(kernel):
         assert (kernel["wgmma_serialized"], kernel["wgmma_hazards"]) == (False, 0), kernel
         assert kernel["function"] != "_short_down_kernel" or kernel["barriers"] <= 3, kernel
         assert kernel["dependent_launch"], kernel
-        if kernel["kernel"] == "down" and kernel["tokens"] <= 256:
+        if kernel["tokens"] <= 256 and kernel["tile"]["block_m"] == 16 and kernel["function"] in DECODE_PROGRAMS:
             assert kernel["weights_prefetched"], kernel
             assert kernel["loads_before_wait"] > 0, kernel
-            assert kernel["programs_per_sm"] >= 5, kernel
+            assert kernel["programs_per_sm"] >= DECODE_PROGRAMS[kernel["function"]][kernel["reader"]], kernel
+            assert (
+                kernel["function"] != "_wide_down_kernel"
+                or kernel["tile"]["unroll"] > 2
+                or (kernel["programs_per_sm"] >= 7)
+            ), kernel
         return
     if is_fp8:
         assert kernel["mma"].endswith(("_fp8_fp8", "_f8f6f4")), kernel
@@ -154,6 +168,17 @@ def exact_kernels(arch):
 def test_the_exact_reader(arch):
     for kernel in outside_the_interpreter(exact_kernels, arch):
         assert_targets(kernel)
+
+
+@pytest.mark.parametrize("backend", ["w4a8", "w4a16"])
+@each_format
+def test_on_hopper_decode_takes_only_the_down_kernels_that_prefetch(name, backend):
+    layout = Layout(FORMATS[name], backend, ARCHITECTURES["sm90"])
+    for workload, shape in MOE_WORKLOADS.items():
+        schedule = default_schedule(NAMED_GPUS["h100"], layout, torch.bfloat16, shape)
+        for tokens, config in zip(TOKEN_BUCKETS[:9], schedule, strict=False):
+            gemm = static.Gemm(str(layout), "down", workload, tokens, config)
+            assert (gemm.launch().kernel.__name__ in DECODE_PROGRAMS, gemm.tile.block_m) == (True, 16), gemm
 
 
 def test_adaptive_compiles_only_kernels_that_the_other_backends_are_held_to(gpu):

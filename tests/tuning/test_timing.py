@@ -159,6 +159,7 @@ def test_tune_moves_the_switch_but_never_below_256_tokens(monkeypatch, fp8_wins_
 
     shape, buckets = workloads.WORKLOADS["k2-tp8"], {}
     monkeypatch.setattr(search._Search, "best", best)
+    monkeypatch.setattr(search, "time_in_turns", lambda _clock, _contenders, _batches, first: first)
     problem = SimpleNamespace(format=INT4, shape=shape, batches=lambda tokens, *_: tokens)
     tuner, half = search.Tuner(FakeClock(), problem, []), search.Measurement(None, {})
     for tokens in TOKEN_BUCKETS:

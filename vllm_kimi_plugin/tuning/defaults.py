@@ -106,7 +106,8 @@ def _passing_tile(gpu: Gpu, blocks: int, shape: LinearShape, block_m: int) -> Ti
     outputs, inputs = shape.padded
     tiles, wanted = outputs // 64, 2 * _PROGRAMS_PER_MULTIPROCESSOR * gpu.units
     repeat = max(one for one in _divisors(tiles) if one <= 2 or (one <= 16 and blocks * tiles // one >= wanted))
-    return Tile(block_m, 64, num_warps=4, num_stages=3, unroll=inputs // STEP, repeat=repeat)
+    stages = 3 if inputs < SHORT_K else 2  # With the longest K, a third would leave room for only four programs.
+    return Tile(block_m, 64, num_warps=4, num_stages=stages, unroll=inputs // STEP, repeat=repeat)
 
 
 def _unsorted_down_tile(tile: Tile, gpu: Gpu, layout: Layout, shape: MoEShape, tokens: int) -> Tile:
