@@ -69,6 +69,16 @@ def test_import_adds_to_what_is_there(cli, exported):
     assert [(row["tuned"], row["raced"], row["problem"]) for row in rows] == [(0, 1, None), (1, 0, None)]
 
 
+def test_times_of_another_variant_never_replace_those_that_hold_here(cli, exported):
+    here = {1: {"adaptive": 7.0, "humming": 8.0}}
+    record_race(data_folder(), GPU, H100, RACE, here)
+    record_measurement(data_folder(), GPU, "mxfp4", SHAPE, 8, MEASUREMENT, H200)
+    exported.write_text(exported.read_text().replace(profile.variant_for(GPU), "another"))
+    assert [row["problem"] for row in cli("profile", "import", exported)] == ['it timed the kernels as "another"'] * 2
+    assert load_profile(data_folder(), GPU, H100) == Profile(races={RACE: here})
+    assert load_profile(data_folder(), GPU, H200) == Profile({("mxfp4", SHAPE): {8: MEASUREMENT}})
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

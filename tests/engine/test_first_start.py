@@ -190,7 +190,7 @@ def test_a_win_does_not_pass_to_the_portable_variant(tiny, script, configure, mo
     monkeypatch.setattr(verified, "check_kernels", lambda _shape, layout, *_: 0.0 if layout.portable else "planted")
     with engine(folder, gpu="h100") as running:
         assert {(one["kind"], one["kernel"]) for one in running.choices()} == RULED
-        assert all("that were timed failed their self-check" in one["why"] for one in running.choices())
+        assert all("cannot run as they were timed" in one["why"] for one in running.choices())
 
 
 def test_a_busy_gpu_is_not_tried_again_but_another_is(tiny, script, configure, monkeypatch):

@@ -12,6 +12,8 @@ from vllm_kimi_plugin.kernels import assembly
 LAYERS = [
     Layer("k2-tp8", "int4", "w4a16", 1),
     Layer("k2-tp8", "int4", "w4a16", 64),
+    Layer("k2-ep8", "int4", "w4a16", 2048),
+    Layer("k2-mlp-down-tp8", "nvfp4", "w4a8", 16),
     Layer("k2-tp8", "int4", "w4a8", 2048),
 ]
 

@@ -37,7 +37,7 @@ def exact(*arguments, **options):
         ((95, 95), None, "adaptive", "measured fastest on this GPU: 1.05 times as fast as humming"),
         ((96, 96), None, "humming", "not adaptive: it is only 1.04 times as fast as humming"),
         ((120, 120), None, "humming", "measured fastest on this GPU: 1.20 times as fast as adaptive"),
-        ((121, 50), None, "adaptive", "1.35 times"),
+        ((121, 50), None, "adaptive", "1.17 times"),
         ((124, 50), None, "humming", "not adaptive: a model's layer is 11% slower than with humming at 16 tokens"),
         ((150, 50), "prefill", "adaptive", "for prefill: 2.00 times"),
         ((150, 50), "decode", "humming", "for decode: 1.50 times"),
@@ -52,10 +52,13 @@ def test_ours_needs_a_margin_over_a_vendors_kernel(ours, phase, winner, words):
     assert (chosen.speedup == 1) == (winner == "humming")
 
 
-@pytest.mark.parametrize(("at_one_token", "winner"), [(16, "adaptive"), (20, "adaptive"), (30, "humming")])
-def test_a_few_microseconds_at_one_token_do_not_cost_the_gain_under_load(at_one_token, winner):
+@pytest.mark.parametrize(
+    ("at_one_token", "under_load", "winner"),
+    [(16, 1.07, "adaptive"), (20, 1.08, "adaptive"), (30, 1.2, "humming"), (9, 1, "humming"), (6, 0.93, "humming")],
+)
+def test_a_few_microseconds_at_one_token_do_not_outweigh_the_speed_under_load(at_one_token, under_load, winner):
     rival = {1: 12, 16: 150, 128: 400, 1024: 550, 8192: 1500}
-    times = {tokens: {"humming": us, "adaptive": us / 1.09} for tokens, us in rival.items()}
+    times = {tokens: {"humming": us, "adaptive": us / under_load} for tokens, us in rival.items()}
     times[1]["adaptive"] = at_one_token
     profile = Profile(races={("nvfp4", MOE, "fp8"): times})
     assert select_backend(layer(), deployment("h200", profile=profile)).chosen.name == winner

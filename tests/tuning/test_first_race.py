@@ -4,6 +4,7 @@ import os
 import threading
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -85,6 +86,19 @@ def test_a_gpu_that_throttles_is_sampled_in_turns_until_it_settles(race, rounds,
 def test_times_that_never_settle_decide_nothing(race):
     with pytest.raises(NoisyError, match="humming took from 10 to 20 microseconds at 1 tokens"):
         race(scripted_clock([(10, 10), (10, 20)] * 6), humming=2)
+
+
+def test_a_jittery_rival_that_is_far_behind_voids_nothing(race):
+    times, _ = race(scripted_clock([(10, 20), (10, 40)] * 6), humming=2)
+    assert list(times.values()) == [{"adaptive": 10, "humming": 40}] * 2
+
+
+def test_a_peer_that_fails_in_a_later_round_is_left_out(race):
+    clock = FakeClock()
+    clock.microseconds = mock.Mock(side_effect=[10] * 5 + [MemoryError("no room for a graph")] + [10] * 8)
+    times, left_out = race(clock, humming=2, marlin=2)
+    assert list(times.values()) == [{"adaptive": 10, "humming": 10}] * 2
+    assert left_out == {"marlin": "marlin failed at 1 tokens: MemoryError: no room for a graph"}
 
 
 @pytest.mark.parametrize("shape", [SHAPE, MoEShape(2, 1, 128, 128)], ids=["dense", "experts"])

@@ -81,3 +81,9 @@ def test_the_expected_rows_are_those_of_random_routes():
     computed = rows - rest + 16 * (rest > 0) + 16 * (rest > 16) + 32 * (rest > 32)
     expected = rows_ratio(shape, MoEConfig(tile, tile), "gate_up", 1000)
     assert expected == pytest.approx(float(computed.sum() / rows.sum()), rel=0.01)
+
+
+@each_backend
+def test_few_experts_are_sorted_before_their_weights_are_read_many_times(gpu, backend):
+    schedule = default_schedule(gpu, Layout(INT4, backend, gpu.arch), torch.bfloat16, MoEShape(8, 2, 4096, 1024))
+    assert [tokens for tokens in TOKEN_BUCKETS if config_for(schedule, tokens).unsorted] == [1, 2, 4, 8]

@@ -1,6 +1,5 @@
 import json
 from dataclasses import replace
-from unittest.mock import ANY
 
 import pytest
 
@@ -41,7 +40,7 @@ def warnings(monkeypatch):
 
 def test_round_trip(tmp_path, saved):
     stored = json.loads(saved.read_text())
-    added = {"exact_config": None, "variant": "overlapping, ptxas 13.3"}
+    added = {"exact_config": None, "variant": profile.variant_for(GPU)}
     assert (stored["version"], stored["measurements"]) == (3, [json.loads(VERSION_2) | added])
     assert load_profile(tmp_path, GPU).layers == LAYERS
     assert load_profile(tmp_path, Gpu(GPU.arch, 114)).layers == {}
@@ -54,7 +53,7 @@ def test_round_trip(tmp_path, saved):
         ('"kernel_revision": 4', '"kernel_revision": 0'),
         ("[16, 64,", "[16, 48,"),
         ("2.0", "NaN"),
-        ('"overlapping, ptxas 13.3"', "[]"),
+        (json.dumps(profile.variant_for(GPU)), "[]"),
         ('"version": 3', '"version": 4'),
         ('"exact_config": null', '"exact_config": [16, 48, 4, 2]'),
         ('"exact_config": null', '"exact_config": [[16, 64, 4, 2], [16, 64, 4, 2], true]'),
@@ -143,10 +142,11 @@ def test_a_released_profile_opens_whole_and_its_w4a8_decides_nothing(tmp_path, w
 
     record_measurement(tmp_path, GPU, "mxfp4", SHAPE, 4, MEASUREMENT)
     assert path.read_text() == text
-    assert load_profile(tmp_path, GPU) == replace(loaded, layers=LAYERS, outdated=set(), variants=ANY)
+    assert load_profile(tmp_path, GPU) == replace(loaded, layers=LAYERS, outdated=set())
 
 
 def test_times_of_another_variant_decide_nothing_and_are_not_mixed_with_new_ones(tmp_path, monkeypatch, warnings):
+    monkeypatch.setattr(assemblers, "_driver_loads", lambda _ptxas: True)
     times, race = {"adaptive": 2.0, "humming": 3.0}, ("mxfp4", SHAPE, "fp8")
     for tokens in TOKEN_BUCKETS:
         record_measurement(tmp_path, GPU, "mxfp4", SHAPE, tokens, MEASUREMENT)

@@ -26,7 +26,7 @@ from vllm_kimi_plugin.integration.methods.build import Recorder, fp8_method, plu
 from vllm_kimi_plugin.integration.precision import PrecisionWarning
 from vllm_kimi_plugin.integration.ranks import Ranks
 from vllm_kimi_plugin.integration.temporary import undoer
-from vllm_kimi_plugin.integration.verified import refuse_fallback, verified_kernel
+from vllm_kimi_plugin.integration.verified import refuse_fallback, times_that_hold, verified_kernel
 from vllm_kimi_plugin.kernels.schedule import describe_switch
 from vllm_kimi_plugin.selection.backend import Candidate, Selection, depends_on_stock, select_backend
 from vllm_kimi_plugin.selection.request import Deployment, Layer
@@ -123,10 +123,10 @@ class Takeovers:
             selection = select_backend(layer, deployment, refused)
             choice = self._with_kernel(layer, module, selection, deployment, ranks)
             chosen = choice.candidate
-            is_portable = choice.is_fallback and chosen.backend in TRITON_BACKENDS
-            if is_portable and (untimed := deployment.profile.without_our_times()) != deployment.profile:
+            untimed = times_that_hold(deployment.profile, layer, self._verified.get((layer, chosen.backend)))
+            if select_backend(layer, replace(deployment, profile=untimed), refused).chosen != selection.chosen:
                 deployment = replace(deployment, profile=untimed)
-                notes.append("the plugin's kernels that were timed failed their self-check")
+                notes.append("the plugin's kernels cannot run as they were timed")
                 continue
             if chosen.backend == Backend.STOCK and (choice.kernel is not None or not chosen.steered):
                 break

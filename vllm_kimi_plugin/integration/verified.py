@@ -21,6 +21,7 @@ from vllm_kimi_plugin.selection.backend import Selection
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.settings import SELF_CHECK, Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
+from vllm_kimi_plugin.tuning.profile import Profile
 
 
 def refuse_fallback(deployment: Deployment, cause: str) -> None:
@@ -85,3 +86,13 @@ def verified_kernel(
             fallback = "the default tile configs, in place of the profile's"
         logger.warning("vllm-kimi: %s. Moving to %s. Please report this.", message, fallback)
     return None
+
+
+def times_that_hold(profile: Profile, layer: Layer, kernel: MoEKernel | LinearKernel | None) -> Profile:
+    """Return `profile` without the times of our kernels that `kernel` is not: it may be a self-check's fallback."""
+    if kernel is None:
+        return profile
+    if kernel.layout.portable:
+        return profile.without_our_times(races_too=True)
+    is_as_tuned = profile.schedule(layer.format, layer.shape, kernel.schedule) == kernel.schedule
+    return profile if is_as_tuned else profile.without_our_times(races_too=False)

@@ -41,7 +41,10 @@ def _driver_loads(ptxas: knobs.NvidiaTool) -> bool:
 
 
 def hopper_variant() -> str:
-    """Name the machine code that `assembly.without_race` arrives at in this process. Profiles record the name."""
+    """Name the machine code that `assembly.without_race` aims at in this process. Profiles record the name.
+
+    A single kernel may still get a slower variant, because of its listing. Under the same name it always does.
+    """
     if not any(map(knobs.NvidiaTool.from_path, _paths("cuobjdump"))):
         return f"waiting after each group, ptxas {knobs.nvidia.ptxas.version}"
     if (ptxas := fixed_ptxas()) and _driver_loads(ptxas):

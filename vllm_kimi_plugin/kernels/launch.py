@@ -31,7 +31,7 @@ class Launch(NamedTuple):
 
     @property
     def is_hopper_gemm(self) -> bool:
-        """Whether it is one of the plugin's GEMMs for sm90, which all take `Layout.constants`."""
+        """Whether it is one of the plugin's GEMMs for sm90, which all take `Layout.constants`. A released name."""
         return self.kwargs.get("AMD") is False
 
     @property

@@ -1,7 +1,7 @@
 """What a race of kernels says. docs/selection.md has the thresholds."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
-from statistics import geometric_mean
 from typing import NamedTuple
 
 from vllm_kimi_plugin.selection.memory import MEMORY_SHARE
@@ -49,13 +49,13 @@ def _slowdown(name: str, other: str, times: Mapping[str, float]) -> float:
 
 
 def _speedup(name: str, other: str, times: Times) -> float:
-    """The geometric mean over the token counts. A loss counts only by its share of a whole model layer."""
-    return geometric_mean(max(one[other] / one[name], 1 / _slowdown(name, other, one)) for one in times.values())
+    means = mean_times(times)
+    return means[other] / means[name]
 
 
 def _against_vendor(name: str, vendor: str, times: Times) -> str | None:
     if (speedup := _speedup(name, vendor, times)) < _LEAST_SPEEDUP:
-        return f"it is only {speedup:.2f} times as fast as {vendor}"
+        return f"it is only {math.floor(100 * speedup) / 100:.2f} times as fast as {vendor}"
     slowdown, tokens = max((_slowdown(name, vendor, one), tokens) for tokens, one in times.items())
     if slowdown > _MOST_SLOWDOWN:
         return f"a model's layer is {slowdown - 1:.0%} slower than with {vendor} at {tokens} tokens"

@@ -30,7 +30,7 @@ SIMDS = 4
 """In each of AMD's compute units."""
 _FEWEST_STEPS_PER_SPLIT = 4
 _FEWEST_STEPS_PER_TALL_SPLIT = 12
-_MOST_UNSORTED_SLOTS = 64
+_ALWAYS_UNSORTED_SLOTS, _MOST_UNSORTED_SLOTS = 16, 64
 _PROGRAMS_PER_MULTIPROCESSOR = 5
 _DECODE_TOKENS = 256
 _REPEATABLE_TOKENS = 512
@@ -136,9 +136,13 @@ def _widened(tile: Tile, gpu: Gpu, blocks: int, shape: LinearShape) -> Tile:
 
 
 def _is_unsorted(layout: Layout, shape: MoEShape, tokens: int) -> bool:
-    """Sorting takes up to six launches, so a bucket that holds any batch of few slots does without it."""
+    """Sorting takes up to six launches, so a bucket that holds any batch of few slots does without it.
+
+    But each slot then reads its expert's weights. With three slots to eight experts that is a fifth more bytes.
+    """
     sorts_in_four = not (layout.is_fp8 or layout.arch.is_amd)
-    return (tokens if sorts_in_four else tokens // 2 + 1) * shape.top_k <= _MOST_UNSORTED_SLOTS
+    is_few = (tokens if sorts_in_four else tokens // 2 + 1) * shape.top_k <= _MOST_UNSORTED_SLOTS
+    return is_few and tokens * shape.top_k <= max(_ALWAYS_UNSORTED_SLOTS, 3 * shape.experts // 8)
 
 
 def moe_config(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: MoEShape, tokens: int) -> MoEConfig:

@@ -3,6 +3,7 @@
 import glob
 import json
 import logging
+import math
 import os
 import re
 import statistics
@@ -59,7 +60,7 @@ class Profile:
     races: dict[tuple[str, Shape, str], Times] = field(default_factory=dict)
     """Those of first starts, by format, shape and VLLM_KIMI_PRECISION."""
     outdated_races: set[tuple[str, Shape, str]] = field(default_factory=set)
-    variants: dict[tuple[Any, ...], str | None] = field(default_factory=dict)
+    variants: dict[tuple[Any, ...], str | None] = field(default_factory=dict, compare=False)
     """For a key of `layers` or `races`, which machine code of our kernels was timed. AMD has only one, and None."""
 
     def measurements_of(self, layer: tuple[str, Shape], variant: str | None) -> dict[int, Measurement]:
@@ -69,8 +70,10 @@ class Profile:
         self.variants[layer] = variant
         return self.layers.setdefault(layer, {})
 
-    def without_our_times(self) -> "Profile":
-        return replace(self, outdated=set(self.layers), outdated_races=set(self.races))
+    def without_our_times(self, races_too: bool) -> "Profile":
+        """Return a copy in which `tune`'s times of our kernels decide nothing, and perhaps a first start's."""
+        races = set(self.races) if races_too else self.outdated_races
+        return replace(self, outdated=set(self.layers), outdated_races=races)
 
     def tuned_times(self, number_format: str, shape: Shape) -> Times:
         """Empty until every bucket is measured."""
@@ -124,15 +127,18 @@ def fewest_exact_tokens(number_format: str, shape: Shape) -> int:
 
 
 def mean_times(times: Times) -> dict[str, float]:
-    """Geometric, so that each token count weighs the same."""
-    names = next(iter(times.values()), ())
-    return {name: statistics.geometric_mean(one[name] for one in times.values()) for name in names}
+    """Return geometric means, in which a token count weighs as much as its fastest kernel's share of a model's layer.
+
+    So a few microseconds at one token count for little, whether they are won or lost.
+    """
+    timed = [one for one in times.values() if one]
+    shares = [min(one.values()) / (min(one.values()) + REST_OF_A_LAYER) for one in timed]
+    names = timed[0] if timed else ()
+    return {name: math.exp(statistics.fmean([math.log(one[name]) for one in timed], shares)) for name in names}
 
 
 def fastest_first(times: Times) -> list[str]:
-    """By the time of a whole model layer, in which a few microseconds at one token count for little."""
-    whole = {tokens: {name: one[name] + REST_OF_A_LAYER for name in one} for tokens, one in times.items()}
-    means = mean_times(whole)
+    means = mean_times(times)
     return sorted(means, key=means.__getitem__)
 
 
@@ -343,7 +349,7 @@ def _void_other_variants(profile: Profile, gpu: Gpu) -> None:
     if others:
         logger.warning(
             'vllm-kimi: the profile timed the plugin\'s kernels as "%s", and here they run as "%s". Those times decide '
-            "nothing. A first start or `vllm-kimi tune` measures them again.",
+            "nothing. A first start repeats its own race, and `vllm-kimi tune` replaces the tuned layers.",
             min(others.values()), serving,
         )  # fmt: skip
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.hardware import ARCHITECTURES
+from vllm_kimi_plugin.hardware import ARCHITECTURES, Gpu
 from vllm_kimi_plugin.kernels import REVISION
 from vllm_kimi_plugin.storage import read_bytes, read_text, write_atomically
 from vllm_kimi_plugin.tuning.profile import (
@@ -18,6 +18,7 @@ from vllm_kimi_plugin.tuning.profile import (
     parse_profile,
     path_for,
     updating,
+    variant_for,
 )
 
 FORMAT_VERSION = 1
@@ -35,7 +36,14 @@ class Stored(NamedTuple):
         """Why a server here, on the GPU that it names, would not follow all of it."""
         if self.key["versions"] != installed_versions():
             return "it is for other versions"
-        return None if self.key["kernel_revision"] == REVISION else "it is for other kernels of the plugin's"
+        if self.key["kernel_revision"] != REVISION:
+            return "it is for other kernels of the plugin's"
+        others = {name for name in self.profile.variants.values() if name and name != self.serving_variant}
+        return f'it timed the kernels as "{min(others)}"' if others else None
+
+    @property
+    def serving_variant(self) -> str | None:
+        return variant_for(Gpu(ARCHITECTURES[self.key["arch"]], self.key["units"]))
 
 
 def _parse(content: Mapping[str, Any]) -> Stored:
@@ -88,7 +96,10 @@ def read_export(path: Path) -> list[Stored]:
 
 
 def import_profile(folder: Path, stored: Stored) -> tuple[Path, str]:
-    """Its measurements replace the same ones here, and the others stay. Returns the file, and what became of it."""
+    """Return the file, and what became of it. The imported measurements replace the same ones, and the others stay.
+
+    One that timed the variant which serves here is never replaced by one that timed another.
+    """
     path = path_for(folder, stored.key)
     if stored.key["kernel_revision"] != REVISION:
         if path.exists():
@@ -97,8 +108,11 @@ def import_profile(folder: Path, stored: Stored) -> tuple[Path, str]:
         return path, "added"
     outcome = "merged" if path.exists() else "added"
     with updating(folder, stored.key) as profile:
-        for layer, buckets in stored.profile.layers.items():
-            profile.measurements_of(layer, stored.profile.variants[layer]).update(buckets)
-        profile.races.update(stored.profile.races)
-        profile.variants.update(stored.profile.variants)
+        for key, variant in stored.profile.variants.items():
+            if key in profile.variants and variant != profile.variants[key] == stored.serving_variant:
+                continue
+            if key in stored.profile.races:
+                profile.races[key], profile.variants[key] = stored.profile.races[key], variant
+            else:
+                profile.measurements_of(key, variant).update(stored.profile.layers[key])
     return path, outcome

@@ -62,7 +62,7 @@ def benchmark(
             first = {ours.name: ours.time(clock, problem, batches)}
             first |= {peer.name: late if out_of_time() else peer.time(clock, problem, batches) for peer in peers}
             try:
-                others = time_in_turns(clock, [ours, *peers], batches, first)
+                others = time_in_turns(clock, [ours, *peers], batches, first, out_of_time)
             except NoisyError as error:
                 logger.warning("vllm-kimi: left out a case of %s, which --resume tries again: %s", workload, error)
                 if out_of_time():

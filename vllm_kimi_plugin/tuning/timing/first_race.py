@@ -40,17 +40,16 @@ def race(
     running = {one.name: one for one in (plugin_contender(problem, clock.gpu, backend, schedule), *peers)}
     times, left_out = Times(), dict[str, str]()
     for tokens in TOKEN_COUNTS:
-        batches, first = problem.batches(tokens, "uniform", clock.rotation_bytes), {}
-        for name, contender in list(running.items()):
-            timing = contender.time(clock, problem, batches)
+        batches = problem.batches(tokens, "uniform", clock.rotation_bytes)
+        first = {name: contender.time(clock, problem, batches) for name, contender in running.items()}
+        times[tokens] = {}
+        for name, timing in time_in_turns(clock, list(running.values()), batches, first).items():
             if timing.us:
-                first[name] = timing
+                times[tokens][name] = timing.us
                 continue
             left_out[name] = f"{name} failed at {tokens} tokens: {timing.failure}"
             del running[name]
             if name in (backend, default) or str(timing.failure).startswith(WRONG_RESULT) or len(running) < 2:
                 raise PluginError(left_out[name])
-        settled = time_in_turns(clock, list(running.values()), batches, first)
-        times[tokens] = {name: timing.us for name, timing in settled.items() if timing.us}
     check_idle(clock)
     return {tokens: {name: one[name] for name in running} for tokens, one in times.items()}, left_out

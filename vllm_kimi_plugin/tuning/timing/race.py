@@ -31,6 +31,10 @@ class Timing(NamedTuple):
     scratch_bytes: int | None = None
     failure: str | None = None
 
+    @classmethod
+    def failed(cls, error: Exception) -> "Timing":
+        return cls(failure=f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+
 
 @dataclass
 class Contender:
@@ -62,7 +66,7 @@ class Contender:
             scratch_bytes = clock.scratch_bytes(calls[0])
             return Timing(clock.microseconds(calls), error, scratch_bytes)
         except Exception as error:  # Compilers and other projects' kernels raise many kinds.
-            return Timing(failure=f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+            return Timing.failed(error)
 
 
 def plugin_contender(problem: Problem, gpu: Gpu, backend: str, schedule: Sequence[Any]) -> Contender:

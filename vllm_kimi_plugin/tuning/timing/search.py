@@ -9,7 +9,7 @@ from vllm_kimi_plugin.kernels.config import SHORT_K, TOKEN_BUCKETS, Config, MoEC
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.selfcheck import MismatchError, check_layer
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
-from vllm_kimi_plugin.settings import Backend
+from vllm_kimi_plugin.settings import TRITON_BACKENDS, Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.profile import Measurement, fewest_exact_tokens, logger, suits
 from vllm_kimi_plugin.tuning.timing.clock import Clock
@@ -172,10 +172,13 @@ class Tuner:
             exact_config, first[Backend.W4A16] = self._exact.best(batches, previous_exact)
             contenders.append(self._exact.contender)
         first |= {one.name: one.time(clock, problem, batches) for one in self.peers}
-        for name, timing in first.items():
+        timings = time_in_turns(clock, contenders, batches, first)
+        for name, timing in timings.items():
+            if timing.failure and name in TRITON_BACKENDS:
+                raise PluginError(f"{name} failed when it was timed again at {tokens} tokens: {timing.failure}")
             if timing.failure:
                 logger.warning("vllm-kimi: %s is out of the race at %d tokens: %s", name, tokens, timing.failure)
-        times = {name: one.us for name, one in time_in_turns(clock, contenders, batches, first).items() if one.us}
+        times = {name: one.us for name, one in timings.items() if one.us}
         fp8, exact = times[Backend.W4A8], times.pop(Backend.W4A16, math.inf)
         if is_decode or fp8 >= _WORTHWHILE * exact:
             return Measurement(config, {Backend.ADAPTIVE: exact, **times}, exact_config)
