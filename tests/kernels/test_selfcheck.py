@@ -85,8 +85,8 @@ ROUTE_FAULTS = {
 @each_layout
 @pytest.mark.parametrize("fault", ROUTE_FAULTS.values(), ids=ROUTE_FAULTS)
 def test_a_fault_in_what_the_custom_op_passes_on(monkeypatch, layout, fault):
-    def faulty(piece, key, out, x, *others, real=moe.run_planned):
-        real(piece, key, out, x, *fault(*others[:3]), *others[3:])
+    def faulty(piece, key, out, x, *others, batch, real=moe.run_planned):
+        real(piece, key, out, x, *fault(*others[:3]), *others[3:], batch=batch)
 
     monkeypatch.setattr(moe, "run_planned", faulty)
     with pytest.raises(MismatchError):

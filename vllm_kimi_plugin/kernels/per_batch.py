@@ -24,6 +24,10 @@ class PerBatch(int):
         number._rows, number._function = rows, function
         return number
 
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        """Another process, such as the emulator's, gets the plain number."""
+        return int, (int(self),)
+
     def then(self, function: Callable[[int], int]) -> "PerBatch":
         """Return `function(self)`, marked."""
         return PerBatch(self._rows, lambda rows: function(self._function(rows)))
