@@ -188,6 +188,7 @@ OPERATIONS = {
     # These are rounded exactly here. The hardware's are within one unit in the last place.
     "exp_f32": Operation((F32,), lambda a: flush(np.exp2(a.astype(F64)).astype(F32))),
     **dict.fromkeys(["rcp_f32", "rcp_iflag_f32"], Operation((F32,), lambda a: flush(1 / flush(a)))),
+    "rsq_f32": Operation((F32,), lambda a: (1 / np.sqrt(flush(a).astype(F64))).astype(F32)),
     # Conversions
     "cvt_f32_f16": Operation((F16,), lambda a: a.astype(F32)),
     "cvt_f32_u32": Operation((U32,), lambda a: a.astype(F32)),
