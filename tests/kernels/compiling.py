@@ -10,9 +10,10 @@ import torch
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels.batched import batched_config
-from vllm_kimi_plugin.kernels.config import config_for
+from vllm_kimi_plugin.kernels.config import MoEConfig, Tile, config_for
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.offline import batched_launches, compile_launch, linear_launches, moe_launches, specialize
+from vllm_kimi_plugin.kernels.shapes import STEP
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
 
@@ -46,7 +47,11 @@ def compile_variants(gpu_name):
         config = batched_config(default_schedule(gpu, layout, dtype, shape), 16)
         # tuning/test_batched.py compiles the GEMMs that follow it.
         compacting = batched_launches(shape, layout, config, 16, 256, dtype)[0]
-        for launch in [*_launches(gpu, layout, workload, tokens, dtype), compacting]:
+        launches = [*_launches(gpu, layout, workload, tokens, dtype), compacting]
+        if workload == "v4-tp8":  # Only Hopper's defaults have the wide down GEMM, but any profile may.
+            wide = MoEConfig(Tile(16, 64, 4, 2), Tile(16, 64, 4, 2, unroll=shape.down.padded[1] // STEP, repeat=2))
+            launches += moe_launches(shape, layout, wide, tokens, dtype)
+        for launch in launches:
             compiled = compile_launch(launch, gpu.arch)
             permutes = any(name in compiled.asm["ttir"] for name in ("prmt.b32", "llvm.amdgcn.perm"))
             results.append((launch.kernel.__name__, str(layout), compiled.metadata.shared, permutes))

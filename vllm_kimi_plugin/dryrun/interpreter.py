@@ -15,6 +15,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from vllm_kimi_plugin.dryrun import instructions
+from vllm_kimi_plugin.kernels.intrinsics import call_amd
 
 _NARROW_FLOATS = {
     "bf16": torch.bfloat16,
@@ -86,11 +87,9 @@ def _skip_repeated_work() -> None:
 
     # Each call of a device function patches triton.language again, which is most of a small
     # kernel's time. The launch has patched all but `core`, and that is needed only once.
-    call = interpreter.InterpretedFunction.__call__
-
     def fast_call(function: Any, *args: Any, **kwargs: Any) -> Any:
         if tl.core.is_builtin(tl.core.load):
-            return call(function, *args, **kwargs)
+            interpreter._patch_lang(call_amd)  # It patches what a function's module imports, and this one has `core`.
         return function.rewrite()(*args, **kwargs)
 
     interpreter.InterpretedFunction.__call__ = fast_call
