@@ -107,10 +107,10 @@ def test_two_servers_at_once_measure_once_and_follow_a_win(tiny, script, cli):
 
 
 def test_a_loss_keeps_the_vendors_kernel_but_on_a_server_that_only_prefills(tiny, script):
-    script.write(us={**VENDORS, "adaptive": [140, 400]})
+    script.write(us={**VENDORS, "adaptive": [166, 400]})
     kernels, log = start(tiny("int4").folder)
     assert (kernels, warnings_in(log)) == (RULED, [])
-    assert "not adaptive: it is 40% slower than humming-fp8 at 128 tokens" in log
+    assert "not adaptive: a model's layer is 30% slower than with humming-fp8 at " in log
 
     from vllm.config import KVTransferConfig
 

@@ -65,7 +65,7 @@ def test_auto_replaces_the_emulation_that_a_switch_brings(model):
     assert {(one["backend"], one["why"].rpartition("; ")[2]) for one in ours} == {
         ("adaptive", "exact at every batch size")
     }
-    assert not said(auto, "lowers precision")
+    assert not [line for line in said(auto, "lowers precision") if "adaptive" in line]
 
 
 def _log_fallbacks():

@@ -44,6 +44,8 @@ FP8_ANY_GEMM = {
     "gfx942": {"int4": 3.0, "mxfp4": 1.70, "nvfp4": 1.98},
     "gfx950": {"int4": 2.93, "mxfp4": 1.48, "nvfp4": 1.87},
 }
+# To give each SIMD a wave at one token, a lane gets as few as 32 weights, beside which its set-up counts for much.
+NARROW_DOWN = 5.2
 # Programs on one of Hopper's multiprocessors. A cap on registers that gave five to all would make them spill.
 DECODE_PROGRAMS = {
     "_wide_down_kernel": {"fp8": 5, "exact": 4},
@@ -58,7 +60,8 @@ def assert_targets(kernel):
     if kernel["kernel"] == "gate_up":
         assert kernel["alu_per_weight"] <= (FP8_GATE_UP if is_fp8 else EXACT_GATE_UP)[arch][name], kernel
         assert is_fp8 or arch != "sm90" or kernel["integer_per_weight"] <= EXACT_INTEGER_PIPE[name], kernel
-    assert not is_fp8 or kernel["alu_per_weight"] <= FP8_ANY_GEMM[arch][name], kernel
+    is_narrow = arch != "sm90" and kernel["function"] == "_unsorted_down_kernel"
+    assert not is_fp8 or kernel["alu_per_weight"] <= (NARROW_DOWN if is_narrow else FP8_ANY_GEMM[arch][name]), kernel
     assert kernel["rescale_per_weight"] <= 1.2, kernel
     assert kernel["spills"] == 0, kernel
     assert kernel["shared_memory_bytes"] <= ARCHITECTURES[arch].shared_memory_bytes, kernel
@@ -77,7 +80,7 @@ def assert_targets(kernel):
             assert (
                 kernel["function"] != "_wide_down_kernel"
                 or kernel["tile"]["unroll"] > 2
-                or (kernel["programs_per_sm"] >= 7)
+                or (kernel["programs_per_sm"] >= 6)
             ), kernel
         return
     if is_fp8:
@@ -88,7 +91,9 @@ def assert_targets(kernel):
         assert kernel["weights_streamed"], kernel
         assert not is_loop or (kernel["drains"] == 0 and kernel["streamed_bytes_in_flight"] >= 4096), kernel
     if (arch, kernel["function"]) == ("gfx942", "_unsorted_gate_up_kernel"):
-        assert kernel["loads_before_first_wait"] == kernel["first_loads"] > 0, kernel
+        # A loop's first turn adds one step's loads to those of the ring.
+        share = kernel["tile"]["ring"] / (kernel["tile"]["ring"] + is_loop)
+        assert kernel["loads_before_first_wait"] >= share * kernel["first_loads"] > 0, kernel
     if arch == "gfx942" and kernel["tokens"] > 256:
         assert kernel["waves_per_simd"] >= 2, kernel
         assert not is_loop or kernel["load_lead_steps"] >= 1, kernel

@@ -22,12 +22,13 @@ from vllm_kimi_plugin.kernels.wide_down import wide_down
 
 @triton.jit
 def _load_slots(
-    slots_ptr: tl.tensor, topk_weights_ptr: tl.tensor, input_scales_ptr: tl.tensor, rows: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+    slots_ptr: tl.tensor, topk_weights_ptr: tl.tensor, input_scales_ptr: tl.tensor, rows: tl.tensor,
+    COPIES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Each row's slot, and what its result is multiplied by."""
     # Triton would load a vector shorter than the program's threads straight into the accumulator's
-    # layout, 32 addresses a thread for a tall tile. Two copies are loaded once and handed round.
-    copies = rows[:, None] + tl.zeros((rows.shape[0], 2 if rows.shape[0] >= 128 else 1), tl.int32)
+    # layout, 32 addresses a thread for a tall tile. So enough copies for all are loaded and handed round.
+    copies = rows[:, None] + tl.zeros((rows.shape[0], COPIES if rows.shape[0] >= 128 else 1), tl.int32)
     factors = tl.load(topk_weights_ptr + tl.load(slots_ptr + copies)).to(tl.float32)
     if input_scales_ptr is not None:
         factors *= tl.load(input_scales_ptr + copies)
@@ -46,6 +47,7 @@ def _down_kernel(
     FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES_PER_BLOCK: tl.constexpr = (BLOCK_ROWS + BLOCK_M - 1) // BLOCK_M
+    COPIES: tl.constexpr = 4 if BLOCK_N >= 256 and not AMD else 2
     # Blocks vary fastest, so the columns being summed stay in cache until every expert has added to them.
     block, split = tl.program_id(0) // TILES_PER_BLOCK, tl.program_id(2)
     if prefetches(PDL, BLOCK_M) and block < tl.load(block_count_ptr):
@@ -72,7 +74,7 @@ def _down_kernel(
                     words_ptr, scales_ptr, row_scales_ptr, expert * N + first_column, split,
                     K, BLOCK_N, SPLIT_K, UNROLL, RING, STREAM, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
                 )  # fmt: skip
-                slots, factors = _load_slots(slots_ptr, topk_weights_ptr, input_scales_ptr, rows)
+                slots, factors = _load_slots(slots_ptr, topk_weights_ptr, input_scales_ptr, rows, COPIES)
                 scatter(
                     out_ptr, total * factors[:, None], slots, live, first_column, tl.arange(0, BLOCK_N)[None, :], split,
                     TOP_K, COLUMNS, FUSED_SUM, N, SPLIT_K, inputs_ptr.dtype.element_ty,

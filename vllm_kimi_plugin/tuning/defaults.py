@@ -29,6 +29,7 @@ _AMD_TILES = (
 SIMDS = 4
 """In each of AMD's compute units."""
 _FEWEST_STEPS_PER_SPLIT = 4
+_FEWEST_EXACT_STEPS_ON_HOPPER = 6
 _FEWEST_STEPS_PER_TALL_SPLIT = 12
 _ALWAYS_UNSORTED_SLOTS, _MOST_UNSORTED_SLOTS = 16, 64
 _PROGRAMS_PER_MULTIPROCESSOR = 5
@@ -67,7 +68,8 @@ def _fill_gpu(tile: Tile, gpu: Gpu, layout: Layout, blocks: int, shape: LinearSh
     steps = inputs // STEP
     if blocks * outputs // tile.block_n >= 2 * gpu.units:
         return tile
-    splits = [split for split in _divisors(steps) if steps // split >= _FEWEST_STEPS_PER_SPLIT] or [1]
+    fewest = _FEWEST_STEPS_PER_SPLIT if layout.is_fp8 or gpu.arch.is_amd else _FEWEST_EXACT_STEPS_ON_HOPPER
+    splits = [split for split in _divisors(steps) if steps // split >= fewest] or [1]
     if tile.block_m <= 32:
         # On AMD each wave keeps its 32 rows, and so its loads in flight.
         tile = tile._replace(block_n=64, num_warps=2 if gpu.arch.is_amd else 4)
