@@ -127,7 +127,7 @@ def test_an_endless_loop(plant, monkeypatch):
     [
         ("v_sin_f32_e32 v0, v0", "opcode v_sin_f32"),
         ("v_cmp_tru_f32 vcc, v0, v0", "opcode v_cmp_tru_f32"),
-        ("v_pk_fma_f16 v0, v0, v0, v0", "opcode v_pk_fma_f16"),
+        ("v_pk_mad_i16 v0, v0, v0, v0", "opcode v_pk_mad_i16"),
         ("v_mfma_i32_16x16x32_i8 v[0:3], v[0:1], v[0:1], 0", "opcode v_mfma_i32_16x16x32_i8"),
         ("s_memtime s[0:1]", "opcode s_memtime"),
         ("ds_min_u32 v0, v0", "opcode ds_min_u32"),
