@@ -11,9 +11,9 @@ from pathlib import Path
 
 from granite import TEXT
 
-from vllm_kimi_plugin.evaluation.metrics import compare
-from vllm_kimi_plugin.evaluation.runs import paired_windows, score
-from vllm_kimi_plugin.selection.command import fp8_option
+from vllm_kimi_plugin.tools.evaluation.metrics import compare
+from vllm_kimi_plugin.tools.evaluation.runs import paired_windows, score
+from vllm_kimi_plugin.tools.planner.command import fp8_option
 
 SWITCH = json.loads(fp8_option(["self_attn", "shared_experts"]).partition("=")[2])
 

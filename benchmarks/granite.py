@@ -7,8 +7,8 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from vllm_kimi_plugin.demo import granite
 from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.tools.demo import granite
 
 MODEL = granite.MODEL
 TEXT = "python-docs.txt"

@@ -10,8 +10,8 @@ import torch
 import triton
 
 from vllm_kimi_plugin import __version__
-from vllm_kimi_plugin.cli.peers import installed_source
 from vllm_kimi_plugin.hardware import detect_gpu
+from vllm_kimi_plugin.tools.bench.peers import installed_source
 
 if __name__ == "__main__":
     if detect_gpu() is None:

@@ -1,29 +1,36 @@
-"""A process either interprets Triton or compiles it. It compiles if given only the folders in COMPILING."""
+"""A process either interprets Triton or compiles it. It compiles for the folders in COMPILING."""
 
 import json
+import os
 import sys
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from tests.emulator.delegate import Delegate
 from tests.release.reports import released
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 
-COMPILING = [Path(__file__).parent / name for name in ("gpu", "emulator", "ptx")]
+ROOT = Path(__file__).parents[1]
+COMPILING = [ROOT / "tests" / name for name in ("compiled", "gpu")]
+
+pytest.register_assert_rewrite("tests.helpers")
 
 
 def pytest_configure(config):
+    # The plugin's children do not import from the working directory, and some of them run the tests' helpers.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     paths = [(config.invocation_params.dir / argument.split("::")[0]).resolve() for argument in config.args]
-    if all(any(path.is_relative_to(folder) for folder in COMPILING) for path in paths):
+    compiles = [any(path.is_relative_to(folder) for folder in COMPILING) for path in paths]
+    if all(compiles):
         return
-    config.pluginmanager.register(Delegate(COMPILING[1:]))
-    from vllm_kimi_plugin.dryrun.environment import enter_dry_run
+    if any(compiles):
+        raise pytest.UsageError("tests/compiled and tests/gpu compile Triton, so run them apart from the other tests")
+    from vllm_kimi_plugin.tools.dryrun.environment import enter_dry_run
 
     enter_dry_run()
-    from vllm_kimi_plugin.dryrun.interpreter import fix_interpreter
+    from vllm_kimi_plugin.tools.dryrun.interpreter import fix_interpreter
 
     fix_interpreter()
 
@@ -38,8 +45,8 @@ def _no_settings(monkeypatch, tmp_path):
 @pytest.fixture(autouse=True)
 def _no_plans():
     """A plan would keep another test's planted fault, or hide this one's."""
-    if plan := sys.modules.get("vllm_kimi_plugin.kernels.plan"):
-        plan.plan_for.cache_clear()
+    if plan := sys.modules.get("vllm_kimi_plugin.kernels.launch.replay"):
+        plan.recording_for.cache_clear()
 
 
 @pytest.fixture(params=["h100", "mi300x", "mi355x"])
@@ -57,7 +64,7 @@ def tiny(tmp_path_factory):
     """Tiny checkpoints by scheme, each made once."""
     from functools import cache
 
-    from vllm_kimi_plugin.demo.checkpoint import make_checkpoint
+    from vllm_kimi_plugin.tools.demo.checkpoint import make_checkpoint
 
     return cache(lambda scheme, *args: make_checkpoint(tmp_path_factory.mktemp(scheme), scheme, *args))
 

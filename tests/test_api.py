@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.kernels.cases import SITU, each_backend, each_format
+from tests.helpers.kernels.cases import SITU, each_backend, each_format
 from vllm_kimi_plugin import api
 from vllm_kimi_plugin.formats import MXFP8
-from vllm_kimi_plugin.kernels import lookup
+from vllm_kimi_plugin.kernels.gemm import lookup
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "api.md").read_text()

@@ -1,4 +1,4 @@
-"""docker/, as far as it goes without building an image. tests/matrix rehearses every server's command."""
+"""docker/, as far as it goes without building an image. tests/engine/matrix rehearses every server's command."""
 
 import http.client
 import http.server
@@ -15,9 +15,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.test_plan import parse_with_vllm
-from tests.matrix.compose import DSPARK, FILES, FOLDER, KUBERNETES, V4, command_in_pod, command_of, manifests, pod
-from tests.test_wheel import SOURCES
+from tests.helpers.packaging import SOURCES
+from tests.helpers.plans import parse_with_vllm
+from tests.helpers.rehearsal.compose import (
+    DSPARK,
+    FILES,
+    FOLDER,
+    KUBERNETES,
+    V4,
+    command_in_pod,
+    command_of,
+    manifests,
+    pod,
+)
 from vllm_kimi_plugin import settings
 
 DOCKERFILES = ("Dockerfile.cuda", "Dockerfile.rocm")

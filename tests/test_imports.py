@@ -1,8 +1,10 @@
 """Imports point down the list of layers, and only the top ones know vLLM."""
 
 import ast
+import re
 import sys
 import tomllib
+from collections import Counter
 from importlib import metadata
 from pathlib import Path
 
@@ -11,13 +13,26 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import vllm_kimi_plugin
+from vllm_kimi_plugin import old_names
 
 PACKAGE = Path(vllm_kimi_plugin.__file__).parent
-LAYERS = ["__init__", "api", "cli", "comparison", "evaluation", "demo", "dryrun", "integration", "overlays"]
-LAYERS += ["selection", "tuning", "tuning_tables", "models", "kernels", "formats"]
-LAYERS += ["settings", "storage", "schema", "hardware", "errors", "old_names"]
+LAYERS = ["__init__", "api", "cli", "tools", "integration", "overlays", "selection", "tuning", "tuning_tables"]
+LAYERS += [
+    "models",
+    "kernels",
+    "formats",
+    "settings",
+    "processes",
+    "storage",
+    "schema",
+    "hardware",
+    "errors",
+    "old_names",
+]
 NO_CODE = {"__pycache__", "py.typed"}
-KNOW_VLLM = {"dryrun", "integration", "overlays"}
+KNOW_VLLM = ("integration/", "overlays/", "tools/dryrun/", "tools/rehearsal/", "tools/analysis/stock_int4")
+KNOW_VLLM += ("tools/evaluation/scoring",)
+SOURCES = [*PACKAGE.rglob("*.py"), *(PACKAGE / "overlays").glob("*.py")]
 
 
 def imported_modules(path):
@@ -35,8 +50,31 @@ def test_layering(layer):
     for path in paths:
         for module in imported_modules(path):
             top, *rest = module.split(".")
-            assert top not in ("vllm", "aiter") or layer in KNOW_VLLM, f"{path} imports {module}"
+            assert top not in ("vllm", "aiter") or str(path.relative_to(PACKAGE)).startswith(KNOW_VLLM), (
+                f"{path} imports {module}"
+            )
             assert top != "vllm_kimi_plugin" or rest[0] in below, f"{path} imports {module}"
+
+
+def test_the_plugin_uses_no_old_path():
+    for path in SOURCES:
+        for module in re.findall(r"vllm_kimi_plugin\.([a-z_.0-9]*[a-z0-9])", path.read_text()):
+            assert old_names._new_module(module) == module, f"{path} names {module}"
+
+
+def test_no_test_file_imports_another():
+    for path in Path(__file__).parent.rglob("*.py"):
+        assert not [name for name in imported_modules(path) if re.match(r"tests\.(\w+\.)*test_\w+\.", name)], path
+
+
+def test_no_folder_has_over_20_files():
+    paths = [*SOURCES, *Path(__file__).parent.rglob("*.py")]
+    assert {folder: count for folder, count in Counter(path.parent for path in paths).items() if count > 20} == {}
+
+
+def test_the_serving_code_is_under_15000_lines():
+    serving = [path for path in SOURCES if path.relative_to(PACKAGE).parts[0] not in ("cli", "tools")]
+    assert sum(path.read_text().count("\n") for path in serving) < 15000
 
 
 def test_what_is_imported_is_declared_without_bounds():
@@ -44,8 +82,7 @@ def test_what_is_imported_is_declared_without_bounds():
     declared = [Requirement(line) for line in project["dependencies"]]
     assert [str(one) for one in declared if one.specifier] == []
 
-    paths = [*PACKAGE.rglob("*.py"), *(PACKAGE / "overlays").glob("*.py")]
-    modules = {module.partition(".")[0] for path in paths for module in imported_modules(path)}
+    modules = {module.partition(".")[0] for path in SOURCES for module in imported_modules(path)}
     # pyproject.toml says why the last two are left out.
     modules -= {*sys.stdlib_module_names, "vllm_kimi_plugin", "triton", "humming"}
     distributions = metadata.packages_distributions()

@@ -6,8 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from vllm_kimi_plugin.integration.state import EngineState
+
 ROOT = Path(__file__).parents[1]
-SOURCES = [*(ROOT / "vllm_kimi_plugin" / "integration").rglob("*.py"), *(ROOT / "overlays").glob("*.py")]
+SOURCES = [
+    *(ROOT / "vllm_kimi_plugin" / "integration").rglob("*.py"),
+    *(ROOT / "vllm_kimi_plugin").glob("tools/evaluation/scoring*.py"),
+    *(ROOT / "overlays").glob("*.py"),
+]
 PAGE = (ROOT / "docs" / "patches.md").read_text()
 ROWS = [
     [cell.strip() for cell in line.strip("|").split(" | ")]
@@ -18,7 +24,7 @@ LISTED = {word for what, *_ in ROWS for code in re.findall(r"`([^`]+)`", what) f
 
 # Of the plugin's own objects, and of Python's named tuples.
 NOT_VLLMS = {"is_due", "current", "k3_scheme", "_kimi_overlays", "_replace", "_asdict"}
-NOT_VLLMS |= {"units", "left_out", "failure", "is_busy"}
+NOT_VLLMS |= {"units", "left_out", "failure", "is_busy", *vars(EngineState())}
 # A function that changes something, and which of its arguments names that.
 SETTERS = {"setattr": 1, "delattr": 1, "overridden": 1, "set_env_var": 0, "register_quantization_config": 0}
 MUTATORS = {"insert", "append", "update", "setdefault", "pop"}

@@ -6,8 +6,9 @@ import sys
 import zipfile
 from pathlib import Path
 
+from tests.helpers.packaging import SOURCES
+
 ROOT = Path(__file__).parents[1]
-SOURCES = {"vllm_kimi_plugin": "", "overlays": "overlays", "tuning_tables": "tuning_tables"}
 USE = """
 import sys; sys.path.insert(0, sys.argv[1])
 from vllm_kimi_plugin.overlays import overlay

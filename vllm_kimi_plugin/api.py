@@ -15,10 +15,11 @@ from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import LinearKernel
-from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.reference import relative_error
 from vllm_kimi_plugin.kernels.scales import raised_groups
-from vllm_kimi_plugin.kernels.selfcheck import MismatchError, check_layer
+from vllm_kimi_plugin.kernels.selfcheck.bounds import MismatchError
+from vllm_kimi_plugin.kernels.selfcheck.layers import check_layer
 from vllm_kimi_plugin.kernels.shapes import MAX_COLUMNS, MAX_EXPERTS, Activation, LinearShape, MoEShape, Shape
 from vllm_kimi_plugin.settings import DRY_RUN, TRITON_BACKENDS, Backend, read_variable
 from vllm_kimi_plugin.tuning.defaults import default_schedule
@@ -51,7 +52,7 @@ def _gpu_for(device: torch.device) -> Gpu:
     if device.type == "cpu":
         is_interpreted = not isinstance(triton.language.sum, triton.JITFunction)
         _require(is_interpreted, "weights on the CPU need TRITON_INTERPRET=1, set before Triton is imported")
-        from vllm_kimi_plugin.dryrun.interpreter import fix_interpreter
+        from vllm_kimi_plugin.tools.dryrun.interpreter import fix_interpreter
 
         fix_interpreter()
         return NAMED_GPUS[read_variable(DRY_RUN) or "mi300x"]

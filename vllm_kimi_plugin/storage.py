@@ -3,8 +3,9 @@
 import io
 import math
 import os
+import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count, islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from vllm_kimi_plugin.errors import PluginError
 
 MAX_FILE_BYTES = 64 * 2**20
 _CHUNK_BYTES = 2**20
+_QUIET_SECONDS = 1
 
 
 def expand_home(path: str | Path) -> Path:
@@ -79,18 +81,26 @@ def write_atomically(path: Path, text: str) -> None:
         raise PluginError(f"cannot write {path}: {error.strerror}") from error
 
 
+def _tell(message: str) -> None:
+    print(f"vllm-kimi: {message}", file=sys.stderr)
+
+
 @contextmanager
-def locked(path: Path, seconds: float = math.inf) -> Iterator[None]:
-    """For reading, changing and writing a file as one step. It waits that long for another process's step."""
+def locked(path: Path, seconds: float = math.inf, say: Callable[[str], None] = _tell) -> Iterator[None]:
+    """Read, change and write a file as one step. Wait that long for another process's step, and say so."""
     from filelock import FileLock, Timeout  # It imports asyncio, which most commands can do without.
 
-    lock = path.parent / f".{path.name}.lock"
+    lock = FileLock(path.parent / f".{path.name}.lock")
     with ExitStack() as held:
         try:
             _make_folder(path.parent)
-            held.enter_context(FileLock(lock, timeout=-1 if seconds == math.inf else seconds))
+            try:
+                held.enter_context(lock.acquire(min(seconds, _QUIET_SECONDS)))
+            except Timeout:
+                say(f"waiting for another process, which is using {path}")
+                held.enter_context(lock.acquire(-1 if seconds == math.inf else seconds))
         except Timeout:
-            raise PluginError(f"another process has held {lock} for {seconds:.0f} seconds") from None
+            raise PluginError(f"another process has held {lock.lock_file} for {seconds:.0f} seconds") from None
         except OSError as error:
             raise PluginError(f"cannot write in {path.parent}: {error.strerror}") from error
         yield

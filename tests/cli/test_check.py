@@ -10,8 +10,11 @@ import torch
 
 from vllm_kimi_plugin.formats import MXFP4
 from vllm_kimi_plugin.hardware import GFX942, NAMED_GPUS
-from vllm_kimi_plugin.kernels import gate_up, lookup, pack, selfcheck, step
+from vllm_kimi_plugin.kernels import pack
+from vllm_kimi_plugin.kernels.gemm import lookup, step
 from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.kernels.moe import gate_up
+from vllm_kimi_plugin.kernels.selfcheck import layers as selfcheck
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 
@@ -57,7 +60,8 @@ def test_a_planted_fault_is_caught(monkeypatch, plant, activation):
 
 
 ONE_LAYER = """
-from vllm_kimi_plugin.cli import check, main
+from vllm_kimi_plugin.cli import main
+from vllm_kimi_plugin.tools import check
 check._LAYERS = dict(int4=(), mxfp4=(), nvfp4=("k2-mlp-down-tp8",))
 raise SystemExit(main.main())
 """

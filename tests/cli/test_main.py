@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.matrix.configs import OWN, write
+from tests.helpers.rehearsal.configs import OWN, write
 
 GIB = 2**30
 

@@ -1,15 +1,13 @@
 import json
-import shlex
 import subprocess
 import sys
 
 import pytest
 
-from tests.engine.engines import engine
-from tests.fakes import quantization
-from tests.models.published import STAND_INS
+from tests.helpers.engine.engines import engine
+from tests.helpers.models.published import STAND_INS
+from tests.helpers.plans import parse_with_vllm, write_model
 from vllm_kimi_plugin.models import files
-from vllm_kimi_plugin.models.catalog import CATALOG
 
 K25, K3, V4, V32 = (
     "moonshotai__Kimi-K2.5",
@@ -17,28 +15,6 @@ K25, K3, V4, V32 = (
     "deepseek-ai__DeepSeek-V4-Flash",
     "deepseek-ai__DeepSeek-V3.2",
 )
-
-
-def write_model(folder, name="v4", dialect="fp8", **changes):
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(
-        json.dumps({**CATALOG[name], "quantization_config": quantization.CONFIGS[dialect], **changes}, indent=1)
-    )
-    return folder
-
-
-def parse_with_vllm(command):
-    from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
-    from vllm.reasoning import ReasoningParserManager
-    from vllm.tool_parsers import ToolParserManager
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    words = shlex.split(command)
-    arguments = make_arg_parser(FlexibleArgumentParser()).parse_args(words[words.index("serve") + 1 :])
-    validate_parsed_serve_args(arguments)
-    assert arguments.tool_call_parser in (None, *ToolParserManager.list_registered())
-    assert arguments.reasoning_parser in ("", *ReasoningParserManager.list_registered())
-    return arguments
 
 
 @pytest.mark.parametrize(

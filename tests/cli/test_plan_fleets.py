@@ -7,12 +7,12 @@ import shlex
 
 import pytest
 
-from tests.fakes.quantization import CONFIGS
-from tests.matrix.configs import write
-from tests.models.configs import MODELS, checkpoint
+from tests.helpers.fakes.quantization import CONFIGS
+from tests.helpers.models.configs import MODELS, checkpoint
+from tests.helpers.rehearsal.configs import write
 from vllm_kimi_plugin.models.parts import Parallelism
-from vllm_kimi_plugin.selection.command import fp8_option
-from vllm_kimi_plugin.selection.layouts import nodes_for
+from vllm_kimi_plugin.tools.planner.command import fp8_option
+from vllm_kimi_plugin.tools.planner.layouts import nodes_for
 
 NEED = "--users=1000 --max-model-len=262144"
 

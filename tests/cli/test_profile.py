@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.tuning.test_profile import GPU, LAYERS, MEASUREMENT, SHAPE, VERSION_1
+from tests.helpers.profiles import GPU, LAYERS, MEASUREMENT, SHAPE, VERSION_1
 from vllm_kimi_plugin.settings import DATA_DIR, data_folder
 from vllm_kimi_plugin.tuning import profile
 from vllm_kimi_plugin.tuning.profile import Profile, card_of, load_profile, record_measurement, record_race

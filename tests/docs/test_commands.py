@@ -12,23 +12,23 @@ from pathlib import Path
 
 import pytest
 
-from tests.data import DATA, needs_data
-from tests.docs.pages import PAGES, ROOT, commands
-from tests.matrix.configs import OWN, checkpoint, write
-from tests.matrix.stage import rehearse
-from tests.tuning.test_aiter_tables import HEADER, line
-from tests.tuning.test_profile import GPU, MEASUREMENT, SHAPE
+from tests.helpers.aiter_tables import HEADER, line
+from tests.helpers.data import DATA, needs_data
+from tests.helpers.pages import PAGES, ROOT, commands
+from tests.helpers.profiles import GPU, MEASUREMENT, SHAPE
+from tests.helpers.rehearsal.configs import OWN, checkpoint, write
+from tests.helpers.rehearsal.stage import rehearse
 from vllm_kimi_plugin.cli.main import _parser, main
-from vllm_kimi_plugin.demo.processes import started
-from vllm_kimi_plugin.demo.server import Server
+from vllm_kimi_plugin.processes import started
 from vllm_kimi_plugin.settings import LOOPBACK, data_folder
+from vllm_kimi_plugin.tools.server import Server
 from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE
 from vllm_kimi_plugin.tuning.profile import record_measurement
 
 HUB = {"moonshotai/Kimi-K2.5": "k2-int4", "deepseek-ai/DeepSeek-V4-Flash": "v4-mxfp4"}
 # The first that matches decides.
 KINDS = {
-    "covered": r"vllm-kimi demo($| --chat )",  # By tests/cli/test_demo.py and test_demo_chat.py.
+    "covered": r"vllm-kimi demo($| --chat )",  # By tests/engine/cli/test_demo.py and test_demo_chat.py.
     "needs data": r"vllm-kimi tables predict",
     "long": r"vllm-kimi (demo|eval|bench --static)|.*rehearse --gpu (h200|mi300x)|for format|python3 -m benchmarks",
     "dry server": r"VLLM_KIMI_DRY_RUN=.* vllm serve",

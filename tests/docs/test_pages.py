@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.docs.pages import PAGES, ROOT, prose
+from tests.helpers.pages import PAGES, ROOT, prose
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.cli.main import _COMMANDS
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.docs.pages import PAGES
-from tests.matrix.configs import checkpoint
+from tests.helpers.pages import PAGES
+from tests.helpers.rehearsal.configs import checkpoint
 
 README = PAGES["README.md"]
 ROWS = {"Kimi K2.5, K2.6 (INT4)": "k2-int4", "Kimi K2.x (NVFP4)": "k2-nvfp4", "Kimi K3 (MXFP4)": "k3-mxfp4"}

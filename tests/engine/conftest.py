@@ -7,6 +7,6 @@ import pytest
 def checkpoints(tiny, tmp_path_factory):
     """A dialect's folder, and the same model in transformers if that has it."""
     # Not at the top: pytest may read this file before the dry run has set Triton up.
-    from tests.engine.dialects import make
+    from tests.helpers.engine.dialects import make
 
     return cache(lambda dialect: make(tiny, tmp_path_factory.mktemp(dialect), dialect))

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from vllm_kimi_plugin.evaluation.metrics import compare
+from vllm_kimi_plugin.tools.evaluation.metrics import compare
 
 
 def test_known_distributions():

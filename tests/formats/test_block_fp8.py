@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from tests.formats.test_fp8 import spread_weight
+from tests.helpers.weights import spread_weight
 from vllm_kimi_plugin.formats import FORMATS, MXFP4
 from vllm_kimi_plugin.formats.block_fp8 import to_block_fp8
 from vllm_kimi_plugin.formats.random import random_weight

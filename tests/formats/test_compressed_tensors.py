@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from vllm_kimi_plugin.demo.quantize import compress, decompress, scheme_for
 from vllm_kimi_plugin.formats.dialects.compressed_tensors import classify
 from vllm_kimi_plugin.formats.dialects.dialect import FP8_BLOCK, Uncovered
 from vllm_kimi_plugin.formats.dialects.read import read_weight
+from vllm_kimi_plugin.tools.demo.quantize import compress, decompress, scheme_for
 
 
 @pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4", "nvfp4-w4a4"])

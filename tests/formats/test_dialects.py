@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
-from tests.fakes.quantization import CONFIGS, modelopt
 from tests.formats import packed
+from tests.helpers.fakes.quantization import CONFIGS, modelopt
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Uncovered
 from vllm_kimi_plugin.formats.dialects.lookup import scheme_of

@@ -1,22 +1,12 @@
 import pytest
 import torch
 
-from tests.kernels.cases import each_format
+from tests.helpers.kernels.cases import each_format
+from tests.helpers.weights import set_scales, spread_weight
 from vllm_kimi_plugin.formats import MXFP4
 from vllm_kimi_plugin.formats.fp8 import OCP_MAX, OCP_MIN_NORMAL, fit_to_fp8
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.kernels.reference import Reference
-
-
-def spread_weight(number_format, binades, seed):
-    generator = torch.Generator().manual_seed(seed)
-    weight = random_weight(number_format, (64, 512), torch.bfloat16, generator)
-    exponents = torch.randint(-binades, 1, weight.scales.shape, generator=generator)
-    if number_format == MXFP4:
-        weight.scales.copy_(exponents + torch.randint(40, 200, (64, 1), generator=generator))
-    else:
-        weight.scales.copy_(weight.scales.float() * 2.0 ** (exponents + 7))
-    return weight
 
 
 @each_format
@@ -33,10 +23,6 @@ def test_every_product_is_zero_or_normal_and_little_is_lost(number_format, seed)
     assert (
         Reference(fp8=True).receipt(weight[None], torch.bfloat16).underflows == ((before != 0) & (after == 0)).sum() > 0
     )
-
-
-def set_scales(weight, groups, exponent):
-    weight.scales[..., groups] = torch.tensor(127 + exponent if weight.format == MXFP4 else 2.0**exponent)
 
 
 @each_format

@@ -3,8 +3,8 @@ import logging
 import pytest
 import torch
 
-from tests.formats.test_fp8 import set_scales
-from tests.kernels.cases import each_format
+from tests.helpers.kernels.cases import each_format
+from tests.helpers.weights import set_scales
 from vllm_kimi_plugin.formats import INT4, MXFP4
 from vllm_kimi_plugin.formats.block_fp8 import to_block_fp8
 from vllm_kimi_plugin.formats.random import random_weight

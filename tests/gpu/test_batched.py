@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.test_dispatched import Batches
+from tests.helpers.cases.dispatched import Batches
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.tuning.defaults import default_schedule

@@ -3,15 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.kernels.cases import TILE, MoECase, each_backend, each_format, reference_for
-from tests.kernels.long_sums import each_long_sum
-from tests.kernels.test_linear import multiply
+from tests.helpers.cases.long_sums import test_long_sums_keep_their_precision  # noqa: F401
+from tests.helpers.kernels.cases import MoECase, each_backend, each_format
 from vllm_kimi_plugin.formats import FORMATS, MXFP4, NVFP4
 from vllm_kimi_plugin.kernels.config import config_for
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.reference import relative_error
-from vllm_kimi_plugin.kernels.selfcheck import check_linear, tolerance
+from vllm_kimi_plugin.kernels.selfcheck.layers import check_linear, tolerance
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS, formats_of
 
@@ -60,14 +59,6 @@ def test_dense_layers(gpu, device, backend, model):
     layout, shape = Layout(NVFP4, backend, gpu.arch), LINEAR_WORKLOADS[model]
     error = check_linear(layout, shape, default_schedule(gpu, layout, DTYPE, shape), DTYPE, device)
     assert error < tolerance(layout, DTYPE, is_moe=False)
-
-
-@each_long_sum
-def test_long_sums_keep_their_precision(gpu, device, case):
-    layout, (x, weight) = Layout(MXFP4, "w4a8", gpu.arch), case.operands(device)
-    result = multiply(x, weight, layout, TILE._replace(split_k=case.split_k))
-    limit = 0.001 if gpu.arch.is_amd else case.hopper_limit
-    assert relative_error(result, reference_for(layout).linear(x, weight)) < limit
 
 
 @pytest.mark.parametrize("tokens", [4, 48, 1024])

@@ -5,16 +5,16 @@ from itertools import pairwise
 import pytest
 import torch
 
-from tests.kernels.cases import MoECase, each_backend, each_format, reference_for
+from tests.helpers.kernels.cases import MoECase, each_backend, each_format, reference_for
 from vllm_kimi_plugin.formats import INT4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.kernels.config import config_for
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import linear
-from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.pack import pack
 from vllm_kimi_plugin.kernels.reference import relative_error
-from vllm_kimi_plugin.kernels.selfcheck import tolerance
+from vllm_kimi_plugin.kernels.selfcheck.layers import tolerance
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 

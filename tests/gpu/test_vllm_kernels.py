@@ -23,7 +23,7 @@ from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 )
 def test_every_choice(gpu, device, name, shape):
     pytest.importorskip("vllm")
-    from vllm_kimi_plugin.integration.stock_peers import lone_engine, stock_peers
+    from vllm_kimi_plugin.integration.measure.stock_peers import lone_engine, stock_peers
 
     clock, problem = Clock(), Problem(FORMATS[name], shape, device)
     with lone_engine(device):

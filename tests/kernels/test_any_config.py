@@ -5,15 +5,15 @@ import random
 import pytest
 import torch
 
-from tests.kernels import float64
-from tests.kernels.cases import MoECase
+from tests.helpers.kernels import float64
+from tests.helpers.kernels.cases import MoECase
 from vllm_kimi_plugin.formats import FORMATS, INT4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.hardware import ARCHITECTURES, GFX942
 from vllm_kimi_plugin.kernels.config import MoEConfig, Tile
 from vllm_kimi_plugin.kernels.layout import BACKENDS, Layout
 from vllm_kimi_plugin.kernels.linear import linear
-from vllm_kimi_plugin.kernels.moe import moe
+from vllm_kimi_plugin.kernels.moe.layer import moe
 from vllm_kimi_plugin.kernels.pack import pack
 from vllm_kimi_plugin.kernels.reference import relative_error
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape

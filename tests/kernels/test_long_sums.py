@@ -3,7 +3,7 @@
 import torch
 from mmasim.arithmetic.fdpa import t_fdpa
 
-from tests.kernels.long_sums import each_long_sum
+from tests.helpers.kernels.long_sums import each_long_sum
 from vllm_kimi_plugin.formats.fp8 import OCP_MAX, fit_to_fp8
 from vllm_kimi_plugin.kernels.reference import Reference, relative_error
 

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from tests.kernels.cases import (
+from tests.helpers.kernels.cases import (
     FUSED,
     PLAIN,
     SITU,

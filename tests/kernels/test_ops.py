@@ -2,13 +2,13 @@
 
 import torch
 
-from tests.kernels.cases import MoECase
+from tests.helpers.kernels.cases import MoECase
 from vllm_kimi_plugin.formats import NVFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels import config
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import LinearKernel
-from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.pack import pack
 from vllm_kimi_plugin.kernels.reference import relative_error
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape

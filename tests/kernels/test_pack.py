@@ -2,7 +2,7 @@ import pytest
 import torch
 from triton.runtime.errors import InterpreterError
 
-from tests.kernels.cases import MoECase, each_backend, each_format
+from tests.helpers.kernels.cases import MoECase, each_backend, each_format
 from vllm_kimi_plugin.formats import INT4, MXFP4, MXFP8
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.formats.weight import scale_dtype

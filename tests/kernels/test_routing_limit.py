@@ -1,10 +1,11 @@
 import torch
 
-from tests.kernels.compiling import outside_the_interpreter
+from tests.helpers.kernels.compiling import outside_the_interpreter
 from vllm_kimi_plugin.hardware import ARCHITECTURES
-from vllm_kimi_plugin.kernels.launch import record_launches
-from vllm_kimi_plugin.kernels.offline import compile_launch
-from vllm_kimi_plugin.kernels.routing import MAX_EXPERTS, route
+from vllm_kimi_plugin.kernels.launch.offline import compile_launch
+from vllm_kimi_plugin.kernels.launch.steps import record_launches
+from vllm_kimi_plugin.kernels.moe.routing import route
+from vllm_kimi_plugin.kernels.shapes import MAX_EXPERTS
 
 
 def shared_memory_at_the_limit():

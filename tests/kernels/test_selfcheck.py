@@ -3,18 +3,24 @@
 import pytest
 import torch
 
-from tests.fakes.hopper_sums import sum_as_hopper
-from tests.kernels.cases import CLAMPED, FUSED, PLAIN, SITU, SWIGLU, TILE, after
+from tests.helpers.fakes.hopper_sums import sum_as_hopper
+from tests.helpers.kernels.cases import CLAMPED, FUSED, PLAIN, SITU, SWIGLU, TILE, after
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.hardware import GFX942, SM90
-from vllm_kimi_plugin.kernels import bounds, linear, moe, routing, routing_check, selfcheck, trial
+from vllm_kimi_plugin.kernels import linear
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig
-from vllm_kimi_plugin.kernels.launch import Call, record_launches, submit
+from vllm_kimi_plugin.kernels.launch.replay import recording_for
+from vllm_kimi_plugin.kernels.launch.steps import Call, record_launches, submit
 from vllm_kimi_plugin.kernels.layer_kernel import is_huge
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.plan import plan_for
-from vllm_kimi_plugin.kernels.selfcheck import MismatchError, check_layer
+from vllm_kimi_plugin.kernels.moe import layer as moe
+from vllm_kimi_plugin.kernels.moe import routing
+from vllm_kimi_plugin.kernels.selfcheck import bounds, trial
+from vllm_kimi_plugin.kernels.selfcheck import layers as selfcheck
+from vllm_kimi_plugin.kernels.selfcheck import routing as routing_check
+from vllm_kimi_plugin.kernels.selfcheck.bounds import MismatchError
+from vllm_kimi_plugin.kernels.selfcheck.layers import check_layer
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
 
 FP8, EXACT = Layout(INT4, "w4a8", GFX942), Layout(NVFP4, "w4a16", SM90)
@@ -85,10 +91,10 @@ ROUTE_FAULTS = {
 @each_layout
 @pytest.mark.parametrize("fault", ROUTE_FAULTS.values(), ids=ROUTE_FAULTS)
 def test_a_fault_in_what_the_custom_op_passes_on(monkeypatch, layout, fault):
-    def faulty(piece, key, out, x, *others, batch, real=moe.run_planned):
+    def faulty(piece, key, out, x, *others, batch, real=moe.run_recorded):
         real(piece, key, out, x, *fault(*others[:3]), *others[3:], batch=batch)
 
-    monkeypatch.setattr(moe, "run_planned", faulty)
+    monkeypatch.setattr(moe, "run_recorded", faulty)
     with pytest.raises(MismatchError):
         check(layout)
 
@@ -122,7 +128,7 @@ def drop_the_last_program(monkeypatch):
             submit(Call(lambda slots: slots.masked_fill_((slots >= 4096) | (slots < 0), 0), (arguments[3],)))
 
     monkeypatch.setattr(routing, "launch", faulty)
-    plan_for.cache_clear()
+    recording_for.cache_clear()
 
 
 def test_a_lost_span(monkeypatch):

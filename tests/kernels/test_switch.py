@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.cases import each_format, ones, reference_for
+from tests.helpers.kernels.cases import each_format, ones, reference_for
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.hardware import NAMED_GPUS

@@ -5,17 +5,20 @@ import random
 import pytest
 import torch
 
-from tests.kernels.compiling import outside_the_interpreter
+from tests.helpers.kernels.compiling import outside_the_interpreter
 from vllm_kimi_plugin.formats import INT4, MXFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS
-from vllm_kimi_plugin.kernels import linear, moe, plan, routing_check
+from vllm_kimi_plugin.kernels import linear
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig
-from vllm_kimi_plugin.kernels.launch import record_launches
+from vllm_kimi_plugin.kernels.launch import replay as plan
+from vllm_kimi_plugin.kernels.launch.offline import specialize
+from vllm_kimi_plugin.kernels.launch.steps import record_launches
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.offline import specialize
+from vllm_kimi_plugin.kernels.moe import layer as moe
 from vllm_kimi_plugin.kernels.pack import PackedWeight
+from vllm_kimi_plugin.kernels.selfcheck import routing as routing_check
+from vllm_kimi_plugin.kernels.selfcheck.variants import variant_token_counts
 from vllm_kimi_plugin.kernels.shapes import MoEShape
-from vllm_kimi_plugin.kernels.variants import variant_token_counts
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.workloads import EVERY_LAYER, WORKLOADS
 

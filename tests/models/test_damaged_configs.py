@@ -9,12 +9,12 @@ from operator import getitem
 
 import pytest
 
-from tests.data import real_configs
-from tests.fakes.quantization import CONFIGS, modelopt
-from tests.matrix.configs import EAGLE3, files_of, shorten
-from tests.models.configs import MODELS
-from vllm_kimi_plugin.cli import planning
+from tests.helpers.data import real_configs
+from tests.helpers.fakes.quantization import CONFIGS, modelopt
+from tests.helpers.models.configs import MODELS
+from tests.helpers.rehearsal.configs import EAGLE3, files_of, shorten
 from vllm_kimi_plugin.errors import PluginError, UnknownModelError
+from vllm_kimi_plugin.tools.planner import machine as planning
 from vllm_kimi_plugin.tuning.profile import Profile
 
 ABSENT = object()

@@ -75,10 +75,10 @@ def main(release):
     os.environ["TRITON_INTERPRET"] = "1"
     import program
     import surface
+    from vllm_kimi_plugin.dryrun.interpreter import fix_interpreter
 
     from vllm_kimi_plugin import settings
     from vllm_kimi_plugin.cli.main import _parser
-    from vllm_kimi_plugin.dryrun.interpreter import fix_interpreter
 
     assert Path(settings.__file__).is_relative_to(release)
     fix_interpreter()

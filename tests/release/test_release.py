@@ -20,12 +20,13 @@ from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.integration import decisions
 from vllm_kimi_plugin.integration.loading.ledger import Ledger
+from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.kernels.config import Tile
 from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.tools.analysis.static import KernelReport
 from vllm_kimi_plugin.tuning import profile
 from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
 from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE
-from vllm_kimi_plugin.tuning.static import KernelReport
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 NAMES, INTERFACE, RESULTS = (
@@ -114,9 +115,9 @@ def test_entry_points():
 def test_the_log_line(monkeypatch, caplog):
     monkeypatch.setattr(decisions, "logger", logging.getLogger(__name__))
     caplog.set_level(logging.INFO)
-    decisions.forget()
+    state.release()
     decisions.announce("MoE experts", "int4", settings.Backend.W4A8, "plugin", "why")
-    decisions.forget()
+    state.release()
     assert caplog.messages == ["vllm-kimi: MoE experts: format=int4 backend=w4a8 kernel=plugin (why)"]
 
 

@@ -2,7 +2,8 @@ import pytest
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import GFX942, GFX950, SM90
-from vllm_kimi_plugin.selection.attention import AITER, AITER_MLA, AttentionRequest, select_attention
+from vllm_kimi_plugin.selection.attention import AITER_MLA, AttentionRequest, select_attention
+from vllm_kimi_plugin.selection.request import AITER
 
 
 def choose(arch=GFX942, kind="mla", heads=8, **options):

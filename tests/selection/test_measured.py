@@ -4,22 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from tests.fakes.quantization import CONFIGS
-from tests.selection.test_backend import DENSE, MOE, deployment, layer
+from tests.helpers.fakes.quantization import CONFIGS
+from tests.helpers.selection import DENSE, MOE, deployment, layer, raced
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.selection.backend import select_backend, unmeasured_choice
 from vllm_kimi_plugin.selection.precision import adds_rounding
 from vllm_kimi_plugin.tuning.profile import Measurement, Profile
 
 MACHINES = [("h100", False), ("mi300x", False), ("mi300x", True), ("mi355x", False), ("mi355x", True)]
-
-
-def raced(number_format, precision="fp8", shape=MOE, **times):
-    """Each contender's time for decode and for prefill."""
-    race = {
-        tokens: {name.replace("_", "-"): pair[tokens > 256] for name, pair in times.items()} for tokens in (16, 1024)
-    }
-    return Profile(races={(number_format, shape, precision): race})
 
 
 def tuned(**times):

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests.cli.test_plan import write_model
-from tests.fakes.quantization import CONFIGS
-from tests.selection.test_backend import MOE, deployment, layer, select
-from tests.selection.test_measured import raced
+from tests.helpers.fakes.quantization import CONFIGS
+from tests.helpers.plans import write_model
+from tests.helpers.selection import MOE, deployment, layer, raced, select
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.compressed_tensors import classify
 from vllm_kimi_plugin.selection.backend import unmeasured_choice

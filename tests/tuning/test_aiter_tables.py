@@ -7,16 +7,23 @@ from unittest import mock
 
 import pytest
 
-from tests.cli.test_plan import write_model
-from tests.data import DATA, needs_data
-from tests.engine.checkpoints import changed, wrap_as_k25
+from tests.helpers.aiter_tables import (
+    HEADER,
+    NAMES,
+    key,
+    line,
+    own_environment,  # noqa: F401
+)
+from tests.helpers.data import DATA, needs_data
+from tests.helpers.engine.checkpoints import changed, wrap_as_k25
+from tests.helpers.plans import write_model
 from vllm_kimi_plugin.cli.main import main
 from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model
+from vllm_kimi_plugin.tools.aiter_tables.predict import Predictor, generate
 from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
 from vllm_kimi_plugin.tuning.aiter_tables.merge import SHIPPED, STATES, merge
-from vllm_kimi_plugin.tuning.aiter_tables.predict import Predictor, generate
 from vllm_kimi_plugin.tuning.aiter_tables.shapes import fp8_shapes
 from vllm_kimi_plugin.tuning.aiter_tables.table import (
     BLOCK_SCALE,
@@ -29,41 +36,6 @@ from vllm_kimi_plugin.tuning.aiter_tables.table import (
 )
 
 REAL = Aiter(DATA / "aiter")
-PREDICTED = read_tables([SHIPPED / "predicted" / f"{BLOCK_SCALE.stem}.csv"])
-NAMES = sorted({row["kernelName"] for key, row in PREDICTED.items() if key.gfx == "gfx942"})
-N, K = 8192, 1024
-HEADER = ",".join(COLUMNS)
-
-
-def line(m, n=N, us=5.0, name=NAMES[0]):
-    return f"gfx942,304,{m},{n},{K},ck,8,0,{us},{name},1.0,1.0,0.0"
-
-
-def key(m):
-    return Key("gfx942", 304, m, N, K)
-
-
-@pytest.fixture(autouse=True)
-def _own_environment(tmp_path):
-    with mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(tmp_path / "cache")):
-        yield
-
-
-@pytest.fixture
-def aiter_with(tmp_path):
-    """An AITER that has every kernel of ours, for some other shape, and these rows."""
-
-    def make(*lines, names=NAMES):
-        configs = tmp_path / "checkout" / "aiter" / "configs"
-        (configs / "model_configs").mkdir(parents=True, exist_ok=True)
-        (configs.parent / "__init__.py").write_text("raise RuntimeError('importing AITER needs a GPU')")
-        (configs / f"{BLOCK_SCALE.stem}.csv").write_text(
-            "\n".join([HEADER, *(line(i + 1, 64, name=name) for i, name in enumerate(names))])
-        )
-        (configs / "model_configs" / f"x_{BLOCK_SCALE.stem}.csv").write_text("\n".join([HEADER, *lines]))
-        return Aiter(configs.parent)
-
-    return make
 
 
 def padded_m(m, n):

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from tests.tuning.test_aiter_tables import HEADER, NAMES, _own_environment, aiter_with, line  # noqa: F401
+from tests.helpers.aiter_tables import HEADER, NAMES, aiter_with, line, own_environment  # noqa: F401
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.tuning.aiter_tables import merge
 from vllm_kimi_plugin.tuning.aiter_tables.imports import import_table, imported_path
@@ -90,7 +90,7 @@ def test_a_server_starts_on_aiters_own_table(aiter_with, load, tiny, tmp_path, m
 
 
 def test_a_ray_worker_that_cannot_write_forgets_the_drivers_table(tmp_path, dry_run):
-    from vllm_kimi_plugin.integration import compat, ray_workers
+    from vllm_kimi_plugin.integration.patches import compat, ray_workers
 
     (tmp_path / "cache").write_text("")
     os.environ[PRESHUFFLED.variable] = str(tmp_path / "driver" / f"{PRESHUFFLED.stem}-0123.csv")

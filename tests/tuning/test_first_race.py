@@ -10,20 +10,21 @@ import pytest
 import torch
 import triton
 
-from tests.fakes.clock import FakeClock
-from tests.fakes.hopper import HopperDriver
-from tests.kernels.compiling import outside_the_interpreter
+from tests.helpers.fakes.clock import FakeClock
+from tests.helpers.fakes.hopper import HopperDriver
+from tests.helpers.kernels.compiling import outside_the_interpreter
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import INT4
 from vllm_kimi_plugin.hardware import SM90
 from vllm_kimi_plugin.kernels.config import Tile
+from vllm_kimi_plugin.kernels.launch.offline import linear_launches
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.offline import linear_launches
 from vllm_kimi_plugin.kernels.reference import Reference
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
 from vllm_kimi_plugin.storage import locked
+from vllm_kimi_plugin.tools.bench import tile_search as search
 from vllm_kimi_plugin.tuning.attempts import Attempt, read_attempt, write_attempt
-from vllm_kimi_plugin.tuning.timing import first_race, precompile, search
+from vllm_kimi_plugin.tuning.timing import first_race, precompile
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender

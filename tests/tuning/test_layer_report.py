@@ -5,15 +5,15 @@ import math
 import pytest
 import torch
 
-from tests.kernels.cases import each_backend
+from tests.helpers.kernels.cases import each_backend
 from vllm_kimi_plugin.formats import INT4, MXFP4
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile, config_for
+from vllm_kimi_plugin.kernels.launch.offline import moe_launches
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.offline import moe_launches
 from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.tools.analysis.layer_report import report_layer
+from vllm_kimi_plugin.tools.analysis.padding import rows_ratio
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.layer_report import report_layer
-from vllm_kimi_plugin.tuning.padding import rows_ratio
 from vllm_kimi_plugin.tuning.profile import suits
 from vllm_kimi_plugin.tuning.workloads import EVERY_LAYER
 
@@ -67,7 +67,7 @@ def test_every_layer(gpu, number_format, backend):
 def test_one_token_has_a_program_for_most_units(gpu, name):
     layout, shape = Layout(MXFP4, "w4a8", gpu.arch), LAYERS[name]
     config = default_schedule(gpu, layout, torch.bfloat16, shape)[0]
-    gate_up, down = (math.prod(one.grid) for one in moe_launches(shape, layout, config, 1) if "BLOCK_N" in one.kwargs)
+    gate_up, down = (math.prod(one.grid) for one in moe_launches(shape, layout, config, 1) if "C" in one.kwargs)
     # With expert parallelism, a rank gets only its share of the token's experts.
     assert gate_up * max(1, shape.top_k // shape.expert_parallel) / shape.top_k >= gpu.units
     assert down >= 0.7 * gpu.units

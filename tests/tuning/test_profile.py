@@ -3,26 +3,17 @@ from dataclasses import replace
 
 import pytest
 
-from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu
-from vllm_kimi_plugin.kernels import assemblers
-from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
+from tests.helpers.profiles import GPU, LAYERS, MEASUREMENT, SHAPE, VERSION_1
+from vllm_kimi_plugin.hardware import Gpu
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
+from vllm_kimi_plugin.kernels.hopper import assemblers
 from vllm_kimi_plugin.kernels.schedule import AdaptiveSchedule
 from vllm_kimi_plugin.tuning import profile
-from vllm_kimi_plugin.tuning.profile import Measurement, load_profile, profile_path, record_measurement
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
+from vllm_kimi_plugin.tuning.profile import load_profile, profile_path, record_measurement
 
-GPU, SHAPE = NAMED_GPUS["h100"], WORKLOADS["v4-tp8"]
-MEASUREMENT = Measurement(
-    MoEConfig(Tile(16, 64, 4, 5, 1, 8), Tile(16, 128, 4, 3, 2), False), {"w4a8": 2.0, "humming": 3.0}
-)
-# As format version 1 stores it. Every later version must read this.
-VERSION_1 = """{"format": "mxfp4", "shape": [256, 6, 4096, 256, [10.0, null, null], 1], "tokens": 4,
-"config": [[16, 64, 4, 5, 1, 8, 1, null], [16, 128, 4, 3, 2, 1, 1, null], false],
-"us": {"w4a8": 2.0, "humming": 3.0}}"""
 VERSION_2 = """{"format": "mxfp4", "shape": [256, 6, 4096, 256, [10.0, null, null], 1], "tokens": 4,
 "config": [[16, 64, 4, 5, 1, 8, 1, null, 0, 1, false], [16, 128, 4, 3, 2, 1, 1, null, 0, 1, false], false, false],
 "us": {"w4a8": 2.0, "humming": 3.0}}"""
-LAYERS = {("mxfp4", SHAPE): {4: MEASUREMENT}}
 
 
 @pytest.fixture

@@ -7,21 +7,22 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.engine.engines import engine
-from tests.fakes.clock import FakeClock
-from tests.kernels.cases import each_format
+from tests.helpers.engine.engines import engine
+from tests.helpers.fakes.clock import FakeClock
+from tests.helpers.kernels.cases import each_format
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
-from vllm_kimi_plugin.kernels.bounds import MismatchError
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
+from vllm_kimi_plugin.kernels.launch.offline import moe_launches
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.offline import moe_launches
 from vllm_kimi_plugin.kernels.reference import Reference
+from vllm_kimi_plugin.kernels.selfcheck.bounds import MismatchError
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape
+from vllm_kimi_plugin.tools.bench import humming
+from vllm_kimi_plugin.tools.bench import tile_search as search
+from vllm_kimi_plugin.tools.bench.benchmark import OUT_OF_TIME
 from vllm_kimi_plugin.tuning import workloads
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.profile import Profile
-from vllm_kimi_plugin.tuning.timing import humming, search
-from vllm_kimi_plugin.tuning.timing.benchmark import OUT_OF_TIME
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Timing
@@ -76,7 +77,8 @@ def test_the_deadline_falls_between_peers_and_resume_finishes(cli, fake_gpu, mon
         return [Contender(name, partial(load, name)) for name in ("first", "second")]
 
     monkeypatch.setattr(humming, "humming_peers", slow_peers)
-    monkeypatch.setattr("vllm_kimi_plugin.cli.bench.time", SimpleNamespace(monotonic=lambda: 10 * len(loaded)))
+    monkeypatch.setattr("vllm_kimi_plugin.cli.bench.time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr("vllm_kimi_plugin.tools.bench.sweep.time", SimpleNamespace(monotonic=lambda: 10 * len(loaded)))
     monkeypatch.setitem(workloads.WORKLOADS, "k2-mlp-down-tp8", LinearShape(128, 128))
     bench = "bench", "--model=k2-mlp-down-tp8", "--peers=humming", "--output", tmp_path / "rows.json", "--resume"
 

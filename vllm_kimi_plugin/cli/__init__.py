@@ -1,1 +1,4 @@
-"""The `vllm-kimi` command. Each module has `add_arguments` and `run`, and imports heavy code inside `run`."""
+"""The `vllm-kimi` command line.
+
+`main` dispatches to one module for each command, which parses its arguments, calls `tools` and prints the result.
+"""

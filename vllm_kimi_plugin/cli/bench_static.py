@@ -1,21 +1,19 @@
 """`bench --static`: compile the shipped configs and read their machine code, or run it in the emulator."""
 
 import argparse
-import multiprocessing
 import os
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from itertools import chain, product
 from typing import Any
 
-from vllm_kimi_plugin.cli.output import print_json, print_table, progress
-from vllm_kimi_plugin.cli.planning import positive
+from vllm_kimi_plugin.cli.arguments import positive
+from vllm_kimi_plugin.cli.output import print_json, print_table
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES
-from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
+from vllm_kimi_plugin.processes import in_workers
+from vllm_kimi_plugin.tools.progress import progress
 
 _COLUMNS = (
     "arch",
@@ -52,6 +50,7 @@ class _ImpliesStatic(argparse.Action):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     static = parser.add_argument_group("without a GPU")
     static.add_argument("--static", action="store_true", help="compile the shipped configs and read their machine code")
     static.add_argument(
@@ -71,28 +70,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _in_workers(jobs: int, description: str, work: Callable[..., Any], cases: list[tuple[Any, ...]]) -> list[Any]:
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
-    try:
-        return list(progress(pool.map(work, *zip(*cases, strict=True)), description, len(cases)))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _inspect(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    from vllm_kimi_plugin.kernels.layout import Layout
-    from vllm_kimi_plugin.tuning.static import inspect_gemm, shipped_gemms
-
-    layouts = [
-        Layout(FORMATS[name], backend, ARCHITECTURES[arch])
-        for arch in arguments.arch
-        for backend in arguments.backend
-        for name in arguments.format or FORMATS
-    ]
-    gemms = [(gemm,) for gemm in shipped_gemms(layouts, arguments.every_shape)]
-    return [asdict(report) for report in _in_workers(arguments.jobs, "Compiling", inspect_gemm, gemms)]
-
-
 def _count(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     archs = [arch for arch in arguments.arch if ARCHITECTURES[arch].is_amd]
     # The timed benchmark's default is a tuple, and what the user gives is a list.
@@ -101,13 +78,21 @@ def _count(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         raise PluginError("--executed needs --arch gfx942 or gfx950: our emulator cannot run sm90 machine code")
     if "int4" not in (arguments.format or FORMATS) or _EXECUTED_MODEL not in arguments.model or arguments.every_shape:
         raise PluginError(f"--executed compares with vLLM's INT4 kernel, and covers only {_EXECUTED_MODEL} in int4")
-    if max(tokens) > TOKEN_BUCKETS[-1]:
-        raise PluginError(f"--tokens goes up to {TOKEN_BUCKETS[-1]}; larger batches run in pieces of that size")
-    from vllm_kimi_plugin.dryrun.executed import count_executed
+    from vllm_kimi_plugin.tools.analysis.executed import count_executed
 
-    count = partial(count_executed, model=_EXECUTED_MODEL, backends=arguments.backend)
-    cases = _in_workers(arguments.jobs, "Emulating", count, list(product(archs, tokens)))
-    return [asdict(report) for report in chain.from_iterable(cases)]
+    count, cases = partial(count_executed, model=_EXECUTED_MODEL, backends=arguments.backend), [*product(archs, tokens)]
+    reports = progress(in_workers(arguments.jobs, count, cases), "Emulating", len(cases))
+    return [asdict(report) for report in chain.from_iterable(reports)]
+
+
+def _inspect(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    from vllm_kimi_plugin.kernels.layout import Layout
+    from vllm_kimi_plugin.tools.analysis.static import inspect_gemm, shipped_gemms
+
+    cases = product(arguments.arch, arguments.backend, arguments.format or FORMATS)
+    layouts = [Layout(FORMATS[name], backend, ARCHITECTURES[arch]) for arch, backend, name in cases]
+    gemms = [(gemm,) for gemm in shipped_gemms(layouts, arguments.every_shape)]
+    return [*map(asdict, progress(in_workers(arguments.jobs, inspect_gemm, gemms), "Compiling", len(gemms)))]
 
 
 def _print_executed(rows: list[dict[str, Any]]) -> None:
@@ -118,6 +103,7 @@ def _print_executed(rows: list[dict[str, Any]]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the command, print its report, and return the exit status."""
     os.environ.pop("TRITON_INTERPRET", None)
     rows = _count(arguments) if arguments.executed else _inspect(arguments)
     if arguments.json:

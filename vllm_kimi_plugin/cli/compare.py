@@ -1,31 +1,26 @@
 """Serve a model without the plugin's choices and with them, and report speed and accuracy side by side."""
 
 import argparse
-import json
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-from vllm_kimi_plugin import __version__, settings
-from vllm_kimi_plugin.cli.output import print_json, print_table, progress, say
-from vllm_kimi_plugin.cli.planning import Machine, find_machine, positive
-from vllm_kimi_plugin.comparison.command import PLUGIN, Side, make_sides
-from vllm_kimi_plugin.comparison.page import render_page
-from vllm_kimi_plugin.comparison.record import Record
-from vllm_kimi_plugin.comparison.report import Report, make_report
-from vllm_kimi_plugin.comparison.run import run_side
-from vllm_kimi_plugin.comparison.steps import plan_steps
-from vllm_kimi_plugin.comparison.tables import make_tables
+from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.cli.arguments import positive
+from vllm_kimi_plugin.cli.output import print_json, print_table
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.hardware import detect_gpu
-from vllm_kimi_plugin.storage import expand_home, locked, write_atomically
-from vllm_kimi_plugin.tuning.profile import installed_versions
+from vllm_kimi_plugin.storage import expand_home
+from vllm_kimi_plugin.tools.compare.report import CompareReport
+from vllm_kimi_plugin.tools.compare.sides import compare_sides
+from vllm_kimi_plugin.tools.compare.steps import plan_steps
+from vllm_kimi_plugin.tools.compare.tables import make_tables
+from vllm_kimi_plugin.tools.progress import say
 
 _NO_LM_EVAL = "Accuracy is not measured: lm-eval is not installed. The plugin's `eval` extra has it."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.usage = "%(prog)s [options] -- MODEL [flags of vllm serve]"
     default = "default: %(default)s"
     parser.add_argument(
@@ -44,22 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("serve", nargs="+", metavar="MODEL", help="a folder or a hub id; then the flags of vllm serve")
 
 
-def _machine(dry_run: str | None) -> Machine:
-    if not dry_run and detect_gpu() is None:
-        raise PluginError(f"this machine has no sm90, gfx942 or gfx950 GPU; {settings.DRY_RUN} tries it on the CPU")
-    return find_machine(dry_run)
-
-
-def _setup(machine: Machine, dry_run: str | None, sides: dict[str, Side]) -> dict[str, Any]:
-    return {
-        "gpu": f"none, as {dry_run}" if dry_run else f"{machine.gpus} x {machine.name}",
-        "dry_run": dry_run,
-        "versions": {"vllm-kimi-plugin": __version__, **installed_versions()},
-        **{name: side.describe() for name, side in sides.items()},
-    }
-
-
-def _print(report: Report) -> None:
+def _print(report: CompareReport) -> None:
     for table in make_tables(report):
         print(table.title)
         print_table(table.headings or table.rows[0], table.rows if table.headings else table.rows[1:])
@@ -68,6 +48,7 @@ def _print(report: Report) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the command, print its report, and return the exit status."""
     if arguments.output_len < 2:
         raise PluginError("--output-len must be at least 2, or there is no time per token")
     task, notes = None if settings.normalize(arguments.task) in ("", "none") else arguments.task.strip(), []
@@ -76,21 +57,10 @@ def run(arguments: argparse.Namespace) -> int:
     if task and not find_spec("lm_eval"):
         task, notes = None, [_NO_LM_EVAL]
         say(_NO_LM_EVAL)
-    dry_run = settings.read_settings().dry_run
-    machine, folder = _machine(dry_run), expand_home(arguments.output)
-    sides = make_sides(arguments.serve, arguments.baseline_flags, machine.gpu.arch, machine.has_aiter)
+    folder = expand_home(arguments.output)
     steps = plan_steps(arguments.users, arguments.input_len, arguments.output_len, task, arguments.limit)
     lengths = {"input_len": arguments.input_len, "output_len": arguments.output_len}
-
-    with locked(folder / "results.json"):
-        record = Record.open(folder / "results.json", _setup(machine, dry_run, sides))
-        try:
-            for name, side in sides.items():
-                run_side(name, side, steps, record, say, progress)
-        finally:
-            report = {"model": sides[PLUGIN].command.model, "lengths": lengths, **make_report(record, steps, notes)}
-            write_atomically(folder / "report.json", json.dumps(report, indent=2))
-            write_atomically(folder / "report.html", render_page(report))
+    report = compare_sides(arguments.serve, arguments.baseline_flags, steps, folder, lengths, notes)
     if arguments.json:
         print_json(report)
     else:

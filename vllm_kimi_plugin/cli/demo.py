@@ -1,23 +1,17 @@
 """Serve a tiny 4-bit checkpoint with the w4a8 kernels and compare it with transformers, or ask a trained model."""
 
 import argparse
-import sys
-import tempfile
-from pathlib import Path
+from functools import partial
 
-from vllm_kimi_plugin import settings
-from vllm_kimi_plugin.cli import demo_chat
-from vllm_kimi_plugin.cli.demo_output import print_choices, waiting_bar
 from vllm_kimi_plugin.cli.output import print_json
-from vllm_kimi_plugin.demo.place import RUNNERS, find_place, plugin_choices
-
-_PROMPT = "Keep it 4-bit, multiply in FP8."
-# FP8 and bfloat16 rounding each give 0.07 on this model, and swapping its experts' gate and up gives 0.4.
-_ALLOWED_GAP = 0.2
-_SERVE_ARGUMENTS = ("--enforce-eager", "--max-model-len=128", "--max-num-seqs=4", f"--kv-cache-memory-bytes={2**26}")
+from vllm_kimi_plugin.tools.demo.chat import check_text
+from vllm_kimi_plugin.tools.demo.place import REFERENCE, RUNNERS, find_place
+from vllm_kimi_plugin.tools.demo.tiny import run_tiny
+from vllm_kimi_plugin.tools.demo.trained import run_chat
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument(
         "--chat",
         metavar="QUESTION",
@@ -32,35 +26,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> int:
-    if arguments.chat is not None:
-        return demo_chat.run(arguments)
-    place = find_place(arguments.kernels)
-    environment = place.environment(settings.Backend.W4A8)  # Refuse before the slow part.
+def print_choices(choices: list[dict[str, str]]) -> None:
+    """Print the backend that each kind of layer got."""
+    for choice in choices:
+        print("{kind}: format={format} backend={backend} ({why})".format(**choice))
 
-    from transformers.utils import logging
 
-    from vllm_kimi_plugin.demo.checkpoint import make_checkpoint
-    from vllm_kimi_plugin.demo.compare import ask
-    from vllm_kimi_plugin.demo.server import serve
-
-    logging.disable_progress_bar()
-    what = f"a tiny {arguments.format} checkpoint with Kimi K2's architecture"
-    print(f"Serving {what} {place.words} ...", file=sys.stderr)
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoint = make_checkpoint(Path(folder), arguments.format)
-        with serve(checkpoint.folder, [*_SERVE_ARGUMENTS, *place.serve_options], environment, waiting_bar) as server:
-            answer, choices = ask(server, _PROMPT, new_tokens=4), plugin_choices(server.gauges())
-
-    gaps = answer.gaps(checkpoint.model)
-    gap = gaps.median().item()
-    passed = gap <= _ALLOWED_GAP
+def _chat(arguments: argparse.Namespace) -> int:
+    check_text(arguments.chat)
+    place = find_place(arguments.kernels, REFERENCE)
+    show = (lambda _piece: None) if arguments.json else partial(print, end="", flush=True)
+    report = run_chat(arguments.chat, arguments.format, place, show)
     if arguments.json:
-        report = {"dry_run": place.dry_run, "kernels": place.kernels, "backend": choices[0]["backend"]}
-        print_json({**report, "layers": choices, "gap": gap, "allowed_gap": _ALLOWED_GAP, "passed": passed})
+        print_json(report)
+        return 0
+    print("\n")
+    if report["finish_reason"] == "length":
+        print(f"The answer was cut off after {report['answer_tokens']} tokens.")
+    print(f"Computed by {report['model']} in vllm serve, {place.words}.")
+    print_choices(report["layers"])
+    for kind, first in report["fp8_from_tokens"].items():
+        how = "in FP8" if report["prompt_tokens"] >= first else "exactly"
+        print(f"{kind} multiplied the prompt's {report['prompt_tokens']} tokens {how}, and each later token exactly.")
+    return 0
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Run the command, print its report, and return the exit status."""
+    if arguments.chat is not None:
+        return _chat(arguments)
+    place = find_place(arguments.kernels)
+    report, count = run_tiny(arguments.format, place)
+    if arguments.json:
+        print_json(report)
     else:
         print(f"Ran {place.words}.")
-        print_choices(choices)
-        print(f"Median gap to transformers over {len(gaps)} logprobs: {gap:.4f} (allowed: {_ALLOWED_GAP})")
-        print("PASSED" if passed else "FAILED: the gap is too large")
-    return 0 if passed else 1
+        print_choices(report["layers"])
+        print("Median gap to transformers over {} logprobs: {gap:.4f} (allowed: {allowed_gap})".format(count, **report))
+        print("PASSED" if report["passed"] else "FAILED: the gap is too large")
+    return int(not report["passed"])

@@ -1,32 +1,12 @@
-"""Reports go to standard output, and progress to standard error."""
+"""Print reports to standard output."""
 
 import json
-import sys
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
-
-_Item = TypeVar("_Item")
+from collections.abc import Sequence
+from typing import Any
 
 
 def print_json(report: Any) -> None:
     print(json.dumps(report, indent=2))
-
-
-def progress(items: Iterable[_Item], description: str, total: int | None = None) -> Iterable[_Item]:
-    """A bar on a terminal, and nothing elsewhere."""
-    if not sys.stderr.isatty():
-        return items
-    from tqdm import tqdm
-
-    bar: Iterable[_Item] = tqdm(items, description, total, leave=False)
-    return bar
-
-
-def say(line: str) -> None:
-    """To standard error, above any bar."""
-    from tqdm import tqdm
-
-    tqdm.write(line, sys.stderr)
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from vllm_kimi_plugin.cli.output import print_table
 from vllm_kimi_plugin.kernels.schedule import describe_switch
-from vllm_kimi_plugin.selection.command import HEAD_NODE
-from vllm_kimi_plugin.selection.plan import MOST_GPUS
+from vllm_kimi_plugin.tools.planner.command import HEAD_NODE
+from vllm_kimi_plugin.tools.planner.fit import MOST_GPUS
 
 
 def _gigabytes(count: int | None) -> str:

@@ -1,17 +1,22 @@
 """List the measurements that `auto` follows, and carry them to other machines."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin.cli.output import print_json, print_table
-from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.settings import data_folder
-from vllm_kimi_plugin.tuning.sharing import Stored, export_profiles, import_profile, read_export, stored_profiles
+from vllm_kimi_plugin.tools.profiles import (
+    Stored,
+    export_folder,
+    import_profile,
+    read_export,
+    stored_profiles,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     actions = parser.add_subparsers(dest="action", required=True)
     for name, summary in {
         "list": "the profiles in the data folder",
@@ -39,19 +44,6 @@ def _print(rows: list[dict[str, Any]]) -> None:
     print_table(("Profile", "Card", "Layers tuned", "Layers raced", "Note"), list(map(cells, rows)))
 
 
-def _export(folder: Path, target: Path) -> list[dict[str, Any]]:
-    found = dict(stored_profiles(folder))
-    readable = {path: stored for path, stored in found.items() if isinstance(stored, Stored)}
-    if not readable:
-        raise PluginError(f"{folder} has no profile to export. A first start or `vllm-kimi tune` makes one.")
-    if target.resolve() in map(Path.resolve, found):
-        raise PluginError(f"{target} is one of the profiles; export them to another file")
-    export_profiles(list(readable.values()), target)
-    for path in sorted(found.keys() - readable.keys()):
-        print(f"vllm-kimi: left out {path}: {found[path]}", file=sys.stderr)
-    return [_row(path, stored) for path, stored in readable.items()]
-
-
 def _import(folder: Path, source: Path) -> list[dict[str, Any]]:
     rows = []
     for stored in read_export(source):
@@ -61,11 +53,14 @@ def _import(folder: Path, source: Path) -> list[dict[str, Any]]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the command, print its report, and return the exit status."""
     folder = data_folder()
     if arguments.action == "list":
         rows = [_row(path, stored) for path, stored in stored_profiles(folder)]
+    elif arguments.action == "export":
+        rows = [_row(path, stored) for path, stored in export_folder(folder, arguments.file).items()]
     else:
-        rows = (_export if arguments.action == "export" else _import)(folder, arguments.file)
+        rows = _import(folder, arguments.file)
     if arguments.json:
         print_json(rows)
     elif rows:

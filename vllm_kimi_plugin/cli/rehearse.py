@@ -5,12 +5,13 @@ from dataclasses import asdict
 
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.cli.output import print_json, print_table
-from vllm_kimi_plugin.dryrun.rehearsal.process import rehearse
-from vllm_kimi_plugin.dryrun.rehearsal.report import Report
 from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.tools.rehearsal.process import rehearse
+from vllm_kimi_plugin.tools.rehearsal.report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.usage = "%(prog)s --gpu GPU [--json] [--verbose] -- MODEL [flags of vllm serve]"
     parser.add_argument("--gpu", required=True, type=settings.normalize, choices=NAMED_GPUS)
     parser.add_argument("--verbose", action="store_true", help="show vLLM's log, and the traceback of an error")
@@ -48,6 +49,7 @@ def _print(report: Report, verbose: bool) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the command, print its report, and return the exit status."""
     words = arguments.serve[2:] if arguments.serve[:2] == ["vllm", "serve"] else arguments.serve
     report = rehearse(arguments.gpu, words, arguments.verbose)
     if arguments.json:

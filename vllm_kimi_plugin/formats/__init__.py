@@ -1,4 +1,8 @@
-"""The number formats, and the checkpoint dialects that map onto them."""
+"""The number formats, and the checkpoint dialects that map onto them.
+
+Each format is a `NumberFormat` in a module of its own, and a `weight` holds codes and scales in one of them. `fp8` and
+`block_fp8` round weights to FP8, and a `receipt` says what that cost. `dialects` reads them from checkpoints.
+"""
 
 from vllm_kimi_plugin.formats.int4 import INT4
 from vllm_kimi_plugin.formats.mxfp4 import MXFP4

@@ -14,19 +14,14 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_inspection import collect_layer_backends
 
-from vllm_kimi_plugin.integration.changes import is_raised_by_plugin
 from vllm_kimi_plugin.integration.decisions import logger
-from vllm_kimi_plugin.integration.temporary import overridden, undoer
+from vllm_kimi_plugin.integration.patches.probes import is_raised_by_plugin
+from vllm_kimi_plugin.integration.patches.temporary import overridden, undoer
 from vllm_kimi_plugin.kernels.shapes import LinearShape
 from vllm_kimi_plugin.selection.request import Layer
-from vllm_kimi_plugin.selection.stock import EMULATION, REFUSES
+from vllm_kimi_plugin.selection.stock import REFUSES
+from vllm_kimi_plugin.selection.vllm_kernels import KERNEL_OF_CLASS, VllmKernel
 
-# By a part of the class's name. The first match counts, and a class that has none goes by its own name.
-_KERNELS = {
-    "Emulation": EMULATION, "Humming": "humming", "Marlin": "marlin", "Flydsl": "flydsl", "AiterInt4": "flydsl",
-    "Aiter": "aiter", "QuarkW4A8": "aiter", "DeepG": "deep-gemm", "FlashInfer": "flashinfer", "Cutlass": "cutlass",
-    "Machete": "machete", "Conch": "conch", "Triton": "triton", "DotScaled": "triton", "Torch": "torch",
-}  # fmt: skip
 _NO_REFUSALS = (AttributeError, NameError, TypeError)
 """These come from a bug or from a changed vLLM. Only a steered choice may also have met a library that differs."""
 
@@ -38,14 +33,11 @@ class Built(NamedTuple):
 
 
 def read_back(module: Any) -> Built:
-    """Of a layer whose weights have been created. Most linear methods choose their kernel only then."""
+    """Return the kernel of a layer whose weights have been created. Most linear methods choose it only then."""
     name = next(entry.backend for entry in collect_layer_backends(module) if "" in entry.modules)
-    if name == "CompressedTensorsWNA16":
-        # It holds no kernel when it is batch-invariant, and dequantizes the weights at each call.
-        return Built(EMULATION, name)
-    kernel, method = next((kernel for part, kernel in _KERNELS.items() if part in name), name), module.quant_method
-    with_fp8 = kernel == "humming" and isinstance(method, Mxfp4MoEMethod) and method.activation_key is not None
-    return Built("humming-fp8" if with_fp8 else kernel, name)
+    kernel, method = KERNEL_OF_CLASS.get(name, name), module.quant_method
+    with_fp8 = kernel == VllmKernel.HUMMING and isinstance(method, Mxfp4MoEMethod) and method.activation_key is not None
+    return Built(VllmKernel.HUMMING_FP8 if with_fp8 else kernel, name)
 
 
 def around_creation(method: Any, context: Callable[[], AbstractContextManager[None]]) -> None:

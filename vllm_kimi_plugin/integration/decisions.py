@@ -1,24 +1,20 @@
-"""What this process chose."""
+"""Report what the engine chose: in the log, in the gauges, and in the key of vLLM's compile cache."""
 
 import hashlib
 import logging
 from collections.abc import Mapping
 
+from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.selection.gauges import DEFINITIONS, Gauges
 from vllm_kimi_plugin.settings import Backend
 
 # Under vLLM's logger, for its handlers and format.
 logger = logging.getLogger("vllm.kimi_plugin")
 
-_lines: set[str] = set()
-_kernels: set[str] = set()
-_values: dict[str, dict[tuple[str, ...], float]] = {}
-"""By gauge, and then by its labels."""
-
 
 def _keep_largest(gauge: str, labels: tuple[str, ...], value: float) -> None:
     """Layers of several shapes may share their labels."""
-    values, labels = _values.setdefault(gauge, {}), tuple(map(str, labels))
+    values, labels = state.gauges.setdefault(gauge, {}), tuple(map(str, labels))
     values[labels] = max(float(value), values.get(labels, 0.0))
 
 
@@ -34,9 +30,10 @@ def announce(
 ) -> None:
     """Log a choice the first time that it is made. vLLM's `info_once` would log on one rank only."""
     line = f"{kind}: format={number_format} backend={backend} kernel={kernel} ({reason})"
-    if line not in _lines:
-        _lines.add(line)
+    if line not in state.log_lines:
+        state.log_lines.add(line)
         logger.info("vllm-kimi: %s", line)
+    record_choice(kind, number_format, backend, kernel)
     for gauge, value in {"choice": 1, "fallback": fallback, "measured_speedup": speedup}.items():
         if value is not None:
             _keep_largest(gauge, (kind, number_format, backend, kernel, reason), value)
@@ -57,15 +54,15 @@ def announce_exact_layer(kind: str, number_format: str, backend: str, name: str,
         "of weights, whose scales are over 1,000 times below their row's largest.",
         name, groups,
     )  # fmt: skip
-    record_kernel(f"{name} stays exact")
-    counts, labels = _values.setdefault("exact_layers", {}), (kind, number_format, str(backend))
+    record_choice(name, "exact")
+    counts, labels = state.gauges.setdefault("exact_layers", {}), (kind, number_format, str(backend))
     counts[labels] = counts.get(labels, 0.0) + 1
 
 
 def gauges() -> Gauges:
     return {
         name: [dict(zip(DEFINITIONS[name].labels, labels, strict=True), value=value) for labels, value in each.items()]
-        for name, each in _values.items()
+        for name, each in state.gauges.items()
     }
 
 
@@ -83,15 +80,11 @@ def warn_of_lost_groups(kind: str, number_format: str, backend: str, lost_by_lay
         )  # fmt: skip
 
 
-def record_kernel(key: str) -> None:
-    _kernels.add(key)
+def record_choice(*facts: str) -> None:
+    """Add something that a compiled graph depends on to the compile cache's key."""
+    state.choices.add(tuple(map(str, facts)))
 
 
 def fingerprint() -> str:
-    return hashlib.sha256(repr((sorted(_lines), sorted(_kernels))).encode()).hexdigest()
-
-
-def forget() -> None:
-    _lines.clear()
-    _kernels.clear()
-    _values.clear()
+    """Return a hash of the engine's choices. The reasons for them do not count."""
+    return hashlib.sha256(repr(sorted(state.choices)).encode()).hexdigest()

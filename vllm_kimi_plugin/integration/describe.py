@@ -1,4 +1,7 @@
-"""Describe vLLM's layers and options to the selector."""
+"""Describe a layer to the selector, either from the engine's config alone or as vLLM builds it.
+
+Both ways go through `_configured`, which holds every option that sends a layer to vLLM's own kernels.
+"""
 
 import os
 from dataclasses import replace
@@ -10,9 +13,12 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
+from vllm_kimi_plugin.integration.deployment import parallelism_of
 from vllm_kimi_plugin.integration.methods.steering import HUMMING_INPUTS
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape, Shape
-from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.selection.memory import Sizer
+from vllm_kimi_plugin.selection.request import Layer, layers_of
+from vllm_kimi_plugin.settings import AUTO
 
 # These hand the experts plain rows of unquantized tokens, with global expert ids.
 _COVERED_ALL2ALL = ("allgather_reducescatter", "deepep_high_throughput")
@@ -26,42 +32,8 @@ def _first_present(features: dict[str, object]) -> str | None:
     return next((name for name, present in features.items() if present), None)
 
 
-def _engine_features(config: Any = None) -> dict[str, object]:
-    config = config or get_current_vllm_config()
-    return {
-        "LoRA": config.lora_config is not None,
-        "weight reload": config.weight_transfer_config is not None or envs.VLLM_RELOAD_MODE == "direct",
-        "--monokernel": getattr(config.kernel_config, "monokernel", False),
-        "weights saved in another kernel's layout": "sharded" in config.load_config.load_format,
-    }
-
-
-def left_to_auto(config: Any, is_moe: bool) -> bool:
-    """Whether no option sends experts, or linear layers, to stock. As far as is known before a layer is built."""
-    parallel, kernels = config.parallel_config, config.kernel_config
-    options = getattr(config.model_config, "quantization_config", None)
-    if getattr(options, "moe" if is_moe else "linear", None) is not None or os.environ.get(HUMMING_INPUTS):
-        return False
-    if _first_present(_engine_features(config)):
-        return False
-    if not is_moe:
-        return kernels.linear_backend == "auto" and not kernels.linear_backend_per_quant
-    dispatches = parallel.enable_expert_parallel and parallel.data_parallel_size > 1
-    is_covered = not dispatches or parallel.all2all_backend in (*_COVERED_ALL2ALL, *_PADDING_ALL2ALL)
-    # No measurement applies to the batched format, nor to a layer with more experts than its model has.
-    is_as_measured = not (parallel.use_batched_dp_moe or parallel.eplb_config.num_redundant_experts)
-    return kernels.moe_backend == "auto" and is_covered and is_as_measured and not parallel.enable_elastic_ep
-
-
-def _layer(
-    scheme: Scheme, shape: Shape, features: dict[str, object], option: str, backend: str, other_choice: str | None
-) -> Layer:
-    if other_choice or backend == "auto":
-        return Layer(scheme, shape, _first_present(features), other_choice)
-    return Layer(scheme, shape, _first_present(features), f"{option}={backend}", backend.replace("_", "-"))
-
-
 def activation_of(moe: Any, swiglu_limit: float | None) -> Activation:
+    """Return the gated activation that a MoE config describes."""
     if moe.activation == MoEActivation.SITU:
         linear_beta = moe.activation_situ_linear_beta or 0
         return Activation(
@@ -79,50 +51,71 @@ def _width(moe: Any) -> int:
     return int(whole // moe.tp_size)
 
 
-def _describe_experts(layer: RoutedExperts, scheme: Scheme, other_choice: str | None) -> Layer:
-    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
-    dispatch = parallel.all2all_backend if parallel.use_all2all_kernels else None
-    features = {
-        **_engine_features(),
-        f"the {moe.activation.value} activation": moe.activation not in (MoEActivation.SILU, MoEActivation.SITU),
-        "swiglu_alpha or swiglu_beta": layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta not in (None, 0),
-        "expert biases": moe.has_bias,
-        "elastic expert parallelism": get_current_vllm_config().parallel_config.enable_elastic_ep,
-        f"--all2all-backend={dispatch}": dispatch not in (None, *_COVERED_ALL2ALL, *_PADDING_ALL2ALL),
-        "batched expert dispatch": moe.use_batched_activation_format and not parallel.use_deepep_ll_kernels,
-        "shared experts fused with the routed ones": layer.expert_map_manager.num_fused_shared_experts,
-    }
-    shape = MoEShape(
-        moe.num_experts,
-        moe.experts_per_token,
-        moe.hidden_dim,
-        _width(moe),
-        activation_of(moe, layer.swiglu_limit),
-        parallel.ep_size,
-    )
-    described = _layer(scheme, shape, features, "--moe-backend", moe.moe_backend, other_choice)
-    return replace(described, padded_dispatch=dispatch) if dispatch in _PADDING_ALL2ALL else described
-
-
-def _describe_linear(layer: Any, scheme: Scheme, other_choice: str | None) -> Layer:
-    # Parallel layers know their shard by now; a replicated one is whole.
-    outputs = sum(getattr(layer, "output_partition_sizes", [layer.output_size]))
-    shape = LinearShape(outputs, getattr(layer, "input_size_per_partition", layer.input_size))
-    kernels = get_current_vllm_config().kernel_config
+def _kernel_option(kernels: Any, scheme: Scheme, is_moe: bool) -> tuple[str, str]:
+    """Return the option of vLLM's that names this layer's kernel, and its value."""
+    if is_moe:
+        return "--moe-backend", kernels.moe_backend
+    overrides = getattr(kernels, "linear_backend_per_quant", None) or {}
     keys = {"nvfp4": ("nvfp4_w4a16", "nvfp4_w4a4"), "int4": ("mixed_precision",)}.get(scheme.name, (scheme.name,))
-    for key in keys:
-        if override := (getattr(kernels, "linear_backend_per_quant", None) or {}).get(key):
-            return _layer(scheme, shape, _engine_features(), f"linear_backend_per_quant.{key}", override, other_choice)
-    return _layer(scheme, shape, _engine_features(), "--linear-backend", kernels.linear_backend, other_choice)
+    found = ((f"linear_backend_per_quant.{key}", overrides[key]) for key in keys if overrides.get(key))
+    return next(found, ("--linear-backend", kernels.linear_backend))
+
+
+def _configured(
+    config: Any, scheme: Scheme, shape: Shape, dispatches: bool, kernels: Any, is_online: bool = False
+) -> Layer:
+    """Describe a layer with what the engine's options say about it. `kernels` has the options that name a kernel."""
+    is_moe, parallel = isinstance(shape, MoEShape), config.parallel_config
+    dispatch = parallel.all2all_backend if is_moe and dispatches else None
+    features = {
+        "LoRA": config.lora_config is not None,
+        "weight reload": config.weight_transfer_config is not None or envs.VLLM_RELOAD_MODE == "direct",
+        "--monokernel": getattr(config.kernel_config, "monokernel", False),
+        "weights saved in another kernel's layout": "sharded" in config.load_config.load_format,
+        "elastic expert parallelism": is_moe and parallel.enable_elastic_ep,
+        f"--all2all-backend={dispatch}": dispatch not in (None, *_COVERED_ALL2ALL, *_PADDING_ALL2ALL),
+    }
+    layer = Layer(
+        scheme, shape, _first_present(features), padded_dispatch=dispatch if dispatch in _PADDING_ALL2ALL else None
+    )
+    options = getattr(config.model_config, "quantization_config", None)
+    is_online = is_online or getattr(options, "moe" if is_moe else "linear", None) is not None
+    if choice := _first_present({"--quantization-config": is_online, HUMMING_INPUTS: os.environ.get(HUMMING_INPUTS)}):
+        return replace(layer, user_choice=choice)
+    option, kernel = _kernel_option(kernels, scheme, is_moe)
+    if kernel == AUTO:
+        return layer
+    return replace(layer, user_choice=f"{option}={kernel}", user_kernel=kernel.replace("_", "-"))
+
+
+def configured_layers(config: Any, sizer: Sizer) -> list[Layer]:
+    """Return each distinct quantized layer of the model, as far as is known before any is built."""
+    parallel = config.parallel_config
+    dispatches = (
+        parallel.enable_expert_parallel and parallel.data_parallel_size * parallel.prefill_context_parallel_size > 1
+    )
+    layers = layers_of(sizer.weights, parallelism_of(config))
+    return [_configured(config, layer.scheme, layer.shape, dispatches, config.kernel_config) for layer in layers]
 
 
 def describe_layer(quant_config: Any, layer: Any, prefix: str, scheme: Scheme) -> Layer:
-    is_moe = isinstance(layer, RoutedExperts)
-    options = getattr(get_current_vllm_config().model_config, "quantization_config", None)
-    online = quant_config.online_quantization_config
-    configured = getattr(options, "moe" if is_moe else "linear", None) is not None or (
-        online is not None and online.resolve_quant_method_cls(type(layer), prefix) is not None
-    )
-    describe = _describe_experts if is_moe else _describe_linear
-    choices: dict[str, object] = {"--quantization-config": configured, HUMMING_INPUTS: os.environ.get(HUMMING_INPUTS)}
-    return describe(layer, scheme, _first_present(choices))
+    """Describe a layer that vLLM is building, whose weights follow `scheme`."""
+    config, online = get_current_vllm_config(), quant_config.online_quantization_config
+    is_online = online is not None and online.resolve_quant_method_cls(type(layer), prefix) is not None
+    if not isinstance(layer, RoutedExperts):
+        # Parallel layers know their shard by now; a replicated one is whole.
+        outputs = sum(getattr(layer, "output_partition_sizes", [layer.output_size]))
+        matrix = LinearShape(outputs, getattr(layer, "input_size_per_partition", layer.input_size))
+        return _configured(config, scheme, matrix, False, config.kernel_config, is_online)
+    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    activation = activation_of(moe, layer.swiglu_limit)
+    shape = MoEShape(moe.num_experts, moe.experts_per_token, moe.hidden_dim, _width(moe), activation, parallel.ep_size)
+    described = _configured(config, scheme, shape, parallel.use_all2all_kernels, moe, is_online)
+    features = {
+        f"the {moe.activation.value} activation": moe.activation not in (MoEActivation.SILU, MoEActivation.SITU),
+        "swiglu_alpha or swiglu_beta": layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta not in (None, 0),
+        "expert biases": moe.has_bias,
+        "batched expert dispatch": moe.use_batched_activation_format and not parallel.use_deepep_ll_kernels,
+        "shared experts fused with the routed ones": layer.expert_map_manager.num_fused_shared_experts,
+    }
+    return replace(described, uncovered_feature=described.uncovered_feature or _first_present(features))

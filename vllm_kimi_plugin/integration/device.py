@@ -17,7 +17,7 @@ class Device:
     torch_device = "cuda"
     checked_token_counts = (1, 512)
     """For each MoE layer that is run against its checkpoint."""
-    racer: str | None = "vllm_kimi_plugin.integration.race_process"
+    racer: str | None = "vllm_kimi_plugin.integration.measure.race_process"
     """The program that measures at a first start. None where times mean nothing."""
 
     def arch(self) -> Architecture | None:
@@ -62,7 +62,7 @@ class Device:
 
     def variant_token_counts(self, kernel: Any, shape: Shape, dtype: Any, largest_batch: int) -> tuple[int, ...]:
         """For one loaded layer of each shape, on the plugin's kernels."""
-        from vllm_kimi_plugin.kernels.variants import variant_token_counts
+        from vllm_kimi_plugin.kernels.selfcheck.variants import variant_token_counts
 
         return variant_token_counts(kernel, shape, dtype, largest_batch)
 

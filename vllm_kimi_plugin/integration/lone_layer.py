@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoE
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
-from vllm_kimi_plugin.integration.temporary import overridden
+from vllm_kimi_plugin.integration.patches.temporary import overridden
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
 from vllm_kimi_plugin.models.parts import Family

@@ -8,6 +8,7 @@ from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
 from vllm_kimi_plugin.selection.backend import Candidate
 from vllm_kimi_plugin.selection.request import Deployment, Layer
+from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
 from vllm_kimi_plugin.settings import PRECISION, Backend, normalize
 
 
@@ -20,7 +21,11 @@ class PrecisionWarning:
         if not (self.is_due and chosen.lowers_precision):
             return
         # The selector does not know that the user has told AITER to keep 16 bits.
-        if layer.has_situ and chosen.name == "aiter" and normalize(os.getenv(SITU_ACTIVATIONS, "")) in ("a16w4", "0"):
+        if (
+            layer.has_situ
+            and chosen.name == VllmKernel.AITER
+            and normalize(os.getenv(SITU_ACTIVATIONS, "")) in ("a16w4", "0")
+        ):
             return
         self.is_due = False
         advice = "cannot be met: nothing else may run them" if deployment.is_exact else "keeps the checkpoint's"

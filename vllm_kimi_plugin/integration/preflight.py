@@ -10,27 +10,27 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Architecture
-from vllm_kimi_plugin.integration import compat
 from vllm_kimi_plugin.integration.configs.base import Takeover
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.deployment import describe_deployment, note_size, parallelism_of, sizer_of
+from vllm_kimi_plugin.integration.describe import configured_layers
 from vllm_kimi_plugin.integration.device import Device
-from vllm_kimi_plugin.integration.first_start import measure_once
-from vllm_kimi_plugin.integration.ray_workers import hand_over
+from vllm_kimi_plugin.integration.measure.first_start import measure_once
+from vllm_kimi_plugin.integration.patches import compat
+from vllm_kimi_plugin.integration.patches.ray_workers import hand_over
 from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.models.files import stored_bytes
-from vllm_kimi_plugin.models.parts import Experts
 from vllm_kimi_plugin.selection.aiter import precision_variables, runs_flydsl
-from vllm_kimi_plugin.selection.attention import AITER, AITER_MLA, AttentionRequest, select_attention
+from vllm_kimi_plugin.selection.attention import AITER_MLA, AttentionRequest, select_attention
 from vllm_kimi_plugin.selection.kv_cache import shared_page
 from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, Sizer
-from vllm_kimi_plugin.selection.request import Layer
-from vllm_kimi_plugin.settings import AITER_TABLES, AUTO, Backend, Settings, read_settings
+from vllm_kimi_plugin.selection.request import AITER
+from vllm_kimi_plugin.settings import AITER_TABLES, Backend, Settings, read_settings
 from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
 from vllm_kimi_plugin.tuning.aiter_tables.merge import merge, or_aiters_own
 from vllm_kimi_plugin.tuning.aiter_tables.shapes import COVERED_MODELS
-from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, Kind
+from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, TableKind
 
 
 def _set(variables: dict[str, str]) -> dict[str, str]:
@@ -80,19 +80,11 @@ def _choose_attention(config: Any, arch: Architecture, sizer: Sizer, settings: S
     return _set({name: str(int(value)) for name, value in choice.switches.items()})
 
 
-def _experts(config: Any, sizer: Sizer) -> list[Layer]:
-    """As far as the config tells."""
-    kernel = config.kernel_config.moe_backend
-    choice = () if kernel == AUTO else (None, f"--moe-backend={kernel}", kernel.replace("_", "-"))
-    parts = (part for part in sizer.weights if isinstance(part, Experts))
-    return [Layer(part.scheme, part.shape(parallelism_of(config)), *choice) for part in parts if part.scheme]
-
-
 def _keep_aiter_accurate(config: Any, arch: Architecture, sizer: Sizer) -> dict[str, str]:
     """Returns the variables that it set."""
     # Counting this device's compute units would initialize it. A worker's choice still follows what is settled here.
     gpu = next(gpu for gpu in NAMED_GPUS.values() if gpu.arch == arch)
-    deployment, layers = describe_deployment(config, gpu), _experts(config, sizer)
+    deployment, layers = describe_deployment(config, gpu), configured_layers(config, sizer)
     passes = config.compilation_config.pass_config
     if config.parallel_config.tensor_parallel_size > 1 and runs_flydsl(layers, deployment):
         if passes.fuse_allreduce_rms is None:
@@ -131,8 +123,8 @@ def _check_that_fp8_fits(config: Any, sizer: Sizer, settings: Settings) -> None:
         )
 
 
-def _merge_aiter_tables(arch: Architecture, settings: Settings, is_covered: bool) -> dict[Kind, Path]:
-    aiter, paths = Aiter.find(), dict[Kind, Path]()
+def _merge_aiter_tables(arch: Architecture, settings: Settings, is_covered: bool) -> dict[TableKind, Path]:
+    aiter, paths = Aiter.find(), dict[TableKind, Path]()
     if aiter is None or settings.aiter_tables == "off":
         return paths
     mode = settings.aiter_tables if is_covered and settings.backend != Backend.STOCK else "measured"

@@ -10,6 +10,7 @@ from vllm.distributed import get_ep_group, get_tp_group, get_world_group
 
 from vllm_kimi_plugin.hardware import Architecture
 from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.state import state
 
 _Value = TypeVar("_Value")
 
@@ -28,7 +29,7 @@ class _Check(NamedTuple):
 
 
 @dataclass
-class _Stages:
+class Stages:
     """Stages build different layers, so none can wait for the others to reach a given one.
 
     They meet in rounds instead. Each rank brings the check that it needs next, or nothing once its model is built,
@@ -47,18 +48,14 @@ class _Stages:
         return bool(checks)
 
 
-_stages: _Stages | None = None
-
-
 @contextmanager
 def stages_together(is_moe: bool) -> Iterator[None]:
     """Every rank of every stage builds its part of the model within this."""
-    global _stages
-    _stages = stages = _Stages(is_moe)
+    state.stages = stages = Stages(is_moe)
     try:
         yield
     finally:
-        _stages = None
+        state.stages = None
     while stages.meet(None):
         pass
 
@@ -70,7 +67,7 @@ class Ranks:
     def gather(self, value: _Value) -> dict[int, _Value]:
         """Every rank's value, the first rank's first."""
         # A replica that chose for itself could wait for a round, while another waits for it at their next experts.
-        is_whole_stage = self.spans_data_parallel or (_stages is not None and _stages.is_moe)
+        is_whole_stage = self.spans_data_parallel or (state.stages is not None and state.stages.is_moe)
         return _gather(get_ep_group() if is_whole_stage else get_tp_group(), value)
 
     def first(self, value: _Value) -> _Value:
@@ -78,9 +75,9 @@ class Ranks:
 
     def check(self, function: Callable[..., _Value], *arguments: Hashable) -> dict[int, _Value]:
         """Its result on each of these ranks, and on those of the other stages. It must not raise, and must pickle."""
-        if _stages is None:
+        if state.stages is None:
             return self.gather(function(*arguments))
         wanted = _Check(Device.current.arch(), function, arguments)
-        if wanted not in _stages.results:
-            _stages.meet(wanted)
-        return _stages.results[wanted]
+        if wanted not in state.stages.results:
+            state.stages.meet(wanted)
+        return state.stages.results[wanted]

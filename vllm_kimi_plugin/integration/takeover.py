@@ -13,7 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
-from vllm_kimi_plugin.integration import compat, decisions
+from vllm_kimi_plugin.integration import decisions
 from vllm_kimi_plugin.integration.asking import around_creation, read_back, try_building
 from vllm_kimi_plugin.integration.deployment import describe_deployment
 from vllm_kimi_plugin.integration.describe import describe_layer
@@ -23,14 +23,17 @@ from vllm_kimi_plugin.integration.loading.ledger import Ledger
 from vllm_kimi_plugin.integration.loading.spot_check import SpotChecks
 from vllm_kimi_plugin.integration.loading.watch import watch_experts, watch_linear
 from vllm_kimi_plugin.integration.methods.build import Recorder, fp8_method, plugin_method, stock_method
+from vllm_kimi_plugin.integration.patches import compat, probes
+from vllm_kimi_plugin.integration.patches.temporary import undoer
 from vllm_kimi_plugin.integration.precision import PrecisionWarning
 from vllm_kimi_plugin.integration.ranks import Ranks
-from vllm_kimi_plugin.integration.temporary import undoer
+from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.integration.verified import refuse_fallback, times_that_hold, verified_kernel
 from vllm_kimi_plugin.kernels.schedule import describe_switch
 from vllm_kimi_plugin.selection.backend import Candidate, Selection, depends_on_stock, select_backend
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.selection.stock import REFUSES, stock_kernel
+from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel, is_same_library
 from vllm_kimi_plugin.settings import TRITON_BACKENDS, Backend
 
 
@@ -62,8 +65,8 @@ def _refusal(choice: _Choice, layer: Layer, module: Any, build_stock: Callable[[
     """Why vLLM would not build what was chosen."""
     build = partial(choice.method, layer, module, lambda _: lambda *_: None, build_stock, keep_kernel)
     trial = try_building(module, layer, build, choice.candidate.steered)
-    # Asked for a kernel that it lacks, vLLM may take another. What follows a hyphen is only a variant.
-    is_another = not choice.is_ours and trial.kernel.partition("-")[0] != choice.candidate.kernel.partition("-")[0]
+    # Asked for a kernel that it lacks, vLLM may take another.
+    is_another = not choice.is_ours and not is_same_library(trial.kernel, choice.candidate.kernel)
     if trial.refusal or is_another:
         return trial.refusal or f"it built {trial.kernel} in its place"
     trial.release_log()
@@ -81,7 +84,7 @@ def _announcing_refusal(choice: _Choice, layer: Layer) -> Iterator[None]:
 
 @dataclass
 class Takeovers:
-    """Those of one model in this worker."""
+    """Chooses and builds the quantization methods of one model's layers in this worker."""
 
     model_config: Any
     deployment: Deployment
@@ -165,8 +168,9 @@ class Takeovers:
         elif not self.deployment.settings.dry_run:
             with compat.or_step_aside():
                 built = read_back(module)
+                decisions.record_choice(layer.kind, layer.format, built.class_name)
                 # For INT4, Humming learns of its activations only when it converts the weights.
-                is_pending = chosen.steered and (kernel, built.kernel) == ("humming-fp8", "humming")
+                is_pending = chosen.steered and (kernel, built.kernel) == (VllmKernel.HUMMING_FP8, VllmKernel.HUMMING)
                 kernel, reason = kernel if is_pending else built.kernel, f"{reason}; {built.class_name}"
         decisions.announce(
             layer.kind,
@@ -194,7 +198,9 @@ class Takeovers:
         else:
             around_creation(method, partial(self._announcing, choice, layer, module))
         # AITER's MXFP4 kernel becomes stock's default once we switch AITER on.
-        is_steered = chosen.steered or (chosen.kernel == "aiter" and layer.source in ("kimi-k3", "deepseek-v4"))
+        is_steered = chosen.steered or (
+            chosen.kernel == VllmKernel.AITER and layer.source in ("kimi-k3", "deepseek-v4")
+        )
         if self.is_watching and isinstance(layer.scheme, Dialect):
             if layer.is_moe and (choice.is_ours or (is_steered and self.deployment.settings.backend != Backend.STOCK)):
                 watch_experts(method, module, layer, self.spot_checks.enroll(module, layer, choice.kernel))
@@ -219,9 +225,6 @@ class Takeovers:
         return method and self._equip(method, choice, layer, module)
 
 
-_current: Takeovers | None = None
-
-
 def _can_watch(load_format: str) -> bool:
     if load_format == "tensorizer":
         decisions.logger.warning(
@@ -231,21 +234,20 @@ def _can_watch(load_format: str) -> bool:
 
 
 def _takeovers() -> Takeovers:
-    global _current
     config = get_current_vllm_config()
-    if _current is None or _current.model_config is not config.model_config:
-        compat.probe_layers()
+    if state.takeovers is None or state.takeovers.model_config is not config.model_config:
+        probes.probe_layers()
         deployment = describe_deployment(config, Device.current.gpu())
         is_watching = deployment.settings.self_check and _can_watch(config.load_config.load_format)
         is_dummy = config.load_config.load_format == "dummy"
         exact_layers = ExactLayers(deployment.settings.self_check, is_dummy, config.model_config.enforce_eager)
-        ledger = Ledger(deployment.settings.receipt)
-        _current = Takeovers(config.model_config, deployment, is_watching, ledger, exact_layers)
-    return _current
+        state.ledger = state.ledger or Ledger(deployment.settings.receipt)
+        state.takeovers = Takeovers(config.model_config, deployment, is_watching, state.ledger, exact_layers)
+    return state.takeovers
 
 
 def method_builder(quant_config: Any, module: Any, prefix: str, build_stock: Callable[[], Any]) -> Callable[[], Any]:
-    """Looks at the layer and changes nothing, so that the plugin can still step aside."""
+    """Return what builds this layer's method. Nothing has changed yet, so the plugin can still step aside."""
     if isinstance(module, RoutedExperts):
         scheme = quant_config.experts_scheme(module, prefix)
     else:

@@ -13,9 +13,9 @@ from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.ranks import Ranks
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import LinearKernel
-from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.schedule import by_reader
-from vllm_kimi_plugin.kernels.selfcheck import check_layer
+from vllm_kimi_plugin.kernels.selfcheck.layers import check_layer
 from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
 from vllm_kimi_plugin.selection.backend import Selection
 from vllm_kimi_plugin.selection.request import Deployment, Layer
@@ -73,7 +73,7 @@ def verified_kernel(
                 if isinstance(shape, MoEShape)
                 else LinearKernel(layout, shape.outputs, schedule)
             )
-            decisions.record_kernel(kernel.key)
+            decisions.record_choice(kernel.key)
             if results and isinstance(error := results[torch.distributed.get_rank()], float):
                 decisions.record_self_check(layer.kind, layer.format, layout.backend, error)
             return kernel

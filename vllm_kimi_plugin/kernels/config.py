@@ -16,7 +16,7 @@ SHORT_K = 4 * STEP
 XCDS = 8
 """CDNA3 and CDNA4 deal programs out to this many dies in turn, and each die has its own L2 cache."""
 
-_INTRINSICS = Path(__file__).with_name("intrinsics.ll")
+_INTRINSICS = Path(__file__).with_name("gemm") / "intrinsics.ll"
 _Config = TypeVar("_Config")
 
 
@@ -24,8 +24,8 @@ def config_for(schedule: Sequence[_Config], tokens: int) -> _Config:
     return schedule[(tokens - 1).bit_length()]
 
 
-def planned_tokens(tokens: int, piece: int) -> int:
-    """The batch whose plan serves this one: the largest of its bucket, or else the largest piece."""
+def recorded_tokens(tokens: int, piece: int) -> int:
+    """The batch whose recording serves this one: the largest of its bucket, or else the largest piece."""
     return min(1 << (tokens - 1).bit_length(), piece)
 
 

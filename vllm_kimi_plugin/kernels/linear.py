@@ -10,18 +10,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kimi_plugin.kernels.config import Tile, config_for, planned_tokens, token_chunks
-from vllm_kimi_plugin.kernels.launch import launch
+from vllm_kimi_plugin.kernels.config import Tile, config_for, recorded_tokens, token_chunks
+from vllm_kimi_plugin.kernels.gemm.arguments import gemm_arguments
+from vllm_kimi_plugin.kernels.gemm.mainloop import input_pointers, multiply_tile, tile_rows
+from vllm_kimi_plugin.kernels.gemm.operand import first_operand
+from vllm_kimi_plugin.kernels.gemm.overlap import prefetch_weights, prefetches, wait_for_previous
+from vllm_kimi_plugin.kernels.gemm.sum_parts import sum_parts
+from vllm_kimi_plugin.kernels.launch.per_batch import PerBatch, per_token
+from vllm_kimi_plugin.kernels.launch.replay import BatchLimit, run_recorded
+from vllm_kimi_plugin.kernels.launch.steps import launch
 from vllm_kimi_plugin.kernels.layer_kernel import LayerKernel, define_op, reader_key
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.mainloop import input_pointers, multiply_tile, tile_rows
-from vllm_kimi_plugin.kernels.operand import first_operand
-from vllm_kimi_plugin.kernels.overlap import prefetch_weights, prefetches, wait_for_previous
 from vllm_kimi_plugin.kernels.pack import PackedWeight
-from vllm_kimi_plugin.kernels.per_batch import PerBatch, per_token
-from vllm_kimi_plugin.kernels.plan import Batch, run_planned
 from vllm_kimi_plugin.kernels.shapes import padded
-from vllm_kimi_plugin.kernels.sum_parts import sum_parts
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -29,25 +30,22 @@ def _linear_kernel(
     out_ptr: tl.tensor, inputs_ptr: tl.tensor, input_scales_ptr: tl.tensor, words_ptr: tl.tensor, scales_ptr: tl.tensor,
     row_scales_ptr: tl.tensor, token_count: tl.tensor,
     COLUMNS: tl.constexpr, GATHER_RUN: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SPLIT_K: tl.constexpr, UNROLL: tl.constexpr, RING: tl.constexpr, STREAM: tl.constexpr, PDL: tl.constexpr,
-    FORMAT: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr, NATIVE: tl.constexpr, LANE_RUN: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:  # fmt: skip
-    first_column, split = tl.program_id(0) * BLOCK_N, tl.program_id(2)
-    if prefetches(PDL, BLOCK_M):
-        prefetch_weights(words_ptr, scales_ptr, first_column, split, BLOCK_N, K, SPLIT_K)
-    wait_for_previous(PDL)
-    tokens, live = tile_rows(tl.program_id(1) * BLOCK_M, token_count, BLOCK_M)
+    first_column, split = tl.program_id(0) * C.BLOCK_N, tl.program_id(2)
+    if prefetches(C.PDL, C.BLOCK_M):
+        prefetch_weights(words_ptr, scales_ptr, first_column, split, C.BLOCK_N, C.K, C.SPLIT_K)
+    wait_for_previous(C.PDL)
+    tokens, live = tile_rows(tl.program_id(1) * C.BLOCK_M, token_count, C.BLOCK_M)
     total = multiply_tile(
-        input_pointers(inputs_ptr, tokens, split, K, SPLIT_K, GATHER_RUN),
-        words_ptr, scales_ptr, row_scales_ptr, first_column, split,
-        K, BLOCK_N, SPLIT_K, UNROLL, RING, STREAM, FORMAT, AMD, PORTABLE, NATIVE, LANE_RUN,
+        input_pointers(inputs_ptr, tokens, split, C.K, C.SPLIT_K, GATHER_RUN),
+        words_ptr, scales_ptr, row_scales_ptr, first_column, split, C,
     )  # fmt: skip
     if input_scales_ptr is not None:
         total *= tl.load(input_scales_ptr + tokens)[:, None]
-    columns = first_column + tl.arange(0, BLOCK_N)[None, :]
+    columns = first_column + tl.arange(0, C.BLOCK_N)[None, :]
     tl.store(
-        out_ptr + (tokens * SPLIT_K + split)[:, None] * COLUMNS + columns,
+        out_ptr + (tokens * C.SPLIT_K + split)[:, None] * COLUMNS + columns,
         total.to(out_ptr.dtype.element_ty),
         mask=live[:, None] & (columns < COLUMNS),
     )
@@ -63,8 +61,8 @@ def linear(out: Tensor, x: Tensor, weight: PackedWeight, layout: Layout, tile: T
     operand, gather_run = first_operand(x, layout, tile)
     launch(
         _linear_kernel, (weight.size[0] // tile.block_n, tokens.in_pieces_of(tile.block_m), tile.split_k),
-        target, *operand, *weight, tokens, COLUMNS=columns, GATHER_RUN=gather_run,
-        **tile.arguments(layout, *weight.size),
+        out_ptr=target, token_count=tokens, COLUMNS=columns, GATHER_RUN=gather_run,
+        **gemm_arguments(operand, weight, layout, tile),
     )  # fmt: skip
     if tile.split_k > 1:
         sum_parts(out, target, None, layout.overlaps_launches)
@@ -104,7 +102,7 @@ def _linear_op(x: Tensor, words: Tensor, scales: Tensor, row_scales: Tensor, key
     chunks = token_chunks(x.shape[0], x.element_size() * max(weight.size))
     for chunk in chunks:
         piece = (out, x) if len(chunks) == 1 else (out[chunk], x[chunk])
-        run_planned(_piece, key, *piece, *weight, batch=Batch(2, planned_tokens(len(piece[0]), chunks[0].stop)))
+        run_recorded(_piece, key, *piece, *weight, batch=BatchLimit(2, recorded_tokens(len(piece[0]), chunks[0].stop)))
     return out
 
 

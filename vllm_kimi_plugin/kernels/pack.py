@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
+from vllm_kimi_plugin.kernels.gemm.lookup import encode_words
 from vllm_kimi_plugin.kernels.layout import FRAGMENT_ROWS, Layout
-from vllm_kimi_plugin.kernels.lookup import encode_words
 from vllm_kimi_plugin.kernels.scales import fit_scales, store_scales, stored_dtype
 from vllm_kimi_plugin.kernels.shapes import STEP, padded
 

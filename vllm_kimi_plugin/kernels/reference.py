@@ -11,9 +11,9 @@ from vllm_kimi_plugin.formats.fp8 import fit_to_fp8, fp8_dtype, fp8_max, power_o
 from vllm_kimi_plugin.formats.number_format import E8M0_BIAS
 from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
-from vllm_kimi_plugin.kernels.activation import activate_reference
+from vllm_kimi_plugin.kernels.gemm.operand import SMALLEST_PEAK, SMALLEST_POWER
 from vllm_kimi_plugin.kernels.layout import Layout
-from vllm_kimi_plugin.kernels.operand import SMALLEST_PEAK, SMALLEST_POWER
+from vllm_kimi_plugin.kernels.moe.activation import activate_reference
 from vllm_kimi_plugin.kernels.scales import HALF_FLOOR, INT4_FACTORS, INT4_UNIT, fit_scales, store_scales, stored_dtype
 from vllm_kimi_plugin.kernels.shapes import Activation
 

@@ -1,1 +1,5 @@
-"""What a model is made of, from its config alone. Needs neither torch nor vLLM."""
+"""A model's matrices, experts and caches, read from its config without vLLM or torch.
+
+`describe` picks the module of the model's family, which lists its `parts` with a `builder`. `files` finds the config,
+`drafts` knows the published draft models, and `catalog` has the sizes of the models that the kernels are built for.
+"""

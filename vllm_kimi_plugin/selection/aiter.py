@@ -6,6 +6,7 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.hardware import GFX950
 from vllm_kimi_plugin.selection.backend import select_backend
 from vllm_kimi_plugin.selection.request import AITER, Deployment, Layer
+from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
 from vllm_kimi_plugin.settings import AUTO, Backend
 
 SITU_ACTIVATIONS = f"{AITER}_MOE_SITUV2"
@@ -34,4 +35,4 @@ def precision_variables(layers: Iterable[Layer], deployment: Deployment, users: 
 def runs_flydsl(layers: Iterable[Layer], deployment: Deployment) -> bool:
     """For INT4 experts, which are reported to give wrong results beside vLLM's fusion of all-reduce and RMSNorm."""
     choices = (select_backend(layer, deployment).chosen for layer in _left_to_auto(layers, deployment))
-    return any(choice.backend == Backend.STOCK and choice.kernel == "flydsl" for choice in choices)
+    return any(choice.backend == Backend.STOCK and choice.kernel == VllmKernel.FLYDSL for choice in choices)

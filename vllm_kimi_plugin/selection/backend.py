@@ -11,6 +11,7 @@ from vllm_kimi_plugin.selection.obstacles import obstacle, uncovered
 from vllm_kimi_plugin.selection.precision import adds_rounding
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.selection.stock import UNKNOWN, fp8_kernel, is_tuned, stock_kernel, switchable_kernel
+from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
 from vllm_kimi_plugin.settings import AUTO, NVFP4_BACKEND, OWN_BACKENDS, PRECISION, STOCK_NVFP4_KERNELS, Backend
 from vllm_kimi_plugin.tuning.profile import Times, mean_times
 
@@ -195,7 +196,12 @@ def _named(options: _Options, variable: str, backend: str) -> Selection:
 def _requested_flydsl(options: _Options) -> Candidate | None:
     """vLLM would refuse this request on gfx942."""
     layer, gpu = options.layer, options.deployment.gpu
-    if layer.user_kernel not in ("flydsl", "aiter") or layer.format != "int4" or gpu is None or gpu.arch != GFX942:
+    if (
+        layer.user_kernel not in (VllmKernel.FLYDSL, VllmKernel.AITER)
+        or layer.format != "int4"
+        or gpu is None
+        or gpu.arch != GFX942
+    ):
         return None
     candidate = next(options.switched(str(layer.user_choice)), None)
     if candidate and not candidate.accepted:
@@ -219,7 +225,7 @@ def unmeasured_choice(layer: Layer, deployment: Deployment) -> list[str]:
     default = next(one.name for one in _by_rule(options) if one.accepted)
     names = [one.name for one in _contenders(options, "") if one.accepted and one.name != UNKNOWN]
     # Emulation stands no chance, but vLLM's generic Triton kernel does.
-    names = [name for name in names if name in (*OWN_BACKENDS, "triton") or is_tuned(name, layer, arch)]
+    names = [name for name in names if name in (*OWN_BACKENDS, VllmKernel.TRITON) or is_tuned(name, layer, arch)]
     ours, timed = _own_kernels(deployment), mean_times(_deciding_times(layer, deployment, default))
     if len(names) < 2 or not {default, ours} <= set(names) or ours in timed:
         return []

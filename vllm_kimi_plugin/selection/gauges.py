@@ -1,6 +1,9 @@
 """The gauges in which a running server says what it chose, and how to read them back."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from vllm_kimi_plugin.settings import Backend
 
 PREFIX = "vllm_kimi_"
 WORKER_LABELS = ("model_name", "engine", "rank")
@@ -58,3 +61,14 @@ def merge_workers(gauges: Gauges) -> Gauges:
             group.update(value=max(group["value"], sample["value"]), workers=group["workers"] + 1)
         merged[name] = list(groups.values())
     return merged
+
+
+def fp8_switches(workers: Iterable[Gauges]) -> dict[str, int]:
+    """For each kind of layer on `adaptive`, the number of tokens in a batch from which it is read as FP8."""
+    switches: dict[str, int] = {}
+    for gauges in workers:
+        for sample in gauges.get("fp8_from_tokens", []):
+            if sample["backend"] == Backend.ADAPTIVE:
+                first = int(sample["value"])
+                switches[sample["kind"]] = max(first, switches.get(sample["kind"], first))
+    return switches

@@ -14,7 +14,7 @@ from vllm_kimi_plugin.models.parts import Cache
 _HYBRID_BLOCK_MULTIPLE = 128
 
 
-class Kind(NamedTuple):
+class CacheKind(NamedTuple):
     """Only caches that are alike in this can share a group."""
 
     is_state: bool
@@ -48,14 +48,14 @@ class Pool(NamedTuple):
     block_size: int
     block_bytes: tuple[int, ...]
     """In each pipeline stage."""
-    groups: Mapping[Kind, int]
+    groups: Mapping[CacheKind, int]
 
     def blocks(self, free_bytes: Sequence[float]) -> int:
         """Every stage gets as many as the tightest."""
         stages = zip(free_bytes, self.block_bytes, strict=True)
         return max(0, min(int(free // max(size, 1)) for free, size in stages))
 
-    def _group_blocks(self, kind: Kind, length: int) -> int:
+    def _group_blocks(self, kind: CacheKind, length: int) -> int:
         engine = self.engine
         if kind.is_state:
             return engine.state_copies + engine.draft_tokens
@@ -81,7 +81,7 @@ def _round_up(value: float, multiple: int) -> int:
     return ceil(value / multiple) * multiple
 
 
-def _groups_of_equal_pages(kinds: Mapping[Kind, Pages]) -> dict[Kind, int]:
+def _groups_of_equal_pages(kinds: Mapping[CacheKind, Pages]) -> dict[CacheKind, int]:
     """K3's way: groups as large as the rarest kind, or as the commonest if the two are close. Drafts do not count."""
     counts = {kind: sum(map(len, pages.values())) for kind, pages in kinds.items()}
     fewest, most = (pick(count for kind, count in counts.items() if not kind.window) for pick in (min, max))
@@ -89,7 +89,7 @@ def _groups_of_equal_pages(kinds: Mapping[Kind, Pages]) -> dict[Kind, int]:
     return {kind: ceil(count / size) for kind, count in counts.items()}
 
 
-def _groups_of_mixed_pages(kinds: Mapping[Kind, Pages]) -> dict[Kind, int]:
+def _groups_of_mixed_pages(kinds: Mapping[CacheKind, Pages]) -> dict[CacheKind, int]:
     """V4's way: kinds with as many pages of each size are cut into groups of the length that needs least padding."""
     lengths = {kind: {len(stages) for stages in pages.values()} for kind, pages in kinds.items()}
     repeats = {kind: max(counts) for kind, counts in lengths.items() if len(counts) == 1}
@@ -116,13 +116,13 @@ def plan_pool(stages: Sequence[Sequence[Cache]], engine: Engine) -> Pool:
     )
     block_size = max(tokens, engine.block_size)
 
-    kinds = defaultdict[Kind, dict[int, list[int]]](lambda: defaultdict(list))
+    kinds = defaultdict[CacheKind, dict[int, list[int]]](lambda: defaultdict(list))
     for stage, cache in caches:
         size, token_bytes = cache.block_size or block_size, cache.bytes_per_token(engine.tensor, engine.value_bytes)
         if common_page and size * token_bytes > common_page:  # A draft's tokens may be larger than its target's.
             divisors = (part for part in range(size, 0, -64) if size % part == 0)
             size = next((part for part in divisors if part * token_bytes <= common_page), 64)
-        kind = Kind(bool(cache.state_bytes), cache.window, size, cache.ends_only)
+        kind = CacheKind(bool(cache.state_bytes), cache.window, size, cache.ends_only)
         kinds[kind][common_page or _round_up(round(size * token_bytes), cache.alignment)].append(stage)
     groups = _groups_of_equal_pages(kinds) if common_page else _groups_of_mixed_pages(kinds)
 

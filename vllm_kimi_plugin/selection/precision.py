@@ -2,6 +2,7 @@
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.selection.request import Deployment, Layer
+from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
 from vllm_kimi_plugin.settings import Backend
 
 
@@ -14,7 +15,7 @@ def adds_rounding(name: str, layer: Layer, deployment: Deployment) -> bool:
     # Otherwise vLLM's kernels round activations as the checkpoint's config says, or less.
     if not (isinstance(layer.scheme, Dialect) and layer.scheme.weight_only):
         return False
-    if name == "aiter" and layer.is_moe and layer.format == "mxfp4":
+    if name == VllmKernel.AITER and layer.is_moe and layer.format == "mxfp4":
         # Only the SiTU kernel can be told to keep them, and `precision_variables` tells it.
         return not (layer.has_situ and (deployment.is_exact or deployment.strict_precision))
-    return name == "humming-fp8"
+    return name == VllmKernel.HUMMING_FP8

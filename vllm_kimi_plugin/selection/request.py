@@ -1,12 +1,13 @@
 """What the selector is told."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
 from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
+from vllm_kimi_plugin.models.parts import Experts, Matrix, Parallelism
 from vllm_kimi_plugin.settings import EXACT, Settings
 from vllm_kimi_plugin.tuning.profile import Profile
 
@@ -59,6 +60,12 @@ class Layer:
     @property
     def source(self) -> str | None:
         return self.scheme.source
+
+
+def layers_of(parts: Iterable[Matrix | Experts], parallelism: Parallelism) -> list[Layer]:
+    """Return each distinct quantized layer among a model's parts, as one rank has it. Experts come first."""
+    layers = dict.fromkeys(Layer(part.scheme, part.shape(parallelism)) for part in parts if part.scheme)
+    return sorted(layers, key=lambda layer: not layer.is_moe)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
 from vllm_kimi_plugin.hardware import GFX942, GFX950, Architecture
 from vllm_kimi_plugin.kernels.shapes import STEP, Activation, LinearShape, MoEShape
 from vllm_kimi_plugin.selection.request import Deployment, Layer
+from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel, is_same_library
 
-EMULATION, REFUSES, UNKNOWN = "emulation", "refuses", "unknown"
+EMULATION, REFUSES, UNKNOWN = VllmKernel.EMULATION, "refuses", "unknown"
 _PREDICTED_DIALECTS = ("nvfp4", "mxfp4", "int4", "mxfp8")
 
 
@@ -32,16 +33,18 @@ def _is_refused(layer: Layer, dialect: Dialect, arch: Architecture) -> bool:
 
 def _hopper_experts(layer: Layer, shape: MoEShape) -> str:
     if layer.format == "fp8-block":
-        return "flashinfer" if shape.expert_parallel > 1 and not layer.has_situ else "triton"
+        return VllmKernel.FLASHINFER if shape.expert_parallel > 1 and not layer.has_situ else VllmKernel.TRITON
     if layer.format == "fp8-channel":
-        return "triton" if layer.source == "quark" else "cutlass"
+        return VllmKernel.TRITON if layer.source == "quark" else VllmKernel.CUTLASS
     if _is_w4afp8(layer):
-        return "cutlass"
+        return VllmKernel.CUTLASS
     if layer.source == "quark" and layer.format != "nvfp4":
-        return REFUSES if layer.format == "int4" else "humming" if layer.has_situ else "flashinfer"
+        return REFUSES if layer.format == "int4" else VllmKernel.HUMMING if layer.has_situ else VllmKernel.FLASHINFER
     if layer.format == "mxfp4":
-        return {"compressed-tensors": "marlin", "deepseek-v4": "humming-fp8"}.get(str(layer.source), "humming")
-    return "humming"
+        return {"compressed-tensors": VllmKernel.MARLIN, "deepseek-v4": VllmKernel.HUMMING_FP8}.get(
+            str(layer.source), VllmKernel.HUMMING
+        )
+    return VllmKernel.HUMMING
 
 
 def _hopper_linear(layer: Layer) -> str:
@@ -49,34 +52,50 @@ def _hopper_linear(layer: Layer) -> str:
         return REFUSES
     if layer.has_wide_groups:
         assert isinstance(layer.shape, LinearShape)
-        return "humming" if layer.shape.outputs % STEP else "cutlass" if _is_w4afp8(layer) else "machete"
-    return {"fp8-block": "deep-gemm", "fp8-channel": "cutlass"}.get(layer.format, "humming")
+        return (
+            VllmKernel.HUMMING
+            if layer.shape.outputs % STEP
+            else VllmKernel.CUTLASS
+            if _is_w4afp8(layer)
+            else VllmKernel.MACHETE
+        )
+    return {"fp8-block": VllmKernel.DEEP_GEMM, "fp8-channel": VllmKernel.CUTLASS}.get(layer.format, VllmKernel.HUMMING)
 
 
 def _amd_experts(layer: Layer, shape: MoEShape, arch: Architecture, aiter: bool) -> str:
     if layer.format == "int4":
         if layer.source == "quark":
-            return "aiter" if aiter else REFUSES
-        return EMULATION if layer.has_situ else "triton"
+            return VllmKernel.AITER if aiter else REFUSES
+        return EMULATION if layer.has_situ else VllmKernel.TRITON
     if layer.format == "mxfp4":
         if layer.source == "compressed-tensors":
-            return "marlin"  # Chosen, though ROCm builds lack it.
+            return VllmKernel.MARLIN  # Chosen, though ROCm builds lack it.
         if aiter and arch == GFX950:
-            return "aiter"
-        return "triton" if layer.source == "deepseek-v4" else EMULATION
+            return VllmKernel.AITER
+        return VllmKernel.TRITON if layer.source == "deepseek-v4" else EMULATION
     if layer.format == "mxfp8" and arch == GFX950:
-        return "aiter" if aiter and not layer.has_situ else "triton"
+        return VllmKernel.AITER if aiter and not layer.has_situ else VllmKernel.TRITON
     if layer.format == "mxfp8":
-        return "aiter" if aiter and shape.expert_parallel == 1 and shape.activation == Activation() else EMULATION
-    return "aiter" if aiter else "triton"
+        return (
+            VllmKernel.AITER if aiter and shape.expert_parallel == 1 and shape.activation == Activation() else EMULATION
+        )
+    return VllmKernel.AITER if aiter else VllmKernel.TRITON
 
 
 def _amd_linear(layer: Layer, arch: Architecture, aiter: bool) -> str:
     if layer.format == "int4":
-        return REFUSES if layer.source == "quark" else "triton"
+        return REFUSES if layer.source == "quark" else VllmKernel.TRITON
     if layer.format in ("mxfp4", "mxfp8"):
-        return EMULATION if arch == GFX942 else "aiter" if aiter else "triton" if layer.format == "mxfp8" else EMULATION
-    return "aiter" if aiter else "triton" if layer.format == "fp8-block" else "torch"
+        return (
+            EMULATION
+            if arch == GFX942
+            else VllmKernel.AITER
+            if aiter
+            else VllmKernel.TRITON
+            if layer.format == "mxfp8"
+            else EMULATION
+        )
+    return VllmKernel.AITER if aiter else VllmKernel.TRITON if layer.format == "fp8-block" else VllmKernel.TORCH
 
 
 def _by_default(layer: Layer, deployment: Deployment, arch: Architecture) -> str:
@@ -91,16 +110,17 @@ def _by_default(layer: Layer, deployment: Deployment, arch: Architecture) -> str
 
 
 def _if_batch_invariant(kernel: str, layer: Layer, dialect: Dialect, arch: Architecture) -> str:
-    if layer.format == "mxfp8" and kernel == "aiter":
-        return "triton" if arch == GFX950 else EMULATION
+    if layer.format == "mxfp8" and kernel == VllmKernel.AITER:
+        return VllmKernel.TRITON if arch == GFX950 else EMULATION
     if not layer.is_moe:
         is_int4 = layer.format == "int4" and layer.source == "compressed-tensors" and dialect.weight_only
         return EMULATION if is_int4 or (layer.format == "nvfp4" and not dialect.weight_only) else kernel
     if layer.format != "mxfp4":
-        return "humming" if kernel == "cutlass" else kernel
+        return VllmKernel.HUMMING if kernel == VllmKernel.CUTLASS else kernel
     if layer.source == "deepseek-v4" and arch.is_amd:
         return REFUSES
-    return {"flashinfer": "humming", "aiter": EMULATION}.get(kernel, kernel) if layer.source == "quark" else kernel
+    for_quark: dict[str, str] = {VllmKernel.FLASHINFER: VllmKernel.HUMMING, VllmKernel.AITER: EMULATION}
+    return for_quark.get(kernel, kernel) if layer.source == "quark" else kernel
 
 
 def _if_strict(kernel: str, layer: Layer, dialect: Dialect, arch: Architecture) -> str:
@@ -139,11 +159,15 @@ def is_tuned(kernel: str, layer: Layer, arch: Architecture) -> bool:
     """Whether a kernel of vLLM's is more than a fallback for this layer."""
     if arch.is_amd and layer.format == "mxfp4" and isinstance(layer.shape, MoEShape):
         # AITER's SiTU kernel takes no expert map.
-        return kernel == "aiter" and not (layer.has_situ and layer.shape.expert_parallel > 1)
-    if arch.is_amd and kernel == "marlin":
+        return kernel == VllmKernel.AITER and not (layer.has_situ and layer.shape.expert_parallel > 1)
+    if arch.is_amd and kernel == VllmKernel.MARLIN:
         return False  # vLLM may choose it, but ROCm builds lack it.
     # The last two multiply 8-bit weights in 16 bits.
-    fallbacks = (EMULATION, REFUSES, *(("triton", "conch") if layer.scheme.four_bit else ("humming", "marlin")))
+    fallbacks = (
+        EMULATION,
+        REFUSES,
+        *((VllmKernel.TRITON, VllmKernel.CONCH) if layer.scheme.four_bit else (VllmKernel.HUMMING, VllmKernel.MARLIN)),
+    )
     return kernel not in fallbacks
 
 
@@ -155,12 +179,18 @@ def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | 
     is_plain_int4 = layer.format == "int4" and layer.source == "compressed-tensors" and not _is_w4afp8(layer)
     obstacles = {"VLLM_BATCH_INVARIANT needs a repeatable kernel": deployment.repeatable}
     if not gpu.arch.is_amd:
-        kernel = "humming-fp8" if is_plain_int4 or layer.source == "kimi-k3" else None
+        kernel = VllmKernel.HUMMING_FP8 if is_plain_int4 or layer.source == "kimi-k3" else None
         obstacles["VLLM_STRICT_QUANT_SCHEME=1 forbids FP8 activations"] = deployment.strict_precision
-        obstacles["vLLM does not choose Humming here"] = not stock_kernel(layer, deployment).startswith("humming")
+        obstacles["vLLM does not choose Humming here"] = not is_same_library(
+            stock_kernel(layer, deployment), VllmKernel.HUMMING
+        )
     else:
         kernel = (
-            "flydsl" if is_plain_int4 else "aiter" if gpu.arch == GFX942 and layer.source == "deepseek-v4" else None
+            VllmKernel.FLYDSL
+            if is_plain_int4
+            else VllmKernel.AITER
+            if gpu.arch == GFX942 and layer.source == "deepseek-v4"
+            else None
         )
         obstacles["AITER is off or not installed"] = not deployment.aiter_moe
         obstacles["it needs bfloat16"] = not deployment.bfloat16
@@ -179,9 +209,13 @@ def fp8_kernel(layer: Layer, deployment: Deployment) -> str:
     if layer.user_kernel:
         return layer.user_kernel
     if deployment.repeatable:
-        return "triton"
+        return VllmKernel.TRITON
     if deployment.gpu.arch.is_amd:
-        return "aiter" if deployment.aiter_for(layer) else "triton"
+        return VllmKernel.AITER if deployment.aiter_for(layer) else VllmKernel.TRITON
     if not layer.is_moe:
-        return "cutlass"
-    return "deep-gemm" if deployment.deep_gemm and deployment.bfloat16 and not layer.has_situ else "triton"
+        return VllmKernel.CUTLASS
+    return (
+        VllmKernel.DEEP_GEMM
+        if deployment.deep_gemm and deployment.bfloat16 and not layer.has_situ
+        else VllmKernel.TRITON
+    )

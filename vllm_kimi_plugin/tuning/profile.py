@@ -27,7 +27,7 @@ FORMAT_VERSION = 3
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 """What a file that is no profile may raise."""
 _CARD = re.compile(r"\b(?:g?h\d{2,3}|mi\d{3}[ax])\b(?: (?:nvl|pcie)\b)?")
-_MOST_UNSORTED_SLOTS = 2**16 - 1
+_LONGEST_GRID_AXIS = 2**16 - 1
 """The longest second axis of a CUDA grid."""
 _DECODE_TOKENS = 256
 _LARGEST_TILE_FIELD = 1024
@@ -146,7 +146,7 @@ def variant_for(gpu: Gpu) -> str | None:
     """Name the machine code of our kernels that this process would run."""
     if gpu.arch.is_amd:
         return None
-    from vllm_kimi_plugin.kernels.assemblers import hopper_variant  # Planning seldom needs Triton.
+    from vllm_kimi_plugin.kernels.hopper.assemblers import hopper_variant  # Planning seldom needs Triton.
 
     return hopper_variant()
 
@@ -218,7 +218,7 @@ def suits(config: Config, shape: Shape, tokens: int) -> bool:
         return False
     if not (suits(config.gate_up, shape.gate_up, tokens) and suits(config.down, shape.down, tokens)):
         return False
-    return not config.unsorted or (config.down.stacks_splits and tokens * shape.top_k <= _MOST_UNSORTED_SLOTS)
+    return not config.unsorted or (config.down.stacks_splits and tokens * shape.top_k <= _LONGEST_GRID_AXIS)
 
 
 def _parse_shape(sizes: Sequence[Any]) -> Shape:

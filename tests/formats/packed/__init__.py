@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from tests.fakes.quantization import CONFIGS
+from tests.helpers.fakes.quantization import CONFIGS
 
 LLM_COMPRESSOR = ("llmc-w4a16", "llmc-w4a16-g64", "llmc-w4afp8", "llmc-w4afp8-packed")
 

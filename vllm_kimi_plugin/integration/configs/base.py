@@ -8,7 +8,7 @@ import torch
 
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
-from vllm_kimi_plugin.integration import compat
+from vllm_kimi_plugin.integration.patches import compat
 from vllm_kimi_plugin.settings import dry_run_requested
 
 

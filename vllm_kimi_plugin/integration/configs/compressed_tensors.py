@@ -11,8 +11,8 @@ from vllm_kimi_plugin.formats.dialects.compressed_tensors import classify
 from vllm_kimi_plugin.formats.dialects.deepseek_v4 import MODEL_TYPES
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme, unsupported
 from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
-from vllm_kimi_plugin.integration import compat
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
+from vllm_kimi_plugin.integration.patches import compat
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 

@@ -11,8 +11,8 @@ from vllm.model_executor.layers.quantization.modelopt import (
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme, unsupported
 from vllm_kimi_plugin.formats.dialects.modelopt import NVFP4_W4A4, classify
-from vllm_kimi_plugin.integration import compat
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
+from vllm_kimi_plugin.integration.patches import compat
 
 _VISION = ("vision_tower", "vision_model", "vit_large_projector")
 

@@ -9,8 +9,8 @@ from vllm.model_executor.layers.quantization.quark.utils import should_ignore_la
 
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.formats.dialects.quark import classify
-from vllm_kimi_plugin.integration import compat
 from vllm_kimi_plugin.integration.configs.base import Takeover
+from vllm_kimi_plugin.integration.patches import compat
 
 
 @register_quantization_config("quark")

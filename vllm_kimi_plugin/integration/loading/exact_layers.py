@@ -10,7 +10,7 @@ from vllm_kimi_plugin.integration import decisions
 from vllm_kimi_plugin.integration.ranks import Ranks
 from vllm_kimi_plugin.integration.verified import check_kernels
 from vllm_kimi_plugin.kernels.linear import LinearKernel
-from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.scales import raised_groups
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.settings import BACKEND, Backend

@@ -18,7 +18,7 @@ from vllm_kimi_plugin.storage import write_atomically
 
 FORMAT_VERSION = 1
 
-Record = Callable[..., None]
+RecordReceipt = Callable[..., None]
 """Takes a receipt, and for a layer of `adaptive` the largest batch that it reads exactly."""
 _Kind = tuple[str, str, str]
 
@@ -54,7 +54,7 @@ class Ledger:
         # Warns now, and not after an hour of loading, if the file cannot be written.
         self._save()
 
-    def expect(self, layer: Layer, backend: str, name: str) -> Record:
+    def expect(self, layer: Layer, backend: str, name: str) -> RecordReceipt:
         """The last layer of a kind to be recorded has that kind reported."""
         kind = layer.kind, layer.format, backend
         self.waiting[kind].add(name)

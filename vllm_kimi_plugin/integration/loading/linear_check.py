@@ -2,7 +2,6 @@
 
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from vllm.config import get_current_vllm_config
@@ -13,12 +12,10 @@ from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.loading.parameters import packed_weight
 from vllm_kimi_plugin.integration.loading.spot_check import largest_batch, stop_on_mismatch
+from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.kernels.linear import LinearKernel
+from vllm_kimi_plugin.kernels.selfcheck.trial import random_tokens, try_linear
 from vllm_kimi_plugin.kernels.shapes import LinearShape
-from vllm_kimi_plugin.kernels.trial import random_tokens, try_linear
-
-# A model's layers of one shape and format share their kernel object.
-_enrolled: WeakValueDictionary[int, LinearKernel] = WeakValueDictionary()
 
 
 class LinearCheck:
@@ -28,9 +25,10 @@ class LinearCheck:
             # A whole batch's logits would take gigabytes, and a step needs only each request's.
             self.largest_batch = get_current_vllm_config().scheduler_config.max_num_seqs
         kernel = getattr(method, "kernel", None)
-        self.is_due = isinstance(kernel, LinearKernel) and id(kernel) not in _enrolled
+        # A model's layers of one shape and format share their kernel object.
+        self.is_due = isinstance(kernel, LinearKernel) and id(kernel) not in state.checked_kernels
         if self.is_due:
-            _enrolled[id(kernel)] = method.kernel
+            state.checked_kernels[id(kernel)] = kernel
 
     def keep_weight(self) -> None:
         """Before it is repacked."""

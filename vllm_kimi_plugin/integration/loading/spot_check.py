@@ -18,17 +18,17 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.dialects.read import read_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 from vllm_kimi_plugin.integration.asking import read_back
-from vllm_kimi_plugin.integration.changes import is_raised_by_plugin, shows_a_change
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.lone_layer import run_experts
 from vllm_kimi_plugin.integration.methods.fp8_moe import KimiFp8MoEMethod
-from vllm_kimi_plugin.kernels.batched_check import try_batched
-from vllm_kimi_plugin.kernels.bounds import MismatchError, Noise, compare
+from vllm_kimi_plugin.integration.patches.probes import is_raised_by_plugin, shows_a_change
 from vllm_kimi_plugin.kernels.reference import Reference
+from vllm_kimi_plugin.kernels.selfcheck.batched import try_batched
+from vllm_kimi_plugin.kernels.selfcheck.bounds import MismatchError, Noise, compare
+from vllm_kimi_plugin.kernels.selfcheck.trial import ExpertSample
+from vllm_kimi_plugin.kernels.selfcheck.variants import batched_token_counts
 from vllm_kimi_plugin.kernels.shapes import MoEShape
-from vllm_kimi_plugin.kernels.trial import Experts
-from vllm_kimi_plugin.kernels.variants import batched_token_counts
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.settings import SELF_CHECK
 
@@ -108,7 +108,7 @@ class SpotCheck:
         stacked = (torch.cat(parts).unflatten(0, (len(self.sample), -1)) for parts in zip(*slices, strict=True))
         return QuantizedWeight(dialect.format, *(tensor.to(Device.current.torch_device) for tensor in stacked))
 
-    def _batch(self, tokens: int, experts: Experts, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    def _batch(self, tokens: int, experts: ExpertSample, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Random tokens, router weights and routes, among the sample and experts of other ranks."""
         shape, device = self.shape, generator.device
         elsewhere = sorted(set(range(shape.experts)) - set(local_experts(self.module)))
@@ -135,7 +135,7 @@ class SpotCheck:
             return Noise(x.dtype, _FP8_SCATTER, _FP8_DRIFT if len(x) >= _TOKENS_FOR_GAIN else math.inf)
         return Noise(x.dtype, _VLLM_SCATTER, math.inf)
 
-    def _error(self, experts: Experts, x: Tensor, weights: Tensor, ids: Tensor) -> float:
+    def _error(self, experts: ExpertSample, x: Tensor, weights: Tensor, ids: Tensor) -> float:
         if self.kernel is not None:
             return replace(experts, reference=self.kernel.reference_for(len(x))).try_kernel(self._run, x, weights, ids)
         # First, because a kernel of vLLM's may overwrite its input.
@@ -155,7 +155,7 @@ class SpotCheck:
             counts.update(device.variant_token_counts(self.kernel, self.shape, self.module.params_dtype, largest))
         return sorted(counts)
 
-    def _batched_errors(self, experts: Experts, generator: torch.Generator) -> Iterator[float]:
+    def _batched_errors(self, experts: ExpertSample, generator: torch.Generator) -> Iterator[float]:
         """In buffers of dispatch's own size. The first layer runs each plan that a batch can get."""
         module, config, local = self.module, self.module.moe_config, local_experts(self.module)
         capacity, places = config.max_num_tokens * config.ep_size, [local.index(expert) for expert in self.sample]
@@ -167,7 +167,7 @@ class SpotCheck:
         for tokens in counts if self.is_first else [config.ep_size]:
             yield try_batched(self.kernel, packed, experts, places, buffer, tokens, top_k, generator)
 
-    def _errors(self, experts: Experts, generator: torch.Generator) -> Iterable[float]:
+    def _errors(self, experts: ExpertSample, generator: torch.Generator) -> Iterable[float]:
         if self.layer.is_batched and self.kernel is not None:
             return self._batched_errors(experts, generator)
         return (self._error(experts, *self._batch(tokens, experts, generator)) for tokens in self._token_counts())
@@ -186,7 +186,7 @@ class SpotCheck:
             return
         if self.kernel is not None:
             self.kernel = self.module.quant_method.kernel  # Its weights may have made it stay exact.
-        experts = Experts(self.sample, w13, w2, self.shape.activation, Reference())
+        experts = ExpertSample(self.sample, w13, w2, self.shape.activation, Reference())
         generator = torch.Generator(w13.codes.device).manual_seed(0)
         with stop_on_mismatch(name):
             try:

@@ -5,21 +5,22 @@ from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
-from vllm_kimi_plugin.integration.changes import is_raised_by_plugin
 from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.loading.exact_layers import Settle
-from vllm_kimi_plugin.integration.loading.ledger import Record
+from vllm_kimi_plugin.integration.loading.ledger import RecordReceipt
 from vllm_kimi_plugin.integration.methods.fp8_linear import KimiFp8LinearMethod
 from vllm_kimi_plugin.integration.methods.fp8_moe import KimiFp8MoEMethod
 from vllm_kimi_plugin.integration.methods.linear import KimiLinearMethod
 from vllm_kimi_plugin.integration.methods.moe import KimiMoEMethod
 from vllm_kimi_plugin.integration.methods.steering import linear_backend, steered_method
+from vllm_kimi_plugin.integration.patches.probes import is_raised_by_plugin
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.selection.backend import Candidate
 from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
 
-Recorder = Callable[[str], Record]
+Recorder = Callable[[str], RecordReceipt]
 """Takes a layer's name."""
 
 
@@ -52,7 +53,7 @@ def fp8_method(layer: Layer, module: Any, kernel: str, recorder: Recorder) -> tu
         if layer.user_kernel:
             raise PluginError(f"{layer.user_choice} cannot run fp8-compute's {layer.kind}: {error}") from error
         logger.debug("vllm-kimi: %s does not apply: %s", kernel, error)
-        return _fp8_method(layer, module, "triton", recorder), "triton"
+        return _fp8_method(layer, module, VllmKernel.TRITON, recorder), VllmKernel.TRITON
 
 
 def stock_method(layer: Layer, module: Any, chosen: Candidate, build_stock: Callable[[], Any]) -> Any:

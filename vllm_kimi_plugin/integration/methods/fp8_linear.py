@@ -11,14 +11,14 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynami
 from vllm_kimi_plugin.formats.block_fp8 import to_block_fp8
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.integration.loading import parameters
-from vllm_kimi_plugin.integration.loading.ledger import Record
+from vllm_kimi_plugin.integration.loading.ledger import RecordReceipt
 from vllm_kimi_plugin.integration.methods.linear import DialectLinearMethod
 from vllm_kimi_plugin.kernels.shapes import LinearShape
 
 
 @register_weight_loader_v2_supported_method
 class KimiFp8LinearMethod(DialectLinearMethod):
-    def __init__(self, dialect: Dialect, record: Record, shape: LinearShape, dtype: torch.dtype) -> None:
+    def __init__(self, dialect: Dialect, record: RecordReceipt, shape: LinearShape, dtype: torch.dtype) -> None:
         super().__init__(dialect, record)
         self.outputs, self.missing_inputs = shape.outputs, shape.padded[1] - shape.inputs
         self.fp8_linear = init_fp8_linear_kernel(kFp8Dynamic128Sym, kFp8Static128BlockSym, dtype, dtype, shape.padded)

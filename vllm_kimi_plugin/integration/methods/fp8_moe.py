@@ -10,14 +10,14 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.integration.loading import parameters
-from vllm_kimi_plugin.integration.loading.ledger import Record
+from vllm_kimi_plugin.integration.loading.ledger import RecordReceipt
 from vllm_kimi_plugin.kernels.shapes import padded
 
 
 class KimiFp8MoEMethod(Fp8MoEMethod):
     supports_pre_processed_weights = False
 
-    def __init__(self, layer: Any, dialect: Dialect, record: Record, width: int) -> None:
+    def __init__(self, layer: Any, dialect: Dialect, record: RecordReceipt, width: int) -> None:
         # Blocks are cut from this rank's slice, so a slice that ends within one is simply padded.
         config = layer.moe_config
         config.intermediate_size_per_partition = config.intermediate_size_per_partition_unpadded = padded(width)

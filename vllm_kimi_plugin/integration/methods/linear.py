@@ -10,14 +10,14 @@ from vllm.model_executor.parameter import ChannelQuantScaleParameter, ModelWeigh
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.integration.loading import parameters
 from vllm_kimi_plugin.integration.loading.exact_layers import Settle
-from vllm_kimi_plugin.integration.loading.ledger import Record
+from vllm_kimi_plugin.integration.loading.ledger import RecordReceipt
 from vllm_kimi_plugin.kernels.linear import LinearKernel
 
 
 class DialectLinearMethod(LinearMethodBase):
     """Loads a dialect's tensors."""
 
-    def __init__(self, dialect: Dialect, record: Record) -> None:
+    def __init__(self, dialect: Dialect, record: RecordReceipt) -> None:
         self.dialect = dialect
         self.record = record
 
@@ -51,7 +51,7 @@ class DialectLinearMethod(LinearMethodBase):
 
 @register_weight_loader_v2_supported_method
 class KimiLinearMethod(DialectLinearMethod):
-    def __init__(self, dialect: Dialect, record: Record, kernel: LinearKernel, settle: Settle) -> None:
+    def __init__(self, dialect: Dialect, record: RecordReceipt, kernel: LinearKernel, settle: Settle) -> None:
         super().__init__(dialect, record)
         self.kernel, self.settle = kernel, settle
 

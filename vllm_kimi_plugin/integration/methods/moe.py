@@ -12,12 +12,12 @@ from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
-from vllm_kimi_plugin.integration import compat
 from vllm_kimi_plugin.integration.loading import parameters
 from vllm_kimi_plugin.integration.loading.exact_layers import Settle
-from vllm_kimi_plugin.integration.loading.ledger import Record
+from vllm_kimi_plugin.integration.loading.ledger import RecordReceipt
 from vllm_kimi_plugin.integration.methods.experts import KimiBatchedExperts, KimiExperts
-from vllm_kimi_plugin.kernels.moe import MoEKernel
+from vllm_kimi_plugin.integration.patches import compat
+from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 
 
@@ -28,7 +28,13 @@ class KimiMoEMethod(FusedMoEMethodBase):
     """An expert is one row of every packed tensor, and nothing else is kept about it."""
 
     def __init__(
-        self, moe: FusedMoEConfig, dialect: Dialect, record: Record, width: int, kernel: MoEKernel, settle: Settle
+        self,
+        moe: FusedMoEConfig,
+        dialect: Dialect,
+        record: RecordReceipt,
+        width: int,
+        kernel: MoEKernel,
+        settle: Settle,
     ) -> None:
         super().__init__(moe)
         self.dialect, self.record, self.width, self.kernel = dialect, record, width, kernel

@@ -11,8 +11,9 @@ from vllm.utils.system_utils import set_env_var
 
 from vllm_kimi_plugin.hardware import GFX950
 from vllm_kimi_plugin.integration.device import Device
-from vllm_kimi_plugin.integration.temporary import overridden
+from vllm_kimi_plugin.integration.patches.temporary import overridden
 from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
 
 HUMMING_INPUTS = "VLLM_HUMMING_INPUT_QUANT_CONFIG"
 
@@ -52,9 +53,9 @@ def _flydsl(module: Any, build_stock: Callable[[], Any]) -> Any:
 
 
 def steered_method(layer: Layer, module: Any, kernel: str, build_stock: Callable[[], Any]) -> Any:
-    if kernel == "humming-fp8":
+    if kernel == VllmKernel.HUMMING_FP8:
         return _humming_with_fp8(layer, build_stock)
-    if kernel == "flydsl":
+    if kernel == VllmKernel.FLYDSL:
         return _flydsl(module, build_stock)
     name = Device.current.vllm_backend(kernel)
     if layer.is_moe:

@@ -10,8 +10,8 @@ from vllm_kimi_plugin.storage import locked, write_atomically
 from vllm_kimi_plugin.tuning.aiter_tables.table import (
     BLOCK_SCALE,
     PRESHUFFLED,
-    Kind,
     Table,
+    TableKind,
     read_rows,
     read_tables,
     to_csv,
@@ -24,7 +24,7 @@ MAX_ERROR_RATIO = 0.05
 _LIBRARIES = {BLOCK_SCALE: ("ck", "cktile"), PRESHUFFLED: ("ck", "cktile", "asm", "opus", "triton", "flydsl")}
 
 
-def imported_path(kind: Kind) -> Path:
+def imported_path(kind: TableKind) -> Path:
     return data_folder() / "aiter" / f"v{FORMAT_VERSION}" / f"{kind.stem}.csv"
 
 
@@ -35,7 +35,7 @@ def _number(text: str) -> float:
         return math.nan
 
 
-def _check(row: dict[str, str], kind: Kind) -> None:
+def _check(row: dict[str, str], kind: TableKind) -> None:
     for column in ("kernelId", "splitK"):
         whole_number(row, column, least=0)
     name, row["libtype"] = row.get("kernelName", ""), row.get("libtype", "").lower()
@@ -53,7 +53,7 @@ def _check(row: dict[str, str], kind: Kind) -> None:
         raise ValueError(f"us must be a measured time above 0, and is {row.get('us', '')!r}")
 
 
-def import_table(path: Path, kind: Kind | None) -> tuple[Kind, int]:
+def import_table(path: Path, kind: TableKind | None) -> tuple[TableKind, int]:
     """All of its rows or none. They replace earlier imports with the same key."""
     rows = list(read_rows(path))
     if not rows:

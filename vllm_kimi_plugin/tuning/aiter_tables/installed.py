@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.storage import read_bytes
-from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, PRESHUFFLED, Key, Kind, Row, Table, read_tables
+from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, PRESHUFFLED, Key, Row, Table, TableKind, read_tables
 
 _TRITON_FROM = {"gfx942": 2048, "gfx950": 384}
 _BUILD_TARGETS = (("gfx942", 304), ("gfx950", 256))
@@ -32,13 +32,13 @@ class Aiter:
         folders = map(Path, (spec and spec.submodule_search_locations) or ())
         return next((cls(folder) for folder in folders if (folder / "configs").is_dir()), None)
 
-    def table(self, kind: Kind) -> Table:
+    def table(self, kind: TableKind) -> Table:
         """From the files that AITER reads when no variable is set."""
         configs = self.package / "configs"
         paths = [*configs.glob(f"{kind.stem}.csv"), *sorted(configs.glob(f"model_configs/*{kind.stem}*.csv"))]
         return read_tables(path for path in paths if "untuned" not in path.name)
 
-    def ck_kernels(self, kind: Kind, table: Table) -> set[str]:
+    def ck_kernels(self, kind: TableKind, table: Table) -> set[str]:
         """The names that a row may have. Any other is an error when its shape first runs. `table` is AITER's own."""
         module = Path(os.environ.get("AITER_JIT_DIR") or self.package / "jit", _MODULES[kind])
         if not module.is_file() or os.environ.get("AITER_REBUILD", "0") != "0":
@@ -60,7 +60,7 @@ class Aiter:
             f"neither {root} nor its aiter_meta has {_TUNER}; give --aiter a checkout of the installed version"
         )
 
-    def fallback_from(self, kind: Kind, gfx: str) -> int | None:
+    def fallback_from(self, kind: TableKind, gfx: str) -> int | None:
         """The M from which a miss runs a Triton kernel, and not the fixed tile. Older versions have none."""
         source = self.package / "ops" / "gemm_op_a8w8.py"
         if kind != BLOCK_SCALE or not source.is_file():
@@ -80,7 +80,7 @@ def is_ck(row: Row) -> bool:
     return row.get("libtype") == "ck"
 
 
-def suits(kind: Kind, row: Row, key: Key) -> bool:
+def suits(kind: TableKind, row: Row, key: Key) -> bool:
     """Whether it is a CK kernel whose tile takes the shape. Shuffled weights cannot be padded along N."""
     tile = _CK_TILE.search(row.get("kernelName", "")) if is_ck(row) else None
     if tile is None or key.k % int(tile[2]) or (kind == PRESHUFFLED and key.n % int(tile[1])):

@@ -22,8 +22,8 @@ from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter, suits
 from vllm_kimi_plugin.tuning.aiter_tables.table import (
     DISTINCT_SIZES,
     Key,
-    Kind,
     Table,
+    TableKind,
     look_up,
     read_tables,
     to_csv,
@@ -48,7 +48,7 @@ def _falls_back(key: Key, fallback_from: int | None) -> bool:
 
 
 @contextmanager
-def or_aiters_own(kind: Kind) -> Iterator[None]:
+def or_aiters_own(kind: TableKind) -> Iterator[None]:
     """A table only makes a server faster, so it is never a reason to stop one."""
     try:
         yield
@@ -60,7 +60,7 @@ def or_aiters_own(kind: Kind) -> Iterator[None]:
         logger.warning("vllm-kimi: AITER keeps its own %s table: %s", kind.name, error)
 
 
-def install_table(kind: Kind, text: str) -> Path:
+def install_table(kind: TableKind, text: str) -> Path:
     """Write it under a name of its content, so that two servers never disagree about a file, and tell AITER."""
     path = cache_folder() / f"{kind.stem}-{hashlib.sha256(text.encode()).hexdigest()[:16]}.csv"
     write_atomically(path, text)
@@ -70,7 +70,7 @@ def install_table(kind: Kind, text: str) -> Path:
 
 @dataclass(frozen=True)
 class Merged:
-    kind: Kind
+    kind: TableKind
     users: Table
     measured: Table
     """The user's rows and AITER's."""
@@ -113,7 +113,7 @@ def _place(rows: Table, measured: Table, fallback_from: int | None) -> Table:
     return placed
 
 
-def _shipped(kind: Kind, mode: str) -> Table:
+def _shipped(kind: TableKind, mode: str) -> Table:
     rows: Table = {}
     for folder, largest in _LARGEST_M.get(mode, {}).items():
         table = read_tables(filter(Path.exists, [SHIPPED / folder / f"{kind.stem}.csv"]))
@@ -121,7 +121,7 @@ def _shipped(kind: Kind, mode: str) -> Table:
     return rows
 
 
-def _warn_of_unbuilt_kernels(kind: Kind, gfx: str, users: Table, own: Table, built: set[str]) -> None:
+def _warn_of_unbuilt_kernels(kind: TableKind, gfx: str, users: Table, own: Table, built: set[str]) -> None:
     # CK Tile's kernels are in another module, which AITER builds from its rows too.
     tiled = {row.get("kernelName") for key, row in own.items() if key.gfx == gfx and row.get("libtype") == "cktile"}
     yours = (row for key, row in users.items() if key.gfx == gfx and row.get("libtype") in ("ck", "cktile"))
@@ -131,7 +131,7 @@ def _warn_of_unbuilt_kernels(kind: Kind, gfx: str, users: Table, own: Table, bui
         )
 
 
-def merge(kind: Kind, aiter: Aiter, gfx: str, mode: str) -> Merged:
+def merge(kind: TableKind, aiter: Aiter, gfx: str, mode: str) -> Merged:
     """`mode` is a value of VLLM_KIMI_AITER_TABLES."""
     named = [Path(path) for path in os.environ.get(kind.variable, "").split(os.pathsep) if path.strip()]
     # One in the cache is our own, inherited from a parent process.

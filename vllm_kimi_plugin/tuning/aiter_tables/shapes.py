@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape
 from vllm_kimi_plugin.models.parts import Experts, Family, Matrix, Model, Parallelism
-from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, POWERS_OF_TWO, PRESHUFFLED, Kind
+from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, POWERS_OF_TWO, PRESHUFFLED, TableKind
 
 TENSOR_SIZES = (1, 2, 4, 8)
 _V4_PRESHUFFLED = ("fused_wqa_wkv", "wo_b", "gate_up_proj")
@@ -26,7 +26,7 @@ def _matrices(model: Model) -> list[Matrix]:
     return [part for part in model.weights if isinstance(part, Matrix)]
 
 
-def fp8_shapes(model: Model, kind: Kind, tensor_sizes: Iterable[int] = TENSOR_SIZES) -> list[LinearShape]:
+def fp8_shapes(model: Model, kind: TableKind, tensor_sizes: Iterable[int] = TENSOR_SIZES) -> list[LinearShape]:
     """Those of its dense layers, were they block FP8."""
     shapes = {
         part.shape(Parallelism(ranks))

@@ -32,14 +32,14 @@ POWERS_OF_TWO = tuple(2**power for power in range(15))
 _ARCH_BY_UNITS = {80: "gfx942", 304: "gfx942", 256: "gfx950"}
 
 
-class Kind(NamedTuple):
+class TableKind(NamedTuple):
     name: str
     stem: str
     variable: str
 
 
-BLOCK_SCALE = Kind("blockscale", "a8w8_blockscale_tuned_gemm", "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE")
-PRESHUFFLED = Kind(
+BLOCK_SCALE = TableKind("blockscale", "a8w8_blockscale_tuned_gemm", "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE")
+PRESHUFFLED = TableKind(
     "bpreshuffle", "a8w8_blockscale_bpreshuffle_tuned_gemm", "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_BPRESHUFFLE"
 )
 KINDS = (BLOCK_SCALE, PRESHUFFLED)

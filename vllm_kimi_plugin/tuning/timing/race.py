@@ -13,7 +13,7 @@ from torch import Tensor
 from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import linear
-from vllm_kimi_plugin.kernels.moe import moe
+from vllm_kimi_plugin.kernels.moe.layer import moe
 from vllm_kimi_plugin.kernels.pack import pack
 from vllm_kimi_plugin.kernels.schedule import launch_choice
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape

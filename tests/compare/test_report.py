@@ -1,0 +1,100 @@
+"""From made-up results."""
+
+import random
+from html.parser import HTMLParser
+
+import pytest
+
+from tests.helpers.fakes.scripted_server import made_up_report
+from vllm_kimi_plugin.tools.compare import plots
+from vllm_kimi_plugin.tools.compare.page import render_page
+from vllm_kimi_plugin.tools.compare.statistics import recovery, saturation
+from vllm_kimi_plugin.tools.compare.tables import make_tables
+
+SLOW, FAST = {1: 50.0, 16: 400.0, 256: 950.0, 1000: 1000.0}, {1: 40.0, 16: 500.0, 256: 1200.0, 1000: 1500.0}
+MARKUP = '</pre></title></style><script>alert("x")</script><img src=x> {{ 7 * 7 }} &amp;'
+
+
+@pytest.mark.parametrize(
+    ("throughputs", "users"), [(SLOW, 256), (FAST, None), ({1: 5.0}, None), ({1: 1.0, 4: 9.0, 16: 2.0}, 4)]
+)
+def test_saturation(throughputs, users):
+    assert saturation(throughputs) == users
+
+
+@pytest.mark.parametrize(
+    ("questions", "both", "lost", "gained"), [(1319, 0.93, 0.02, 0.015), (200, 0.5, 0.15, 0.05), (100, 0.8, 0.06, 0.06)]
+)
+def test_the_interval_holds_the_true_recovery_95_times_in_100(questions, both, lost, gained):
+    generator, truth, held = random.Random(0), (both + gained) / (both + lost), 0
+    for _ in range(1000):
+        pairs = generator.choices(
+            [(1, 1), (1, 0), (0, 1), (0, 0)], [both, lost, gained, 1 - both - lost - gained], k=questions
+        )
+        _, (low, high) = recovery(*zip(*pairs, strict=True))
+        held += low <= truth <= high
+    assert 930 <= held <= 980
+
+
+def test_few_equal_answers_prove_little():
+    ratio, (low, high) = recovery([1] * 6 + [0] * 2, [1] * 6 + [0] * 2)
+    assert low < 0.75 < ratio == 1 < high
+    assert recovery([0, 0], [1, 0]) is None
+    assert recovery([1, 1], [0, 0])[1][0] == 0
+
+
+def test_gains_and_losses_are_both_said(tmp_path):
+    report = made_up_report(tmp_path, (SLOW, FAST), ([1] * 100, [0] * 20 + [1] * 80))
+    said = " ".join(report["findings"] + report["warnings"])
+    for words in (
+        "peak throughput is 1.50 times",
+        "worst at 1 user: 0.80",
+        "on sums is 80.0%",
+        "less accurate on sums",
+    ):
+        assert words in said
+    assert "The plugin failed 3 of" in said
+    assert "Tool calls that parse: the plugin gets 1 wrong" in said
+    load, capacity, accuracy, *_ = make_tables(report)
+    assert load.rows[-1][:3] == ("1,000", "1.50", "1,000 / 1,500")
+    assert capacity.rows[-1][1:] == ("256", "not below 1,000")
+    assert accuracy.rows[0][:3] == ("sums", "100.0% (100 of 100)", "80.0% (80 of 100)")
+    assert [example["plugin"]["right"] for example in report["accuracy"][0]["examples"]] == [False] * 10
+
+
+def test_chance_is_not_called_a_loss(tmp_path):
+    report = made_up_report(tmp_path, (SLOW, FAST), ([1] * 100, [1] * 99 + [0]))
+    assert "less accurate" not in " ".join(report["warnings"])
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], set(), []
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= set(dict(attributes))
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+@pytest.mark.parametrize("throughputs", [(SLOW, FAST), ({}, FAST), (SLOW, {}), ({4: 9.0}, {4: 9.0})])
+def test_the_page_stands_alone_and_keeps_output_as_text(tmp_path, throughputs):
+    report = made_up_report(tmp_path, throughputs, ([1, 0], [0, 1]), MARKUP + "\ud800")
+    page = Page(render_page(report).encode().decode())
+    assert not {"script", "img", "link"} & set(page.tags)
+    assert not {"src", "href"} & page.attributes
+    assert page.texts.count(MARKUP + "?") >= 3
+    assert page.tags.count("circle") == 3 * sum(map(len, throughputs))
+    assert report["complete"] == all(throughputs)
+
+
+@pytest.mark.parametrize("values", [(0.0, 0.0), (0.0, 3.0), (7.0, 7.0), (0.02, 90_000.0), (10.0, 1000.0), (3.0, 50.0)])
+def test_points_lie_in_the_frame_and_larger_ones_higher(values):
+    first, second = plots.make_plot("", {"side": dict(zip((1, 1000), values, strict=True))}).lines["side"]
+    assert plots.LEFT < first[0] < second[0] < plots.RIGHT
+    assert plots.TOP <= second[1] <= first[1] <= plots.BOTTOM
+    assert (second[1] < first[1]) == (values[1] > values[0])

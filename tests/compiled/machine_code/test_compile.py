@@ -1,0 +1,28 @@
+"""Every kernel compiles for every architecture. `tuning/test_static.py` covers the w4a8 GEMMs' configs."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.helpers.kernels.compiling import compile_variants, specializations
+from vllm_kimi_plugin import kernels
+from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
+
+SOURCE = "".join(path.read_text() for path in Path(kernels.__file__).parent.rglob("*.py"))
+
+
+@pytest.mark.parametrize("name", ["h100", "mi300x", pytest.param("mi355x", marks=pytest.mark.slow)])
+def test_every_kernel_compiles(name):
+    results = compile_variants(name)
+    assert {kernel for kernel, *_ in results} == set(re.findall(r"^def (_\w+_kernel)\(", SOURCE, re.MULTILINE))
+    assert max(shared for _, _, shared, _ in results) <= NAMED_GPUS[name].arch.shared_memory_bytes
+    assert {layout.rpartition("/")[2] for _, layout, _, permutes in results if permutes} == {"fast"}
+
+
+@pytest.mark.parametrize("name", ["h100", "mi300x"])
+def test_no_token_count_needs_a_kernel_that_its_bucket_does_not(name):
+    others = [3, 7, 15, 17, 48, 100, 255, 257, 683, 1000, 5000, 16383]
+    of_buckets, of_others = specializations(name, [TOKEN_BUCKETS, others])
+    assert of_others <= of_buckets

@@ -1,0 +1,132 @@
+"""The targets that need no GPU, as `bench --static --json` reports them."""
+
+import io
+import json
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from itertools import starmap
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.helpers.kernels.targets import (
+    DECODE_PROGRAMS,
+    assert_targets,
+    each_arch,
+)
+from vllm_kimi_plugin.cli import bench_static
+from vllm_kimi_plugin.cli.main import main
+from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.hardware import ARCHITECTURES, NAMED_GPUS
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
+from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.tools.analysis import static
+from vllm_kimi_plugin.tools.analysis.static import inspect_gemm, shipped_gemms
+from vllm_kimi_plugin.tuning.defaults import default_schedule
+from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS, formats_of
+
+each_format = pytest.mark.parametrize("name", FORMATS)
+
+
+@pytest.mark.slow
+@each_arch
+@each_format
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--backend", "w4a16"], ["--backend", "w4a8", "w4a16", "--every-shape"]],
+    ids=["w4a8", "w4a16", "every-shape"],
+)
+def test_machine_code(arch, name, options):
+    command = ["vllm_kimi_plugin.cli.main", "bench", "--static", "--json", "--arch", arch, "--format", name, *options]
+    kernels = json.loads(subprocess.run([sys.executable, "-m", *command], stdout=subprocess.PIPE, check=True).stdout)
+    assert len({kernel["function"] for kernel in kernels}) == (7 if arch == "sm90" else 6)
+    for kernel in kernels:
+        assert_targets(kernel)
+        assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] <= 4
+
+
+def each_tile_once(arch):
+    """The formats take turns, since a GEMM takes seconds to compile."""
+    layouts = [Layout(one, "w4a8", ARCHITECTURES[arch]) for one in FORMATS.values()]
+    gemms = [gemm for turn, one in enumerate(layouts) for gemm in shipped_gemms([one])[turn :: len(layouts)]]
+    in_process = mock.patch.object(bench_static, "in_workers", lambda _jobs, work, cases: starmap(work, cases))
+    with (
+        in_process,
+        mock.patch.object(static, "shipped_gemms", return_value=gemms),
+        redirect_stdout(io.StringIO()) as out,
+    ):
+        assert main(["bench", "--static", "--json", "--arch", arch]) == 0
+    return json.loads(out.getvalue())
+
+
+@each_arch
+def test_each_tile_in_one_format(arch):
+    kernels = each_tile_once(arch)
+    assert len({kernel["function"] for kernel in kernels}) == (7 if arch == "sm90" else 6)
+    assert {kernel["format"] for kernel in kernels} == set(FORMATS)
+    for kernel in kernels:
+        assert_targets(kernel)
+        assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] <= 4
+
+
+def decode_loops(arch, stride):
+    """A split shortens K, so each length is another loop. In the formats that the models are published in."""
+    distinct = {}
+    for gemm in shipped_gemms([Layout(one, "w4a8", ARCHITECTURES[arch]) for one in FORMATS.values()], every_shape=True):
+        is_published = Layout.parse(gemm.layout).format.name in formats_of(gemm.workload)
+        if gemm.kernel == "gate_up" and gemm.tile.stream and is_published and gemm.columns_per_program > 1024:
+            distinct[gemm.layout, gemm.unsorted, gemm.tile._replace(split_k=1), gemm.columns_per_program] = gemm
+    return [asdict(inspect_gemm(gemm)) for gemm in list(distinct.values())[::stride]]
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.slow)], ids=["a-third", "all"])
+def test_amd_keeps_loads_in_flight_at_every_length_of_k(arch, stride):
+    kernels = decode_loops(arch, stride)
+    assert sum(kernel["counted"] == "loop" for kernel in kernels) > 10 // stride
+    for kernel in kernels:
+        assert_targets(kernel)
+
+
+def exact_kernels(arch):
+    """In each format, gate/up where it comes nearest to its limit. Then the short K that takes the most registers."""
+    nearest = [("k2-tp8" if arch == "gfx942" else "v4-tp8", 1), ("k3-tp8", 2048), *[("k3-tp4", 1)] * (arch == "sm90")]
+    wanted = {(name, "gate_up", *case) for name in FORMATS for case in nearest} | {("int4", "down", "k2-tp4", 4096)}
+    gemms = [
+        gemm
+        for name in FORMATS
+        for gemm in shipped_gemms([Layout(FORMATS[name], "w4a16", ARCHITECTURES[arch])], every_shape=True)
+        if (name, gemm.kernel, gemm.workload, gemm.tokens) in wanted
+    ]
+    assert len({(gemm.layout, gemm.kernel, gemm.workload, gemm.tokens) for gemm in gemms}) == len(wanted)
+    return [asdict(inspect_gemm(gemm)) for gemm in gemms]
+
+
+@each_arch
+def test_the_exact_reader(arch):
+    for kernel in exact_kernels(arch):
+        assert_targets(kernel)
+
+
+@pytest.mark.parametrize("backend", ["w4a8", "w4a16"])
+@each_format
+def test_on_hopper_decode_takes_only_the_down_kernels_that_prefetch(name, backend):
+    layout = Layout(FORMATS[name], backend, ARCHITECTURES["sm90"])
+    for workload, shape in MOE_WORKLOADS.items():
+        schedule = default_schedule(NAMED_GPUS["h100"], layout, torch.bfloat16, shape)
+        for tokens, config in zip(TOKEN_BUCKETS[:9], schedule, strict=False):
+            gemm = static.Gemm(str(layout), "down", workload, tokens, config)
+            assert (gemm.launch().kernel.__name__ in DECODE_PROGRAMS, gemm.tile.block_m) == (True, 16), gemm
+
+
+def test_adaptive_compiles_only_kernels_that_the_other_backends_are_held_to(gpu):
+    def kernels(*backends):
+        layouts = [Layout(one, backend, gpu.arch) for one in FORMATS.values() for backend in backends]
+        gemms = shipped_gemms(layouts, every_shape=True)
+        return {(one.layout, one.kernel, one.workload, one.tile, one.fused_sum, one.unsorted) for one in gemms}
+
+    assert kernels("adaptive") < kernels("w4a8", "w4a16")
+    assert {Layout.parse(layout).backend for layout, *_ in kernels("adaptive")} == {"w4a8", "w4a16"}

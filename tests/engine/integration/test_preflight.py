@@ -1,0 +1,222 @@
+"""What is settled before any weight is read, on the configs that vLLM's own parser makes."""
+
+import csv
+import json
+import os
+import pickle
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.helpers.data import real_configs
+from tests.helpers.engine.engines import engine_config
+from tests.helpers.fakes.quantization import CONFIGS
+from tests.helpers.rehearsal.configs import EAGLE3, OWN, checkpoint, files_of, write
+from tests.helpers.rehearsal.planted import experts, rehearse_with, said
+from tests.helpers.rehearsal.stage import on_stage, rehearse
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.models.describe import describe_model
+from vllm_kimi_plugin.models.files import read_config
+from vllm_kimi_plugin.selection import attention
+from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
+from vllm_kimi_plugin.selection.request import AITER
+from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
+from vllm_kimi_plugin.tuning.aiter_tables.merge import SHIPPED
+from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, to_csv
+
+FUSION_ON = "-cc.pass_config.fuse_allreduce_rms=true"
+
+
+def _described(folder):
+    from vllm_kimi_plugin.integration.deployment import sizer_of
+
+    sizer = sizer_of(engine_config(folder, "-tp", 1))
+    return sizer and sizer.model
+
+
+def _can_be_sized(name):
+    files = files_of(name)
+    try:
+        return describe_model(files["config.json"]).family != "gqa"
+    except PluginError:
+        return False
+
+
+@pytest.mark.parametrize(
+    "name", [*OWN, *(pytest.param(name, marks=pytest.mark.slow) for name in real_configs() if _can_be_sized(name))]
+)
+def test_the_engines_config_describes_the_model_that_its_file_does(name, tmp_path):
+    folder = checkpoint(name, tmp_path, short=False)
+    in_engine, in_file = on_stage("h200", _described, folder), describe_model(read_config(folder / "config.json"))
+    assert (in_engine.family, in_engine.layers, in_engine.drafts) == (in_file.family, in_file.layers, in_file.drafts)
+
+
+def test_v4_gets_aiter_and_the_fit_check(tmp_path):
+    folder = checkpoint("v4-mxfp4", tmp_path, short=False)
+    assert on_stage("mi300x", _settled, folder).variables == {AITER: "1"}
+    assert "fp8-compute does not fit" in rehearse("mi300x", folder, VLLM_KIMI_BACKEND="fp8-compute").error
+
+
+def test_a_kv_dtype_that_we_know_no_backend_for_is_left_to_vllm_on_hopper(model):
+    report = rehearse_with(_forget_hoppers_backends, "h200", model("k2-int4"), "-tp", 8, "--kv-cache-dtype=fp8")
+    assert report.starts, report.traceback
+    assert said(report, "vLLM is likely to fail: no attention backend")
+
+
+@pytest.mark.parametrize("gpu", ["h200", "mi300x"])
+def test_the_logged_attention_is_the_batch_invariant_one_that_is_built(gpu, model):
+    variables = {"VLLM_BATCH_INVARIANT": "1", AITER: str(int(gpu != "h200"))}
+    report = rehearse(gpu, model("k2-int4"), "-tp", 8, "--kv-cache-dtype=fp8", **variables)
+    assert "TRITON_MLA" in {layer["kernel"] for layer in report.layers}, report.traceback
+    assert said(report, "attention: backend=TRITON_MLA")
+
+
+def _forget_hoppers_backends():
+    attention._ORDER["mla"] = (("FLASH_ATTN_MLA",), ())
+
+
+def _settled(folder, *flags):
+    config = engine_config(folder, *flags)
+    return SimpleNamespace(
+        variables={name: os.environ[name] for name in (AITER, SITU_ACTIVATIONS) if name in os.environ},
+        aiters_own={name for name in os.environ if name.startswith("AITER_SITUV2")},
+        is_fused=config.compilation_config.pass_config.fuse_allreduce_rms,
+    )
+
+
+@pytest.mark.parametrize(
+    ("gpu", "variables", "activations"),
+    [
+        ("mi355x", {}, "a8w4"),
+        ("mi355x", {AITER: "1"}, "a8w4"),
+        ("mi355x", {"VLLM_STRICT_QUANT_SCHEME": "1"}, "a16w4"),
+        ("mi355x", {"VLLM_KIMI_PRECISION": "exact"}, "a16w4"),
+        ("mi355x", {SITU_ACTIVATIONS: "a4w4"}, "a4w4"),
+        ("mi355x", {AITER: "1", "VLLM_KIMI_BACKEND": "stock"}, None),
+        ("mi300x", {}, None),
+    ],
+)
+def test_k3_gets_no_4_bit_activations_unasked(gpu, variables, activations, model):
+    settled = on_stage(gpu, _settled, model("k3-mxfp4"), "-tp", 8, **variables)
+    assert settled.variables.get(SITU_ACTIVATIONS) == activations
+    if activations:
+        assert settled.aiters_own == {f"AITER_SITUV2_{activations.upper()}"} - {"AITER_SITUV2_A16W4"}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "is_fused"),
+    [
+        ("mi355x", [], False),
+        ("mi355x", ["--moe-backend=flydsl"], False),
+        ("mi300x", ["--moe-backend=flydsl"], False),
+        ("mi355x", ["-ep"], True),
+        ("mi300x", [], True),
+    ],
+)
+def test_the_fusion_is_off_just_where_flydsl_runs(gpu, flags, is_fused, model):
+    assert on_stage(gpu, _settled, model("k2-int4"), "-tp", 8, *flags).is_fused == is_fused
+
+
+def test_a_fusion_that_the_user_wants_rules_flydsl_out(model):
+    assert experts(rehearse("mi355x", model("k2-int4"), "-tp", 8, FUSION_ON)) == {("adaptive", "plugin")}
+    both = rehearse("mi355x", model("k2-int4"), "-tp", 8, FUSION_ON, "--moe-backend=flydsl")
+    assert "reported to be wrong with fuse_allreduce_rms" in "".join(both.warnings)
+
+
+def test_a_known_model_that_cannot_be_sized_is_named(tmp_path):
+    config = files_of("k2-int4")["config.json"]
+    config["text_config"] |= {"num_hidden_layers": 2, "moe_layer_freq": 1.0}
+    report = rehearse("h200", write(tmp_path / "odd", {"config.json": config}), "-tp", 8)
+    [warning] = [line for line in report.warnings if "cannot size" in line]
+    assert "moe_layer_freq" in warning
+    assert said(report, "MoE experts: format=int4")
+
+
+@pytest.mark.parametrize(
+    ("quantization", "name"), [(None, "unquantized"), (CONFIGS["fp8"], "fp8"), (CONFIGS["int4"], None)]
+)
+def test_a_named_backend_that_can_serve_no_layer_is_a_warning(quantization, name, tmp_path):
+    config = files_of("k2-int4")["config.json"]["text_config"]
+    config |= {"model_type": "deepseek_v3", "num_hidden_layers": 2, "quantization_config": quantization}
+    report = rehearse("h200", write(tmp_path / "v3", {"config.json": config}), "-tp", 8, VLLM_KIMI_BACKEND="w4a8")
+    assert [line.split()[-3] for line in said(report, "serves no layer")] == [name] * bool(name)
+
+
+def test_load_checks_that_cannot_run_are_named(model):
+    report = rehearse_with(_with_checks_under_tensorizer, "h200", model("k2-int4"), "-tp", 8)
+    assert len([line for line in report.warnings if "cannot run with --load-format=tensorizer" in line]) == 1
+
+
+def _with_checks_under_tensorizer():
+    """A rehearsal turns the checks off, and that loader is not installed."""
+    from vllm_kimi_plugin.integration import takeover
+
+    describe = takeover.describe_deployment
+
+    def describe_with_checks(config, gpu):
+        config.load_config.load_format, deployment = "tensorizer", describe(config, gpu)
+        return replace(deployment, settings=replace(deployment.settings, self_check=True))
+
+    takeover.describe_deployment = describe_with_checks
+
+
+def _install_aiter(parent):
+    """One that has the kernels which the predicted rows name."""
+    with (SHIPPED / "predicted" / f"{BLOCK_SCALE.stem}.csv").open() as file:
+        rows = {(row["gfx"], row["kernelName"]): row for row in csv.DictReader(file)}.values()
+    configs = parent / "aiter" / "configs"
+    configs.mkdir(parents=True)
+    own = [{**row, "M": str(index + 1), "N": "64", "us": "1"} for index, row in enumerate(rows)]
+    (configs / f"{BLOCK_SCALE.stem}.csv").write_text(to_csv(own))
+    Aiter.find = lambda: Aiter(configs.parent)
+
+
+def _drive(folder):
+    """Ray is not installed. Making the config only looks for it, and for its executor's class."""
+    from vllm.v1.executor import Executor, ray_utils
+
+    ray_utils.assert_ray_available, Executor.get_class = lambda: None, lambda _config: Executor
+    _install_aiter(folder.parent)
+    config = engine_config(folder, "-tp", 8, "--distributed-executor-backend=ray")
+    table = os.environ[BLOCK_SCALE.variable]
+    return pickle.dumps(config), config.parallel_config.ray_runtime_env, table, Path(table).read_text()
+
+
+def _work(pickled):
+    """As an actor that made its imports with AITER off."""
+    from vllm._aiter_ops import rocm_aiter_ops
+    from vllm.v1.worker import worker_base
+
+    import vllm_kimi_plugin
+
+    passes = sys.modules["vllm.compilation.passes.pass_manager"]
+    assert not rocm_aiter_ops.is_enabled()
+    assert not hasattr(passes, "RocmAiterAllReduceFusionPass")
+    vllm_kimi_plugin.register()
+    worker_base.WorkerBase(pickle.loads(pickled), 0, 0, "")
+    has_passes = hasattr(passes, "RocmAiterAllReduceFusionPass")
+    return bool(rocm_aiter_ops.is_enabled()), has_passes, Path(os.environ[BLOCK_SCALE.variable]).read_text()
+
+
+def test_a_ray_worker_on_another_node_gets_the_switches_and_tables(model, tmp_path):
+    pickled, runtime, path, table = on_stage("mi300x", _drive, model("k2-int4"))
+    assert runtime == {"env_vars": {AITER: "1"}}
+    shutil.rmtree(Path(path).parent)
+    elsewhere = {"VLLM_CACHE_ROOT": str(tmp_path / "other node"), BLOCK_SCALE.variable: path}
+    assert on_stage("mi300x", _work, pickled, **elsewhere) == (True, True, table)
+
+
+def _sizes_noted(folder, speculation):
+    config = engine_config(folder, "-tp", 8, "--speculative-config", json.dumps(speculation))
+    draft = replace(config, model_config=config.speculative_config.draft_model_config, quant_config=None)
+    return [hasattr(one.model_config, "kimi_plugin_expanded_bytes") for one in (config, draft)]
+
+
+def test_a_drafts_config_settles_nothing(model, tmp_path):
+    draft = write(tmp_path / "draft", {"config.json": {**EAGLE3, "architectures": ["LlamaForCausalLM"]}})
+    speculation = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 1}
+    assert on_stage("h200", _sizes_noted, model("k2-int4"), speculation) == [True, False]

@@ -1,0 +1,18 @@
+"""The arguments that several commands share."""
+
+import argparse
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) <= 2**20:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**20}")
+    return int(text)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, a config.json or a hub id")
+    parser.add_argument(
+        "--gpus", type=positive, help="how many; default: this machine's, or with --gpu the fewest that fit"
+    )
+    parser.add_argument("--tensor-parallel-size", type=positive, metavar="N", help="default: as wide as a node allows")
+    parser.add_argument("--enable-expert-parallel", action="store_true")

@@ -1,1 +1,0 @@
-"""A live server without the plugin's choices and with them: speed, accuracy and a report."""

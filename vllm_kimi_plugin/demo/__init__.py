@@ -1,1 +1,0 @@
-"""A tiny checkpoint, a real server, and the comparison between them."""

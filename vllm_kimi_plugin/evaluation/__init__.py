@@ -1,1 +1,0 @@
-"""What each backend costs in accuracy."""

@@ -1,0 +1,226 @@
+"""vLLM's kernels as contenders for `bench`, `tune` and a first start."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import distributed
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import fused_moe
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
+from vllm_kimi_plugin.formats.dialects import compressed_tensors, deepseek_v4
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect
+from vllm_kimi_plugin.formats.weight import QuantizedWeight
+from vllm_kimi_plugin.integration.asking import read_back
+from vllm_kimi_plugin.integration.deployment import vllm_switches
+from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.lone_layer import lone_layer, run_experts
+from vllm_kimi_plugin.integration.methods.build import fp8_method, stock_method
+from vllm_kimi_plugin.integration.patches import compat
+from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.models.parts import Family
+from vllm_kimi_plugin.selection.aiter import precision_variables
+from vllm_kimi_plugin.selection.backend import Candidate, contenders
+from vllm_kimi_plugin.selection.request import AITER, Deployment, Layer
+from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel, is_same_library
+from vllm_kimi_plugin.settings import FP8, TRITON_BACKENDS, Backend, Settings
+from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem
+from vllm_kimi_plugin.tuning.timing.race import Contender, Run
+from vllm_kimi_plugin.tuning.workloads import family_of
+
+_OTHER_KERNELS = (
+    VllmKernel.MARLIN,
+    VllmKernel.TRITON,
+    VllmKernel.CUTLASS,
+    VllmKernel.FLASHINFER_CUTLASS,
+    VllmKernel.AITER,
+    VllmKernel.EMULATION,
+)
+"""vLLM refuses those that do not suit the GPU or the format."""
+_WEIGHTS: dict[Any, tuple[str, dict[str, Any]]] = {
+    INT4: ("pack-quantized", {"type": "int", "strategy": "group"}),
+    MXFP4: ("mxfp4-pack-quantized", {"type": "float", "strategy": "group", "scale_dtype": "torch.uint8"}),
+    NVFP4: ("nvfp4-pack-quantized", {"type": "float", "strategy": "tensor_group"}),
+}
+
+
+def _group(problem: Problem) -> dict[str, Any]:
+    """Published NVFP4 checkpoints are mostly W4A4."""
+    storage, weights = _WEIGHTS[problem.format]
+    weights = {**weights, "num_bits": 4, "group_size": problem.format.group_size, "symmetric": True}
+    inputs = {**weights, "dynamic": "local"} if problem.format == NVFP4 else None
+    return {"targets": ["Linear"], "format": storage, "weights": weights, "input_activations": inputs}
+
+
+def usual_layer(problem: Problem) -> Layer:
+    """In the dialect that a layer of this format and shape is published in."""
+    if problem.format == MXFP4 and isinstance(problem.shape, MoEShape):
+        is_v4 = family_of(problem.shape) == Family.DEEPSEEK_V4
+        return Layer(deepseek_v4.NATIVE if is_v4 else compressed_tensors.KIMI_K3, problem.shape)
+    return Layer(compressed_tensors.classify(_group(problem)), problem.shape)
+
+
+def _stock_config(problem: Problem, layer: Layer) -> Any:
+    name, config = "compressed-tensors", {"format": _group(problem)["format"], "config_groups": {"0": _group(problem)}}
+    if layer.source == "kimi-k3":
+        name = "mxfp4"
+    elif layer.source == "deepseek-v4":
+        name, config = (
+            "deepseek_v4_fp8",
+            {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        )
+    # The plugin's subclass may be the one that is registered.
+    return next(cls for cls in get_quantization_config(name).__mro__ if cls.__module__.startswith("vllm.")).from_config(
+        config
+    )
+
+
+def _tensors(weight: QuantizedWeight, dialect: Dialect) -> dict[str, Tensor]:
+    codes = weight.codes.view(getattr(torch, dialect.codes_type))
+    scalars = {"weight_global_scale": 1 / weight.row_scales[:1], "input_global_scale": weight.row_scales.new_ones(1)}
+    return {dialect.codes: codes, "weight_scale": weight.scales, **(scalars if weight.format == NVFP4 else {})}
+
+
+def _fill(module: Any, problem: Problem, dialect: Dialect) -> None:
+    if not isinstance(problem.shape, MoEShape):
+        for name, tensor in _tensors(problem.weights[0], dialect).items():
+            getattr(module, name).weight_loader(getattr(module, name), tensor)
+        return
+    (w13, w2), width = problem.weights, problem.shape.intermediate
+    for expert in range(problem.shape.local_experts):
+        for shard, weight in (("w1", w13[expert, :width]), ("w3", w13[expert, width:]), ("w2", w2[expert])):
+            for name, tensor in _tensors(weight, dialect).items():
+                full_name = ("w2_" if shard == "w2" else "w13_") + name
+                parameter = getattr(module, full_name)
+                parameter.weight_loader(parameter, tensor, full_name, shard, expert)
+
+
+def _load(problem: Problem, candidate: Candidate) -> Run:
+    layer = usual_layer(problem)
+    stock = _stock_config(problem, layer)
+    build_stock = stock.get_quant_method
+
+    def get_quant_method(module: Any, prefix: str) -> Any:
+        if candidate.backend == Backend.STOCK:
+            return stock_method(layer, module, candidate, partial(build_stock, module, prefix))
+        return fp8_method(layer, module, candidate.kernel, lambda _name: lambda _receipt: None)[0]
+
+    stock.get_quant_method = get_quant_method
+    with torch.device(problem.device), set_default_torch_dtype(DTYPE):
+        module = lone_layer(problem.shape, stock, "layer.experts" if layer.is_moe else "layer", DTYPE)
+    built = read_back(module).kernel
+    if candidate.backend == Backend.STOCK and not is_same_library(built, candidate.kernel):
+        raise PluginError(f"vLLM built {built} in its place")
+    assert isinstance(layer.scheme, Dialect)
+    _fill(module, problem, layer.scheme)
+    with set_default_torch_dtype(DTYPE):
+        module.quant_method.process_weights_after_loading(module)
+    return (lambda batch: run_experts(module, *batch)) if layer.is_moe else (lambda batch: module(batch.x)[0])
+
+
+def _tuned_triton_tiles(problem: Problem) -> dict[int, dict[str, int]]:
+    """By token count, vLLM's tiles for its INT4 Triton kernel on an MI355X. It has none for gfx942."""
+    shape = problem.shape
+    if problem.format != INT4 or not isinstance(shape, MoEShape):
+        return {}
+    name = f"E={shape.local_experts},N={shape.intermediate},device_name=AMD_Instinct_MI355X,dtype=int4_w4a16.json"
+    path = Path(fused_moe.__file__).with_name("configs") / name
+    table = json.loads(path.read_bytes()) if path.exists() else {}
+    return {int(tokens): tile for tokens, tile in table.items() if tokens.isdigit()}
+
+
+def _with_tiles(load: Callable[[], Run], tiles: Mapping[int, dict[str, int]]) -> Run:
+    run = load()
+
+    def run_tuned(batch: Batch) -> Tensor:
+        nearest = min(tiles, key=lambda tokens: abs(tokens - len(batch.x)))
+        override = fused_moe.override_config(dict(tiles[nearest]))
+        override.__enter__()
+        try:
+            return run(batch)
+        finally:  # If it saw an error, vLLM's context would leave the tile in place for the other contenders.
+            override.__exit__(None, None, None)
+
+    return run_tuned
+
+
+def _fresh_workspace(device: str) -> None:
+    reset_workspace_manager()
+    init_workspace_manager(torch.device(device))
+
+
+def stock_peers(
+    problem: Problem, all_kernels: bool, default: str | None = None, precision: str = FP8
+) -> list[Contender]:
+    """Stock's default first, and `default` among them. Use them within `lone_engine`."""
+    layer, device = usual_layer(problem), Device.current
+    # Whether the whole model's expanded weights fit is for the selector to say, later.
+    deployment = Deployment.of(
+        device.gpu(),
+        Settings(precision=precision),
+        device.has_aiter(),
+        vllm_switches(),
+        deep_gemm=device.has_deep_gemm(),
+        expanded_bytes=0,
+    )
+    # As in an engine, or AITER would be timed with 4-bit activations and then serve with FP8 ones.
+    if variables := precision_variables([layer], deployment, os.environ):
+        os.environ.update(variables)
+        compat.refresh_aiter_flags()
+    ours = TRITON_BACKENDS
+    candidates = {one.name: one for one in contenders(layer, deployment) if one.accepted and one.backend not in ours}
+    # Asked for a dense kernel that the format lacks, vLLM would run its default without a word.
+    has_marlin = layer.format == "nvfp4" and current_platform.is_cuda()
+    others: Sequence[str] = _OTHER_KERNELS if layer.is_moe else [VllmKernel.MARLIN] * has_marlin
+    for kernel in others if all_kernels else ():
+        candidates.setdefault(kernel, Candidate(Backend.STOCK, kernel, True, "", steered=True))
+    # A checkpoint in another dialect than the usual one may get another kernel.
+    if default and default not in ours:
+        kernel = VllmKernel.FLASHINFER_CUTLASS if default == VllmKernel.FLASHINFER else default
+        candidates.setdefault(default, Candidate(Backend.STOCK, kernel, True, "", steered=True))
+    free_scratch = partial(_fresh_workspace, problem.device)
+    loads = {name: partial(_load, problem, one) for name, one in candidates.items()}
+    if all_kernels and current_platform.is_rocm() and (tiles := _tuned_triton_tiles(problem)):
+        loads["triton-tuned"] = partial(_with_tiles, loads[VllmKernel.TRITON], tiles)
+    return [Contender(name, load, free_scratch=free_scratch) for name, load in loads.items()]
+
+
+def _model_config(folder: Path) -> ModelConfig:
+    """vLLM's layers read the dtype and the options of a model. This one is never built."""
+    model = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
+    (folder / "config.json").write_text(json.dumps(model))
+    return ModelConfig(str(folder), dtype=DTYPE, skip_tokenizer_init=True)
+
+
+@contextmanager
+def lone_engine(device: str) -> Iterator[None]:
+    """As much of an engine as a layer needs."""
+    if Device.current.has_aiter():
+        os.environ.setdefault(AITER, "1")
+        compat.refresh_aiter_flags()
+    config = VllmConfig()
+    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config), torch.no_grad():
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        try:
+            distributed.initialize_model_parallel(backend="gloo")
+            config.model_config = _model_config(Path(folder))
+            _fresh_workspace(device)
+            with set_forward_context(None, config):
+                yield
+        finally:
+            reset_workspace_manager()
+            distributed.cleanup_dist_env_and_memory()

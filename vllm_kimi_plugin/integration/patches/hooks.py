@@ -1,0 +1,118 @@
+"""Hook the plugin into vLLM. Runs in every process, so it imports nothing heavy."""
+
+import os
+from functools import cache, partial, wraps
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from vllm import envs
+
+from vllm_kimi_plugin import __version__, settings
+from vllm_kimi_plugin.integration import decisions
+from vllm_kimi_plugin.integration.patches import compat, gauges
+from vllm_kimi_plugin.integration.patches.after_import import after_import
+from vllm_kimi_plugin.integration.patches.overlays import install_overlays
+from vllm_kimi_plugin.integration.state import state
+
+_QUANTIZATION = "vllm.model_executor.layers.quantization"
+# The stock module of a quantization config, and ours.
+_TAKEOVERS = {
+    f"{_QUANTIZATION}.compressed_tensors.compressed_tensors": "compressed_tensors",
+    f"{_QUANTIZATION}.modelopt": "modelopt",
+    f"{_QUANTIZATION}.mxfp4": "mxfp4",
+    f"{_QUANTIZATION}.quark.quark": "quark",
+}
+
+
+def _take_over(name: str, _stock: ModuleType) -> None:
+    with compat.or_step_aside():
+        import_module(f"vllm_kimi_plugin.integration.configs.{name}")
+
+
+def _take_over_deepseek_v4(for_gpu: bool, stock: ModuleType) -> None:
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cuda_alike() == for_gpu:
+        _take_over("deepseek_v4", stock)
+
+
+def _add_preflight(module: ModuleType) -> None:
+    with compat.or_step_aside():
+        verify = module.VllmConfig.try_verify_and_update_config
+
+        @wraps(verify)
+        def verify_then_preflight(config: Any) -> None:
+            # vLLM calls it again for each copy of a config.
+            is_new = config.model_config is not None and not getattr(config.model_config, "config_updated", False)
+            verify(config)
+            if is_new and compat.usable():
+                compat.check_version()
+                with compat.or_step_aside():
+                    import_module("vllm_kimi_plugin.integration.preflight").preflight(config)
+
+        module.VllmConfig.try_verify_and_update_config = verify_then_preflight
+
+
+def _follow_worker(module: ModuleType) -> None:
+    with compat.or_step_aside():
+        initialize, shut_down = module.WorkerBase.__init__, module.WorkerWrapperBase.shutdown
+
+        @wraps(initialize)
+        def initialize_then_receive(worker: Any, *arguments: Any, **named: Any) -> None:
+            initialize(worker, *arguments, **named)
+            with compat.or_step_aside():
+                # An engine that failed to start was never shut down.
+                if state.engine_id != worker.vllm_config.instance_id:
+                    state.release(worker.vllm_config.instance_id)
+                if hasattr(worker.vllm_config.model_config, compat.HANDOVER):
+                    import_module("vllm_kimi_plugin.integration.patches.ray_workers").receive(worker.vllm_config)
+
+        @wraps(shut_down)
+        def shut_down_then_release(wrapper: Any) -> None:
+            try:
+                shut_down(wrapper)
+            finally:
+                state.release()
+
+        module.WorkerBase.__init__, module.WorkerWrapperBase.shutdown = initialize_then_receive, shut_down_then_release
+
+
+def _join_stages(module: ModuleType) -> None:
+    with compat.or_step_aside():
+        create = module.BaseModelLoader.create_model
+
+        @wraps(create)
+        def create_together(loader: Any, vllm_config: Any, *arguments: Any, **named: Any) -> Any:
+            # A later model is a draft, which only the last stage builds.
+            is_shared = not state.has_model and vllm_config.parallel_config.pipeline_parallel_size > 1
+            state.has_model = True
+            if not is_shared or vllm_config.quant_config is None:
+                return create(loader, vllm_config, *arguments, **named)
+            with import_module("vllm_kimi_plugin.integration.ranks").stages_together(vllm_config.model_config.is_moe):
+                return create(loader, vllm_config, *arguments, **named)
+
+        module.BaseModelLoader.create_model = create_together
+
+
+@cache
+def install() -> None:
+    """Arrange for each patch to be applied as its module of vLLM's is imported."""
+    compat.check_version()
+    with compat.or_step_aside():
+        # Known variables pass vLLM's validation, reach Ray workers, and key the compile cache. Paths should not key it.
+        for name in settings.VARIABLES:
+            envs.environment_variables[name] = (lambda: None) if name in settings.PATHS else partial(os.getenv, name)
+        # Not read from the environment: a compiled graph is good only for the kernels it was traced with.
+        envs.environment_variables["VLLM_KIMI_RESOLVED"] = lambda: f"{__version__} {decisions.fingerprint()}"
+
+    for stock, ours in _TAKEOVERS.items():
+        after_import(stock, partial(_take_over, ours))
+    after_import("vllm.models.deepseek_v41.quant_config", partial(_take_over_deepseek_v4, True))
+    after_import("vllm.models.deepseek_v4.quant_config", partial(_take_over_deepseek_v4, False))
+    after_import("vllm.config.vllm", _add_preflight)
+    after_import("vllm.v1.worker.worker_base", _follow_worker)
+    after_import("vllm.model_executor.model_loader.base_loader", _join_stages)
+    after_import("vllm.v1.engine.core", gauges.add_to_engine)
+    after_import("vllm.v1.engine.core_client", gauges.add_to_client)
+    install_overlays()

@@ -1,0 +1,88 @@
+"""Start other programs, so that none outlives this one and none imports from the working directory.
+
+The working directory may be a checkpoint, whose Python files must not run just because they are there.
+"""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+SAFE_PATH = "PYTHONSAFEPATH"
+_PR_SET_PDEATHSIG = 1
+
+Variables = Mapping[str, str | None]
+"""Changes to this process's environment for a child. None removes a variable."""
+
+
+def failure_of(log: str) -> str:
+    """Return the lines of a child's log that say why it failed."""
+    # A worker's error is far above the end of the log, which only says that the engine died. A warning may quote one.
+    causes = re.findall(r"(?<!`)\b\w+Error: .*|Value error, .*|(?<=: )error: .*", log)
+    return "\n".join(dict.fromkeys(causes) or log.splitlines()[-20:])
+
+
+def python(module: str, *arguments: object) -> list[str]:
+    """Return the command that runs a module with this process's Python."""
+    return [sys.executable, "-m", module, *map(str, arguments)]
+
+
+def start(command: Sequence[str], variables: Variables, **options: Any) -> subprocess.Popen[bytes]:
+    """Start a program in a process group of its own. It gets a SIGTERM if this process is killed."""
+    environment = {**os.environ, SAFE_PATH: "1", **variables}
+    # Linux sends the signal when the parent's thread ends, and only the main thread lasts as long as the process.
+    is_main = threading.current_thread() is threading.main_thread()
+    return subprocess.Popen(
+        command, env={name: value for name, value in environment.items() if value is not None}, start_new_session=True,
+        preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM) if is_main else None,
+        **{"stdin": subprocess.DEVNULL, **options},
+    )  # fmt: skip
+
+
+def stop(process: subprocess.Popen[bytes], seconds: float = 15) -> None:
+    """End a program and all that it started. They get that long to clean up, as AITER must after a build."""
+
+    def send(number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, number)
+        # A process that is stuck in a GPU's driver does not even die.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(seconds)
+
+    try:
+        send(signal.SIGTERM)
+    finally:
+        send(signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def started(
+    command: Sequence[str], variables: Variables, log_path: Path | None, grace: float = 15, **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a program for the length of the block. Its output goes to the log, or else to standard error."""
+    with log_path.open("wb") if log_path else contextlib.nullcontext(2) as log:
+        process = start(command, variables, **{"stdout": log, "stderr": log, **options})
+    try:
+        yield process
+    finally:
+        stop(process, grace)
+
+
+def in_workers(jobs: int, work: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+    """Yield `work(*case)` for each case in order, computed by that many new Python processes."""
+    os.environ[SAFE_PATH] = "1"
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+    try:
+        yield from pool.map(work, *zip(*cases, strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,5 @@
+"""Everything that a server on a GPU never imports.
+
+Most subpackages do the work of one command. `dryrun`, `emulator` and `rehearsal` stand in for a GPU, and `analysis`
+reads machine code. `server` starts and asks a real `vllm serve`, and `progress` shows that work goes on.
+"""

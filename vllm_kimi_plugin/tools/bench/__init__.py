@@ -1,0 +1,5 @@
+"""The work of `vllm-kimi bench` and `tune` on a GPU.
+
+`sweep` runs the cases of `benchmark`, and `tune` runs `tile_search` for each layer of a model. Both race against
+`peers`, which are vLLM's kernels, or `humming` alone where vLLM is missing.
+"""

@@ -1,0 +1,38 @@
+"""What `bench` and `tune` race the plugin's kernels against."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from vllm_kimi_plugin.kernels.shapes import Shape
+
+if TYPE_CHECKING:
+    from vllm_kimi_plugin.tuning.timing.problem import Problem
+    from vllm_kimi_plugin.tuning.timing.race import Contender
+
+SOURCES = ("vllm", "humming", "none")
+
+
+def installed_source() -> str:
+    return next((name for name in SOURCES[:-1] if find_spec(name)), "none")
+
+
+@contextmanager
+def open_peers(
+    source: str, device: str, all_kernels: bool, defaults: Mapping[tuple[str, Shape], str] | None = None
+) -> Iterator[Callable[["Problem"], list["Contender"]]]:
+    """With `all_kernels`, also those of vLLM's that `auto` never chooses. `defaults` are its choices, by layer."""
+    if source == "vllm":
+        from vllm_kimi_plugin.integration.measure.stock_peers import lone_engine, stock_peers
+
+        with lone_engine(device):
+            yield lambda problem: stock_peers(
+                problem, all_kernels, (defaults or {}).get((problem.format.name, problem.shape))
+            )
+    elif source == "humming":
+        from vllm_kimi_plugin.tools.bench.humming import humming_peers
+
+        yield humming_peers
+    else:
+        yield lambda _problem: []

@@ -1,0 +1,55 @@
+"""Run both sides of a comparison, and write its report."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vllm_kimi_plugin import __version__, settings
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.hardware import detect_gpu
+from vllm_kimi_plugin.storage import locked, write_atomically
+from vllm_kimi_plugin.tools.compare.command import PLUGIN, Side, make_sides
+from vllm_kimi_plugin.tools.compare.page import render_page
+from vllm_kimi_plugin.tools.compare.record import SavedResults
+from vllm_kimi_plugin.tools.compare.report import CompareReport, make_report
+from vllm_kimi_plugin.tools.compare.run import run_side
+from vllm_kimi_plugin.tools.compare.steps import CompareStep
+from vllm_kimi_plugin.tools.planner.machine import Machine, find_machine
+from vllm_kimi_plugin.tools.progress import progress, say
+from vllm_kimi_plugin.tuning.profile import installed_versions
+
+
+def _machine(dry_run: str | None) -> Machine:
+    if not dry_run and detect_gpu() is None:
+        raise PluginError(f"this machine has no sm90, gfx942 or gfx950 GPU; {settings.DRY_RUN} tries it on the CPU")
+    return find_machine(dry_run)
+
+
+def _setup(machine: Machine, dry_run: str | None, sides: dict[str, Side]) -> dict[str, Any]:
+    return {
+        "gpu": f"none, as {dry_run}" if dry_run else f"{machine.gpus} x {machine.name}",
+        "dry_run": dry_run,
+        "versions": {"vllm-kimi-plugin": __version__, **installed_versions()},
+        **{name: side.describe() for name, side in sides.items()},
+    }
+
+
+def compare_sides(
+    words: Sequence[str], baseline_flags: str, steps: Sequence[CompareStep], folder: Path, lengths: dict[str, int],
+    notes: list[str],
+) -> CompareReport:  # fmt: skip
+    """Take the steps on both sides of a `vllm serve` command. However that ends, the folder gets the report."""
+    dry_run = settings.read_settings().dry_run
+    machine = _machine(dry_run)
+    sides = make_sides(words, baseline_flags, machine.gpu.arch, machine.has_aiter)
+    with locked(folder / "results.json"):
+        record = SavedResults.open(folder / "results.json", _setup(machine, dry_run, sides))
+        try:
+            for name, side in sides.items():
+                run_side(name, side, steps, record, say, progress)
+        finally:
+            report = {"model": sides[PLUGIN].command.model, "lengths": lengths, **make_report(record, steps, notes)}
+            write_atomically(folder / "report.json", json.dumps(report, indent=2))
+            write_atomically(folder / "report.html", render_page(report))
+    return report

@@ -1,0 +1,130 @@
+"""Choose among layouts: for some GPUs, or for some users. Only memory is weighed, never speed."""
+
+from collections.abc import Iterable, Sequence
+from math import ceil
+from typing import NamedTuple, Protocol
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.models.parts import Parallelism
+from vllm_kimi_plugin.tools.planner.fit import MOST_GPUS, Fit, Serving
+from vllm_kimi_plugin.tools.planner.layouts import GPUS_PER_NODE, Wanted
+
+GPU_COUNTS = (1, 2, 4, *range(GPUS_PER_NODE, MOST_GPUS + 1, GPUS_PER_NODE))
+_REPLICA_SIZES = (1, 2, 4, 8, 16, 32)
+_BATCH_SIZES = (None, 8192, 4096, 2048)
+"""The first is vLLM's default."""
+
+
+class Estimator(Protocol):
+    def obstacle(self, layout: Parallelism) -> str | None:
+        """Why the model cannot be spread like that."""
+
+    def widest_context(self, layout: Parallelism, serving: Serving) -> int:
+        """The largest size of decode context parallelism that is worth trying."""
+
+    def fewest_gpus(self) -> float:
+        """Fewer could not even hold the weights."""
+
+    def fit(self, parallelism: Parallelism, serving: Serving) -> Fit: ...
+
+
+class Fleet(NamedTuple):
+    fit: Fit
+    serving: Serving
+    replicas: int
+
+    @classmethod
+    def of(cls, users: int, fit: Fit, serving: Serving) -> "Fleet":
+        return cls(fit, serving, ceil(users / fit.users))
+
+    @property
+    def gpus(self) -> int:
+        return self.replicas * self.fit.parallelism.gpus
+
+
+class Search(NamedTuple):
+    estimator: Estimator
+    serving: Serving
+    wanted: Wanted = Wanted()
+
+    def layouts(self, gpus: int) -> dict[Parallelism, bool]:
+        """The best first, and whether each is recommended.
+
+        Pipeline stages hold more cache than tensor parallelism does, but only one of them works on a request at a
+        time. So they are recommended only once tensor parallelism is as wide as the model and a node allow.
+        """
+        legal = [layout for layout in self.wanted.layouts(gpus) if not self.estimator.obstacle(layout)]
+        found = {}
+        for layout in legal:
+            is_shallow = layout.tensor == legal[0].tensor or (layout.pipeline == 1 and layout.tensor <= GPUS_PER_NODE)
+            found[layout] = is_shallow
+            if is_shallow and not self.wanted.context:
+                found[layout._replace(context=self.estimator.widest_context(layout, self.serving))] = True
+        return dict(sorted(found.items(), key=lambda item: (not item[1], item[0].data > 1)))
+
+    def recommended(self, gpus: int) -> list[Parallelism]:
+        return [layout for layout, is_recommended in self.layouts(gpus).items() if is_recommended]
+
+    def _first_that_fits(self, layouts: Iterable[Parallelism]) -> Fit | None:
+        fits = (self.estimator.fit(layout, self.serving) for layout in layouts)
+        return next((fit for fit in fits if fit.fits), None)
+
+    def best(self, gpus: int) -> Fit:
+        """The first layout that fits, else the first."""
+        layouts, wanted = list(self.layouts(gpus)), self.wanted
+        if not layouts:
+            first, asked = next(wanted.layouts(gpus), None), Parallelism(wanted.tensor or 1, data=wanted.data or 1)
+            reason = self.estimator.obstacle(first) if first else f"{asked} is no layout of {gpus} GPUs"
+            raise PluginError(f"this model cannot be spread like that: {reason}")
+        has_room = gpus >= self.estimator.fewest_gpus()
+        return self._first_that_fits(layouts if has_room else ()) or self.estimator.fit(layouts[0], self.serving)
+
+    def smallest(self, counts: Iterable[int] = GPU_COUNTS) -> Fit | None:
+        least = self.estimator.fewest_gpus()
+        return self._first_that_fits(layout for gpus in counts if gpus >= least for layout in self.recommended(gpus))
+
+    def _fleet(self, users: int, layout: Parallelism, dtype: str | None, batch: int | None) -> Fleet | None:
+        serving = self.serving._replace(kv_cache_dtype=dtype, max_num_batched_tokens=batch)
+        fit = self.estimator.fit(layout, serving)
+        return Fleet.of(users, fit, serving) if fit.fits else None
+
+    def _best_fleet(self, users: int, layouts: Sequence[Parallelism]) -> Fleet | None:
+        """Among layouts of one size. An FP8 cache and a smaller batch are used only where they save a replica."""
+        dtypes = (self.serving.kv_cache_dtype,) if self.serving.kv_cache_dtype else (None, "fp8")
+        batch = self.serving.max_num_batched_tokens
+        sequences = self.serving.max_num_seqs or 0
+        batches = [batch] if batch else [size for size in _BATCH_SIZES if not size or size >= sequences]
+
+        def roomiest(layout: Parallelism) -> Fleet | None:
+            return next(filter(None, (self._fleet(users, layout, dtype, batches[-1]) for dtype in dtypes[::-1])), None)
+
+        fleets = list(filter(None, map(roomiest, layouts)))
+        fewest = min((fleet.replicas for fleet in fleets), default=0)
+        tied = [fleet.fit.parallelism for fleet in fleets if fleet.replicas == fewest]
+
+        def as_small(layout: Parallelism, dtype: str | None, size: int | None) -> Fleet | None:
+            fleet = self._fleet(users, layout, dtype, size)
+            return fleet if fleet and fleet.replicas <= fewest else None
+
+        choices = (
+            as_small(layout, dtype, size)
+            for dtype in dtypes
+            for size in batches
+            for layout in tied
+            if as_small(layout, dtype, batches[-1])
+        )
+        return next(filter(None, choices), None)
+
+    def fleets(self, users: int, gpus: int | None = None) -> list[Fleet]:
+        """The best for each size of replica, or for that one. The fewest GPUs come first, then the smaller replica."""
+        found: list[Fleet] = []
+        for size in [gpus] if gpus else GPU_COUNTS:
+            if found and size >= found[0].gpus:
+                break
+            if size < self.estimator.fewest_gpus() or (found and size not in _REPLICA_SIZES):
+                continue
+            # Once the model fits, further stages would be there for their cache alone.
+            layouts = [layout for layout in self.recommended(size) if layout.pipeline == 1 or not found]
+            if fleet := self._best_fleet(users, layouts):
+                found = sorted([*found, fleet], key=lambda fleet: fleet.gpus)
+        return found

@@ -1,0 +1,225 @@
+"""Where `plan` gets its answers: from the config for a family that it knows, and from rehearsals for any other."""
+
+import json
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.errors import PluginError, UnknownModelError
+from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS
+from vllm_kimi_plugin.models.describe import edits_for_vllm, text_size
+from vllm_kimi_plugin.models.drafts import published_draft
+from vllm_kimi_plugin.models.parts import Model, Parallelism
+from vllm_kimi_plugin.selection.memory import as_stored
+from vllm_kimi_plugin.selection.request import AITER
+from vllm_kimi_plugin.tools.planner.combinations import combination_obstacle
+from vllm_kimi_plugin.tools.planner.command import dense_parents, fp8_option, serve_arguments, speculation_option
+from vllm_kimi_plugin.tools.planner.fit import Serving
+from vllm_kimi_plugin.tools.planner.machine import Machine, make_planner
+from vllm_kimi_plugin.tools.planner.planner import LayerPlan, Planner
+from vllm_kimi_plugin.tools.planner.question import Question
+from vllm_kimi_plugin.tools.planner.search import Estimator
+from vllm_kimi_plugin.tools.rehearsal.estimator import RehearsedSizes
+from vllm_kimi_plugin.tools.rehearsal.process import rehearsals
+
+_KINDS = {"moe": "MoE experts", "linear": "linear layers"}
+_AS_BUILT = "as vLLM built it in a rehearsal"
+
+
+@dataclass
+class Source(ABC):
+    estimator: Estimator
+    model: Model | None
+    location: str
+    options: list[str]
+    variables: dict[str, str]
+    """This and the last two are for `vllm serve`."""
+    notes: list[str] = field(default_factory=list)
+    refusal: str | None = None
+    """Why vLLM cannot run the checkpoint in any layout, though it can be sized."""
+    is_rehearsed: ClassVar[bool] = False
+
+    @abstractmethod
+    def choices(self, layout: Parallelism, serving: Serving) -> dict[str, Any]:
+        """The part of the report that tells of weights and kernels."""
+
+    def can_speculate(self, layout: Parallelism) -> bool:
+        return layout.pipeline == layout.context == 1
+
+
+def _kind_of_layer(plan: LayerPlan) -> dict[str, Any]:
+    *rejected, chosen = plan.selection.candidates
+    switch = plan.exact_tokens if chosen.backend == settings.Backend.ADAPTIVE else None
+    return {
+        "kind": plan.layer.kind,
+        "format": plan.layer.format,
+        "stock": plan.stock,
+        "backend": chosen.backend,
+        "kernel": chosen.kernel,
+        "fp8_from_tokens": switch and switch + 1,
+        "why": chosen.reason,
+        "rejected": {candidate.name: candidate.reason for candidate in rejected},
+    }
+
+
+def _kernels(layers: list[dict[str, Any]], is_moe: bool) -> dict[str, Any]:
+    kinds = list({repr(kind): kind for kind in layers}.values())
+    unquantized = {"backend": settings.Backend.STOCK if is_moe else None}
+    experts = next((kind for kind in kinds if kind["kind"] == _KINDS["moe"]), unquantized)
+    return {"moe_backend": experts["backend"], "moe_kernel": experts.get("kernel"), "layers": kinds}
+
+
+def _fp8_savings(planner: Planner, layout: Parallelism) -> dict[str, Any] | None:
+    if not planner.sizer.fp8_parents:
+        return None
+    backends, after, before = planner.backends(layout), planner.sizer, replace(planner.sizer, fp8_parents=())
+    return {
+        "modules": list(after.fp8_parents),
+        "saved_bytes_per_gpu": before.fullest(layout, backends) - after.fullest(layout, backends),
+        "read_bytes_per_token": after.read_bytes(layout, backends),
+        "read_bytes_per_token_without": before.read_bytes(layout, backends),
+    }
+
+
+@dataclass
+class _FromConfig(Source):
+    estimator: Planner
+
+    def choices(self, layout: Parallelism, serving: Serving) -> dict[str, Any]:
+        planner = self.estimator.serving_with(serving)
+        attention = planner.attention(layout)
+        return {
+            "weight_bytes": planner.whole_bytes(layout),
+            "stored_weight_bytes": planner.sizer.fullest(Parallelism(), as_stored),
+            **_kernels([*map(_kind_of_layer, planner.layers(layout))], planner.sizer.model.is_moe),
+            "attention_backend": attention.backend or "stock",
+            "attention": {
+                "stock": planner.stock_attention(layout) or "stock",
+                "block_size": attention.block_size and self.estimator.fit(layout, serving).block_size,
+                "why": attention.reason,
+                "rejected": attention.rejected,
+                "sets": planner.variables(layout),
+            },
+            "fp8_dense": _fp8_savings(planner, layout),
+        }
+
+    def can_speculate(self, layout: Parallelism) -> bool:
+        model = self.estimator.sizer.model
+        request = replace(self.estimator.attention_request, speculative_method=model.speculative_method)
+        return not combination_obstacle(model, request, layout)
+
+
+@dataclass
+class _FromRehearsals(Source):
+    estimator: RehearsedSizes
+    is_rehearsed: ClassVar[bool] = True
+
+    def choices(self, layout: Parallelism, serving: Serving) -> dict[str, Any]:
+        report, alone = self.estimator.report(layout, serving), self.estimator.alone
+        built = report.layers or alone.layers
+        layers: list[dict[str, Any]] = [
+            {
+                "kind": _KINDS[layer["kind"]],
+                "format": None,
+                "stock": None,
+                "fp8_from_tokens": None,
+                "why": _AS_BUILT,
+                "rejected": {},
+            }
+            | {key: layer[key] for key in ("backend", "kernel")}
+            for layer in built
+            if layer["kind"] in _KINDS and layer["kernel"] != "unquantized"
+        ]
+        backends = dict.fromkeys(layer["kernel"] for layer in built if layer["kind"] == "attention")
+        return {
+            "weight_bytes": alone.weight_bytes_per_gpu,
+            "stored_weight_bytes": None,
+            **_kernels(layers, any(layer["kind"] == "moe" for layer in built)),
+            "attention_backend": ", ".join(backends) or "stock",
+            "attention": {
+                "stock": None,
+                "block_size": report.block_size,
+                "why": _AS_BUILT,
+                "rejected": {},
+                "sets": report.environment,
+            },
+            "fp8_dense": None,
+        }
+
+
+def _location(model: str, config_path: Path) -> str:
+    """What `vllm serve` would be given. A config under another name says nothing of where the weights are."""
+    if not os.path.exists(os.path.expanduser(model)):
+        return model
+    return str(config_path.parent.absolute()) if config_path.name == "config.json" else "MODEL"
+
+
+def _variables(backend: str | None) -> dict[str, str]:
+    chosen = settings.read_settings()
+    chosen = replace(chosen, backend=backend, nvfp4_backend=None) if backend else chosen
+    variables = {settings.BACKEND: chosen.backend} if chosen.backend != settings.AUTO else {}
+    return variables | ({settings.NVFP4_BACKEND: chosen.nvfp4_backend} if chosen.nvfp4_backend else {})
+
+
+def _rehearsed_gpu(machine: Machine) -> str:
+    if machine.gpu.arch.is_amd and not machine.has_aiter:
+        raise PluginError("this model is sized by rehearsal, which takes AITER to be installed")
+    if machine.name in NAMED_GPUS:
+        return machine.name
+    for name, gpu in NAMED_GPUS.items():
+        if gpu == machine.gpu and abs(MEMORY_BYTES[name] / machine.memory_bytes - 1) < 0.02:
+            return name
+    raise PluginError(f"this model is sized by rehearsal, which needs one of --gpu {', '.join(NAMED_GPUS)}")
+
+
+@contextmanager
+def open_source(
+    question: Question, path: Path, config: Mapping[str, Any], machine: Machine, serving: Serving
+) -> Iterator[Source]:
+    """Yield what sizes this model: its config if the family is known, or else a series of rehearsals."""
+    location, variables = _location(question.model, path), _variables(question.backend)
+    options, notes = [f"--dtype={question.dtype}"] * (question.dtype != "auto"), []
+    refusal = None
+    if edits := edits_for_vllm(config):
+        refusal = f"vLLM cannot read model_type={config['model_type']}; put {json.dumps(edits)[1:-1]} in config.json"
+    try:
+        planner = make_planner(
+            {**config, **edits}, machine, question.backend, question.dtype, serving.kv_cache_dtype or "auto",
+            question.speculative, published_draft(config, question.model),
+        )  # fmt: skip
+    except UnknownModelError as error:
+        if question.speculative or question.fp8_dense:
+            raise PluginError(f"--speculative and --fp8-dense need a model that plan knows: {error}") from error
+        model = None
+        options += ["--trust-remote-code"] * ("auto_map" in config)
+        notes.append("The command has no tool or reasoning parser; vLLM's recipe for this model names them.")
+        # The engine switches it on only for the families that it knows, and the sparse indexer fails without it.
+        if machine.has_aiter and text_size(config, "index_topk") and AITER not in os.environ:
+            variables[AITER] = "1"
+    else:
+        model = planner.sizer.model
+        options += [speculation_option(model)] if question.speculative else []
+        if question.fp8_dense:
+            planner.sizer = replace(planner.sizer, fp8_parents=dense_parents(model))
+            options.append(fp8_option(planner.sizer.fp8_parents))
+        if model.has_known_cache:
+            yield _FromConfig(planner, model, location, options, variables, notes, refusal)
+            return
+
+    def arguments_for(layout: Parallelism, serving: Serving) -> list[str]:
+        return serve_arguments(str(path.absolute()), model, layout, [*serving.options(), *options])
+
+    gpu_name = _rehearsed_gpu(machine)
+    if sys.stderr.isatty():
+        print("Rehearsing each layout of this model, which takes a minute or more.", file=sys.stderr)
+    with rehearsals(gpu_name, variables) as rehearse:
+        sizes = RehearsedSizes(config, machine.memory_bytes, rehearse, arguments_for, serving)
+        if not sizes.alone.layers:
+            raise PluginError(f"vLLM cannot build this model on {gpu_name}: {' '.join(str(sizes.alone.error).split())}")
+        yield _FromRehearsals(sizes, model, location, options, variables, notes)
