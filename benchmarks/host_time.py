@@ -1,21 +1,16 @@
-"""The CPU time and the allocations of one call of a layer's custom op, beside an earlier commit's.
+"""The CPU time and the allocations of one call of a layer's custom op, for known token counts and for new ones.
 
-python3 -m benchmarks.host_time [--baseline COMMIT] [--json]
+python3 -m benchmarks.host_time [--json]
 
-Each tree runs in a process of its own, and the two take turns. Without a GPU, nothing is compiled, launched or
-zeroed, so the figures leave out Triton's launcher and the driver, which both trees would pay for each launch.
+Without a GPU, nothing is compiled, launched or zeroed, so the figures leave out Triton's launcher and the driver.
 """
 
 import argparse
-import json
 import os
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+from functools import partial
+from itertools import product
 from statistics import median
 from types import SimpleNamespace
 from typing import Any
@@ -24,8 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-# Only what every commit has.
-import vllm_kimi_plugin
+from vllm_kimi_plugin.cli.output import print_json, print_table
 from vllm_kimi_plugin.formats import NVFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -36,7 +30,6 @@ from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
-ROOT = Path(__file__).resolve().parent.parent
 LAYERS, TOKENS = ("k2-tp8", "k2-mlp-down-tp8"), (1, 64, 8192)
 ROUNDS, CALLS = 21, 30
 """So few calls in a round that a GPU's queue never fills."""
@@ -100,92 +93,31 @@ def microseconds(call: Callable[[], object], calls: int) -> float:
     return (time.process_time() - start) / calls * 1e6
 
 
-def work() -> None:
-    """Answer each line of input with a measurement."""
-    if not Path(vllm_kimi_plugin.__file__).is_relative_to(os.environ["PYTHONPATH"]):
-        sys.exit(f"{vllm_kimi_plugin.__file__} was imported in place of {os.environ['PYTHONPATH']}")
-    real = detect_gpu()
-
-    def new_call(name: str, layer: str, tokens: int) -> Callable[[], object]:
-        if real is None:
-            launch_nothing(NAMED_GPUS[name])
-        return make_call(real or NAMED_GPUS[name], WORKLOADS[layer], tokens, "cuda" if real else "cpu")
-
-    @cache
-    def warm_call(*case: Any) -> Callable[[], object]:
-        call = new_call(*case)
-        call()
-        return call
-
-    for line in sys.stdin:
-        measure, name, layer, tokens = json.loads(line)
-        call = warm_call(name, layer, tokens)
-        if measure == "time":
-            answer = microseconds(call, CALLS)
-        elif measure == "allocations":
-            answer = count_allocations(call)
-        else:
-            # Single calls, each just after its tensors were made: first with new counts, then with the same again.
-            counts = range(tokens - NEW_COUNTS, tokens)
-            answer = [median(microseconds(new_call(name, layer, count), 1) for count in counts) for _ in range(2)]
-        print(json.dumps(answer), flush=True)
-
-
-def start_worker(tree: Path) -> subprocess.Popen[str]:
-    # The C allocator keeps what is freed, as torch's does on a GPU.
-    caching = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-    environment = {**os.environ, **caching, "PYTHONPATH": str(tree), "TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
-    environment["KINETO_LOG_LEVEL"] = "6"  # Or the profiler logs each start.
-    command = [sys.executable, __file__, "--worker"]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
-
-
-def ask(worker: Any, *question: Any) -> Any:
-    print(json.dumps(question), file=worker.stdin, flush=True)
-    if not (answer := worker.stdout.readline()):
-        sys.exit(f"A worker ended with status {worker.wait()}.")
-    return json.loads(answer)
-
-
-def compare(old: Any, new: Any, *case: Any) -> dict[str, Any]:
-    rounds = [(ask(old, "time", *case), ask(new, "time", *case)) for _ in range(ROUNDS)]
-    first, again = ask(new, "first", *case) if case[-1] > NEW_COUNTS else (None, None)
-    return {
-        **dict(zip(("gpu", "layer", "tokens"), case, strict=True)),
-        "baseline_us": round(median(before for before, _ in rounds), 1),
-        "us": round(median(after for _, after in rounds), 1),
-        "ratio": round(median(after / before for before, after in rounds), 3),
-        "baseline_allocations": ask(old, "allocations", *case),
-        "allocations": ask(new, "allocations", *case),
-        "new_token_count_us": first and round(first, 1),
-        "new_over_known": first and round(first / again, 2),
-    }
+def measure(gpu: Gpu, layer: str, tokens: int, device: str) -> dict[str, Any]:
+    """Time a known token count, and single calls with the counts just below it: first new, and then known."""
+    new_call = partial(make_call, gpu, WORKLOADS[layer], device=device)
+    (call := new_call(tokens))()
+    row = {"layer": layer, "tokens": tokens, "allocations": count_allocations(call)}
+    row |= {"us": round(median(microseconds(call, CALLS) for _ in range(ROUNDS)), 1), "new_over_known": None}
+    if tokens > NEW_COUNTS:
+        counts = range(tokens - NEW_COUNTS, tokens)
+        first, again = (median(microseconds(new_call(count), 1) for count in counts) for _ in range(2))
+        row["new_over_known"] = round(first / again, 2)
+    return row
 
 
 def main() -> None:
+    """Measure each layer on this GPU, or else as an H100 and as an MI300X."""
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # Or the profiler logs each start.
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--baseline", default="9504900", help="the commit to compare with (default: %(default)s)")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.worker:
-        return work()
-    gpus = [torch.cuda.get_device_name()] if detect_gpu() else ["h100", "mi300x"]
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["git", "-C", str(ROOT), "archive", "--end-of-options", options.baseline]
-        archive = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        with start_worker(Path(folder)) as old, start_worker(ROOT) as new:
-            rows = [compare(old, new, gpu, layer, tokens) for gpu in gpus for layer in LAYERS for tokens in TOKENS]
-    if options.json:
-        return print(json.dumps({"baseline": options.baseline, "launched": bool(detect_gpu()), "rows": rows}, indent=2))
-    for cells in (rows[0], *(row.values() for row in rows)):
-        widths = (max(len(name), *(len(str(row[name])) for row in rows)) for name in rows[0])
-        print(
-            *(f"{'' if cell is None else cell:>{width}}" for cell, width in zip(cells, widths, strict=True)), sep="  "
-        )
-    if not detect_gpu():
-        print("No GPU: nothing was launched, and the launcher's own time is in neither column.")
+    as_json, real, rows = parser.parse_args().json, detect_gpu(), []
+    for gpu in [real] if real else [NAMED_GPUS["h100"], NAMED_GPUS["mi300x"]]:
+        if not real:
+            launch_nothing(gpu)
+        cases = product(LAYERS, TOKENS, ["cuda" if real else "cpu"])
+        rows += [{"arch": gpu.arch.name, **measure(gpu, *case), "launched": bool(real)} for case in cases]
+    print_json(rows) if as_json else print_table(list(rows[0]), [list(row.values()) for row in rows])
 
 
 if __name__ == "__main__":

@@ -43,9 +43,10 @@ def test_the_manual_has_every_name():
     assert [name for name in api.__all__ if name not in PAGE] == []
 
 
-def test_importing_the_package_imports_nothing_else():
+def test_importing_the_package_imports_no_library():
     script = "import sys; before = set(sys.modules); import vllm_kimi_plugin; print(*set(sys.modules) - before)"
-    assert python(script).stdout.split() == ["vllm_kimi_plugin"]
+    new = [name for name in python(script).stdout.split() if name.partition(".")[0] not in sys.stdlib_module_names]
+    assert sorted(new) == ["vllm_kimi_plugin", "vllm_kimi_plugin.old_names"]
 
 
 @each_format

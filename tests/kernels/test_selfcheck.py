@@ -122,10 +122,10 @@ def test_the_routing_is_checked_on_both_paths(monkeypatch):
 def drop_the_last_program(monkeypatch):
     """On the path of two launches, the last slots are placed in no row."""
 
-    def faulty(kernel, grid, *arguments, launch=routing.launch, **options):
-        launch(kernel, grid, *arguments, **options)
-        if grid[0] > 1 and arguments[-1]:
-            submit(Call(lambda slots: slots.masked_fill_((slots >= 4096) | (slots < 0), 0), (arguments[3],)))
+    def faulty(kernel, grid, launch=routing.launch, **named):
+        launch(kernel, grid, **named)
+        if grid[0] > 1 and named["placing"]:
+            submit(Call(lambda slots: slots.masked_fill_((slots >= 4096) | (slots < 0), 0), (named["slots_ptr"],)))
 
     monkeypatch.setattr(routing, "launch", faulty)
     recording_for.cache_clear()
@@ -167,7 +167,7 @@ def trial_of(tokens, top_k, config, taken=1.0, plant=lambda w13, w2: None, activ
     kernel = moe.MoEKernel(layout, activation, (config,) * len(TOKEN_BUCKETS))
     packed, experts = (
         (kernel.pack(w13, gated=True), kernel.pack(w2)),
-        trial.Experts([0], w13, w2, activation, kernel.reference),
+        trial.ExpertSample([0], w13, w2, activation, kernel.reference),
     )
 
     def run(x, weights, ids):

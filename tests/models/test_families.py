@@ -5,7 +5,8 @@ import pytest
 from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model, is_known
 from vllm_kimi_plugin.models.parts import Family
-from vllm_kimi_plugin.tuning.aiter_tables.shapes import COVERED_MODELS, fp8_shapes
+from vllm_kimi_plugin.tools.aiter_tables.shapes import fp8_shapes
+from vllm_kimi_plugin.tuning.aiter_tables.merge import COVERED_MODELS
 from vllm_kimi_plugin.tuning.aiter_tables.table import PRESHUFFLED
 
 NAMES = {"k2": "Kimi K2", "k3": "Kimi K3", "v3.2": "DeepSeek V3.2", "v4": "DeepSeek V4"}

@@ -1,4 +1,4 @@
-"""Write this folder's files with a release's own code: `python tests/release/make.py CHECKOUT_OF_THE_RELEASE`.
+"""Write a release's folder with its own code: `python tests/release/make.py COMMIT CHECKOUT_OF_THAT_COMMIT`.
 
 The keys of reports that need a GPU or a server are not made here. In reports.json they follow that release's source.
 """
@@ -14,17 +14,18 @@ import tomllib
 from pathlib import Path
 
 HERE = Path(__file__).parent
-STORED = HERE / "stored"
+RELEASES = "9504900", "c17994a"
 MEASURED_WITH = {"torch": "2.14.0", "triton": "3.8.0", "vllm": "0.35.0"}
 ROWS = """gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio
 gfx942,304,16,7168,2048,ck,8,0,11.5,a8w8_blockscale_1x128x128_256x16x64x256_v1,40.8,1298.2,0.0
 gfx950,256,64,512,7168,cktile,3,1,9.25,a8w8_blockscale_cktile_64x64x128,50.8,453.1,0.01
 """
+RACE = {1: {"w4a8": 20.0, "humming": 30.0, "marlin": 40.0}, 4096: {"w4a8": 200.0, "humming": 300.0, "marlin": 400.0}}
 
 
-def write_json(name, entries):
+def write_json(path, entries):
     lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-    (HERE / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def keys_of(report):
@@ -66,11 +67,26 @@ def write_stored(scratch):
     profile.record_measurement(scratch, NAMED_GPUS["h100"], "nvfp4", WORKLOADS["k2-mlp-down-tp8"], 1, dense)
     receipt = Receipt.compare(torch.tensor([[0.0, 4.0]]), torch.tensor([[3.0, 4.0]]))
     Ledger(scratch / "receipt.json").expect(Layer(KIMI_K3, shape), "w4a8", "layers.1")(receipt)
-    shutil.rmtree(STORED, ignore_errors=True)
-    shutil.copytree(scratch, STORED, ignore=shutil.ignore_patterns(".*"))
 
 
-def main(release):
+def write_stored_since_c17994a(scratch):
+    """Returns the keys of the reports that it made."""
+    from tests.comparison.scripted import made_up_report
+    from vllm_kimi_plugin.hardware import NAMED_GPUS
+    from vllm_kimi_plugin.tuning import attempts, profile
+    from vllm_kimi_plugin.tuning.workloads import WORKLOADS
+
+    race = "int4", WORKLOADS["k2-tp8"], "fp8"
+    profile.record_race(scratch, NAMED_GPUS["h200"], "NVIDIA H200", race, RACE)
+    attempts.write_attempt(scratch / "attempt.json", attempts.Attempt(132, "the GPU is busy", "host:0"))
+    report = made_up_report(scratch / "compare", [{1: 50.0, 4: 150.0}, {1: 60.0, 4: 200.0}], [[1, 0, 1], [1, 1, 1]])
+    (scratch / "compare" / "report.json").write_text(json.dumps(report))
+    return {"profile": command("profile", "export", scratch / "exported.json")}
+
+
+def main(commit, release):
+    target, is_first = HERE / commit, commit == RELEASES[0]
+    target.mkdir(exist_ok=True)
     sys.path.insert(0, str(release))
     os.environ["TRITON_INTERPRET"] = "1"
     import program
@@ -83,9 +99,10 @@ def main(release):
     assert Path(settings.__file__).is_relative_to(release)
     fix_interpreter()
     project = tomllib.loads((release / "pyproject.toml").read_text())["project"]
-    write_json("names.json", surface.names())
+    write_json(target / "names.json", surface.names())
+    write_json(target / "modules.json", surface.modules())
     write_json(
-        "interface.json",
+        target / "interface.json",
         {
             **surface.flags(_parser()),
             "variables": {name: settings.CHOICES.get(name, ()) for name in settings.VARIABLES},
@@ -94,7 +111,12 @@ def main(release):
         },
     )
     results = {"-".join(case): program.layers(*case) for case in program.CASES}
-    write_json("results.json", {**results, "planning": program.planning(HERE / "config.json")})
+    results["planning"] = program.planning(HERE / "config.json")
+    if not is_first:
+        import program_2
+
+        results |= {"layers 2": program_2.layers(), "planning 2": program_2.planning(HERE / "config.json")}
+    write_json(target / "results.json", results)
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ[settings.DATA_DIR] = str(data := Path(folder, "data"))
@@ -104,8 +126,12 @@ def main(release):
             "tables import": command("tables", "import", Path(folder, "rows.csv")),
         }
         write_stored(data)
-    write_json("reports.json", json.loads((HERE / "reports.json").read_text()) | reports)
+        reports |= {} if is_first else write_stored_since_c17994a(data)
+        shutil.rmtree(target / "stored", ignore_errors=True)
+        shutil.copytree(data, target / "stored", ignore=shutil.ignore_patterns(".*"))
+    earlier = json.loads((HERE / RELEASES[0] / "reports.json").read_text())
+    write_json(target / "reports.json", earlier | reports)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(sys.argv[1], Path(sys.argv[2]).resolve())

@@ -1,9 +1,9 @@
-"""The keys of the release's JSON reports. The `cli` fixture holds every report that a test sees to them."""
+"""The keys of the releases' JSON reports. The `cli` fixture holds every report that a test sees to them."""
 
 import json
 from pathlib import Path
 
-REPORTS = json.loads(Path(__file__).with_name("reports.json").read_text())
+REPORTS = json.loads((Path(__file__).parent / "c17994a" / "reports.json").read_text())
 
 
 def missing_keys(report, keys, path=""):

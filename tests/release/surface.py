@@ -5,6 +5,7 @@ import ast
 import inspect
 import pkgutil
 from importlib import import_module
+from pathlib import Path
 
 PUBLIC = ("formats", "kernels", "models", "selection", "tuning", "hardware", "settings", "errors")
 
@@ -37,6 +38,10 @@ def _defined(body):
                 yield from ((name.id, node) for name in ast.walk(target) if isinstance(name, ast.Name))
 
 
+def _decorators(node):
+    return "".join(map(ast.unparse, getattr(node, "decorator_list", ())))
+
+
 def _names(owner, body, prefix):
     for name, node in _defined(body):
         value = getattr(owner, name, None)
@@ -55,6 +60,16 @@ def names():
         if info.name.split(".")[1] in PUBLIC:
             module = import_module(info.name)
             found |= _names(module, ast.parse(inspect.getsource(module)).body, info.name.partition(".")[2] + ":")
+    return found
+
+
+def modules():
+    """Every module, with the public names that it defines. They are read from the source, which needs no GPU."""
+    root, found = Path(import_module("vllm_kimi_plugin").__file__).parent, {}
+    for path in sorted(root.rglob("*.py")):
+        body = [node for node in ast.parse(path.read_text()).body if "triton.jit" not in _decorators(node)]
+        name = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
+        found[name] = [one for one, _ in _defined(body) if not one.startswith("_")]
     return found
 
 

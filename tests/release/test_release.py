@@ -1,17 +1,20 @@
-"""What release 0.1.0 promised still holds. make.py wrote the files here with that release's code."""
+"""What each release promised still holds. make.py wrote each one's folder with that release's code."""
 
+import html
 import inspect
 import json
 import logging
 import re
 import shutil
+import subprocess
+import sys
 from importlib import import_module, metadata
 
 import pytest
 import torch
 
-from tests.release import program, surface
-from tests.release.make import HERE, MEASURED_WITH, ROWS, STORED
+from tests.release import program, program_2, surface
+from tests.release.make import HERE, MEASURED_WITH, RACE, RELEASES, ROWS
 from tests.release.reports import REPORTS, missing_keys
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.cli.main import _parser
@@ -24,14 +27,29 @@ from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.kernels.config import Tile
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.tools.analysis.static import KernelReport
+from vllm_kimi_plugin.tools.compare.page import render_page
+from vllm_kimi_plugin.tools.compare.record import SavedResults
+from vllm_kimi_plugin.tools.compare.report import make_report
+from vllm_kimi_plugin.tools.compare.steps import plan_steps
 from vllm_kimi_plugin.tuning import profile
-from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
-from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE
+from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, imported_path
+from vllm_kimi_plugin.tuning.attempts import read_attempt
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
-NAMES, INTERFACE, RESULTS = (
-    json.loads((HERE / f"{name}.json").read_text()) for name in ("names", "interface", "results")
-)
+DELETED = {
+    "vllm_kimi_plugin.integration.decisions": ["forget"],
+    "vllm_kimi_plugin.integration.describe": ["left_to_auto"],
+}
+"""No release promised these, and they have no successor."""
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return HERE / request.param
+
+
+def read(release, name):
+    return json.loads((release / f"{name}.json").read_text())
 
 
 def takes_the_same_calls(released, now):
@@ -68,21 +86,33 @@ def objection_to(name, released):
     for part in owners:
         owner = getattr(owner, part)
     if not hasattr(owner, last):
-        # A dataclass's field without a default is no attribute of the class.
-        return None if owners and last in getattr(owner, "__dataclass_fields__", ()) else "is gone"
+        # A field without a default is no attribute of the class.
+        return None if owners and last in inspect.get_annotations(owner) else "is gone"
     if released is None:
         return None
     now = surface.parameters(getattr(owner, last))
     return None if now is not None and takes_the_same_calls(released, now) else f"took ({released}), and takes ({now})"
 
 
-def test_functions_classes_and_arguments():
-    assert {name: why for name, released in NAMES.items() if (why := objection_to(name, released))} == {}
+def test_functions_classes_and_arguments(release):
+    assert {
+        name: why for name, released in read(release, "names").items() if (why := objection_to(name, released))
+    } == {}
 
 
-def test_commands_and_flags():
+def test_every_old_path_is_the_module_at_the_new_one(release):
+    """In a process of its own, where no module has been imported under its new path yet."""
+    result = subprocess.run(
+        [sys.executable, HERE / "old_paths.py", release / "modules.json"], stdout=subprocess.PIPE, check=True
+    )
+    assert {
+        name: lost for name, lost in json.loads(result.stdout.splitlines()[-1]).items() if lost != DELETED.get(name)
+    } == {}
+
+
+def test_commands_and_flags(release):
     flags, now = (
-        {name: one for name, one in INTERFACE.items() if name.startswith("vllm-kimi")},
+        {name: one for name, one in read(release, "interface").items() if name.startswith("vllm-kimi")},
         surface.flags(_parser()),
     )
     for name, (count, is_required, choices) in flags.items():
@@ -93,20 +123,20 @@ def test_commands_and_flags():
     assert [name for name in now.keys() - flags if now[name][1] and name.rpartition(" ")[0] in commands] == []
 
 
-def test_variables_and_their_values():
-    for name, values in INTERFACE["variables"].items():
+def test_variables_and_their_values(release):
+    for name, values in read(release, "interface")["variables"].items():
         assert name in settings.VARIABLES
         for value in values:
             assert settings.read_variable(name, {name: value}) == value
-    overlays = INTERFACE["overlays"]
+    overlays = read(release, "interface")["overlays"]
     assert settings.read_settings({"VLLM_KIMI_DISABLED_OVERLAYS": ",".join(overlays)}).disabled_overlays == set(
         overlays
     )
 
 
-def test_entry_points():
+def test_entry_points(release):
     installed = metadata.distribution("vllm-kimi-plugin").entry_points
-    for group, entries in INTERFACE["entry points"].items():
+    for group, entries in read(release, "interface")["entry points"].items():
         for name, target in entries.items():
             [entry] = installed.select(group=group, name=name)
             assert (entry.value, callable(entry.load())) == (target, True)
@@ -133,29 +163,32 @@ def leaves(value):
 
 
 @pytest.mark.parametrize("case", program.CASES, ids="-".join)
-def test_the_programs_layers(case):
+def test_the_programs_layers(case, release):
     now, released = (
-        [json.loads(leaf) for leaf in leaves(one)] for one in (program.layers(*case), RESULTS["-".join(case)])
+        [json.loads(leaf) for leaf in leaves(one)]
+        for one in (program.layers(*case), read(release, "results")["-".join(case)])
     )
     assert now == pytest.approx(released, abs=2e-4)
 
 
-def test_the_programs_planning():
+def test_the_programs_planning(release):
     now = json.loads(json.dumps(program.planning(HERE / "config.json")))
-    now["workloads"] = {name: now["workloads"][name] for name in RESULTS["planning"]["workloads"]}
+    now["workloads"] = {name: now["workloads"][name] for name in read(release, "results")["planning"]["workloads"]}
     # `auto` has since learnt to read the same weights exactly in small batches.
-    assert now == RESULTS["planning"] | {"backends": ["adaptive", *RESULTS["planning"]["backends"][1:]]}
+    assert now == read(release, "results")["planning"] | {
+        "backends": ["adaptive", *read(release, "results")["planning"]["backends"][1:]]
+    }
 
 
 @pytest.fixture
-def data(monkeypatch):
+def data(monkeypatch, release):
     """A data folder as the release left it."""
     monkeypatch.setattr(profile, "installed_versions", lambda: MEASURED_WITH)
-    return shutil.copytree(STORED, settings.data_folder())
+    return shutil.copytree(release / "stored", settings.data_folder())
 
 
 def test_a_profile_opens_whole_and_survives_more_tuning(data):
-    gpu, shape, [path] = NAMED_GPUS["h100"], WORKLOADS["k3-tp8"], (data / "profiles").iterdir()
+    gpu, shape, [path] = NAMED_GPUS["h100"], WORKLOADS["k3-tp8"], (data / "profiles").glob("sm90-132-r*")
     before, loaded = path.read_bytes(), profile.load_profile(data, gpu)
     assert sum(map(len, loaded.layers.values())) == len(json.loads(before)["measurements"]) == 16
     config, times, *_ = loaded.layers["mxfp4", shape][512]
@@ -177,9 +210,38 @@ def test_imported_tables_open_whole_and_take_more_rows(data, cli, tmp_path):
     assert imported_path(BLOCK_SCALE).read_text().splitlines() == [header, first, more, second]
 
 
-def test_a_receipt_says_what_the_releases_did(tmp_path):
+def test_a_receipt_says_what_the_releases_did(tmp_path, release):
     receipt = Receipt.compare(torch.tensor([[0.0, 4.0]]), torch.tensor([[3.0, 4.0]]))
     Ledger(tmp_path / "receipt.json").expect(Layer(KIMI_K3, WORKLOADS["k3-tp8"]), "w4a8", "layers.1")(receipt)
-    now, released = (json.loads((folder / "receipt.json").read_text()) for folder in (tmp_path, STORED))
+    now, released = (json.loads((folder / "receipt.json").read_text()) for folder in (tmp_path, release / "stored"))
     assert now["version"] == released["version"]
     assert now["conversions"][0].items() >= released["conversions"][0].items()
+
+
+def test_the_second_program():
+    released, layers = read(HERE / "c17994a", "results"), program_2.layers()
+    assert program_2.planning(HERE / "config.json") == released["planning 2"]
+    assert layers["recorded"] == released["layers 2"]["recorded"]
+    torch.testing.assert_close(*(torch.tensor(one["outputs"]) for one in (layers, released["layers 2"])))
+
+
+@pytest.mark.parametrize("release", [HERE / "c17994a"], ids=["c17994a"])
+class TestWhatOnlyTheSecondReleaseStored:
+    def test_a_first_starts_race_and_its_record(self, data):
+        loaded = profile.load_profile(data, NAMED_GPUS["h200"], "NVIDIA H200")
+        assert loaded.races == {("int4", WORKLOADS["k2-tp8"], "fp8"): RACE}
+        assert read_attempt(data / "attempt.json") == (132, "the GPU is busy", "host:0")
+
+    def test_exported_profiles_import_whole(self, data, cli):
+        shutil.rmtree(data / "profiles")
+        rows = cli("profile", "import", data / "exported.json")
+        assert [(row["card"], row["tuned"], row["raced"]) for row in rows] == [("h200", 0, 1), (None, 2, 0)]
+        assert sum(map(len, profile.load_profile(data, NAMED_GPUS["h100"]).layers.values())) == 16
+
+    def test_compares_results_give_the_same_report(self, data):
+        stored, released = (read(data / "compare", name) for name in ("results", "report"))
+        record = SavedResults.open(data / "compare" / "results.json", stored["setup"])
+        assert record.results == stored["results"]
+        report = json.loads(json.dumps(make_report(record, plan_steps([1, 4], 1024, 256, "sums", None))))
+        assert released == released | report
+        assert released["findings"][0] in html.unescape(render_page(released))

@@ -21,16 +21,16 @@ from vllm_kimi_plugin.cli.main import main
 from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model
 from vllm_kimi_plugin.tools.aiter_tables.predict import Predictor, generate
-from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
+from vllm_kimi_plugin.tools.aiter_tables.shapes import fp8_shapes
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
 from vllm_kimi_plugin.tuning.aiter_tables.merge import SHIPPED, STATES, merge
-from vllm_kimi_plugin.tuning.aiter_tables.shapes import fp8_shapes
 from vllm_kimi_plugin.tuning.aiter_tables.table import (
     BLOCK_SCALE,
     COLUMNS,
     KINDS,
     PRESHUFFLED,
     Key,
+    imported_path,
     look_up,
     read_tables,
 )

@@ -7,9 +7,9 @@ import pytest
 
 from tests.helpers.aiter_tables import HEADER, NAMES, aiter_with, line, own_environment  # noqa: F401
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.tools.aiter_tables.imports import import_table
 from vllm_kimi_plugin.tuning.aiter_tables import merge
-from vllm_kimi_plugin.tuning.aiter_tables.imports import import_table, imported_path
-from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, PRESHUFFLED, read_tables
+from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, PRESHUFFLED, imported_path, read_tables
 
 STORED = f"{HEADER}\n{line(1)}\n{line(2)}\n"
 

@@ -9,9 +9,9 @@ from vllm_kimi_plugin.cli.arguments import positive
 from vllm_kimi_plugin.cli.output import print_json, print_table
 from vllm_kimi_plugin.storage import write_atomically
 from vllm_kimi_plugin.tools.aiter_tables.coverage import coverage, find_aiter, tune_gaps
-from vllm_kimi_plugin.tuning.aiter_tables.imports import import_table, imported_path
-from vllm_kimi_plugin.tuning.aiter_tables.shapes import TENSOR_SIZES
-from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS
+from vllm_kimi_plugin.tools.aiter_tables.imports import import_table
+from vllm_kimi_plugin.tools.aiter_tables.shapes import TENSOR_SIZES
+from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, imported_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

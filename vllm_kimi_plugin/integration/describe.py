@@ -62,11 +62,10 @@ def _kernel_option(kernels: Any, scheme: Scheme, is_moe: bool) -> tuple[str, str
 
 
 def _configured(
-    config: Any, scheme: Scheme, shape: Shape, dispatches: bool, kernels: Any, is_online: bool = False
+    config: Any, scheme: Scheme, shape: Shape, dispatch: str | None, kernels: Any, is_online: bool = False
 ) -> Layer:
     """Describe a layer with what the engine's options say about it. `kernels` has the options that name a kernel."""
     is_moe, parallel = isinstance(shape, MoEShape), config.parallel_config
-    dispatch = parallel.all2all_backend if is_moe and dispatches else None
     features = {
         "LoRA": config.lora_config is not None,
         "weight reload": config.weight_transfer_config is not None or envs.VLLM_RELOAD_MODE == "direct",
@@ -91,11 +90,12 @@ def _configured(
 def configured_layers(config: Any, sizer: Sizer) -> list[Layer]:
     """Return each distinct quantized layer of the model, as far as is known before any is built."""
     parallel = config.parallel_config
-    dispatches = (
-        parallel.enable_expert_parallel and parallel.data_parallel_size * parallel.prefill_context_parallel_size > 1
-    )
-    layers = layers_of(sizer.weights, parallelism_of(config))
-    return [_configured(config, layer.scheme, layer.shape, dispatches, config.kernel_config) for layer in layers]
+    ranks = parallel.data_parallel_size * parallel.prefill_context_parallel_size
+    dispatch = parallel.all2all_backend if parallel.enable_expert_parallel and ranks > 1 else None
+    return [
+        _configured(config, layer.scheme, layer.shape, dispatch if layer.is_moe else None, config.kernel_config)
+        for layer in layers_of(sizer.weights, parallelism_of(config))
+    ]
 
 
 def describe_layer(quant_config: Any, layer: Any, prefix: str, scheme: Scheme) -> Layer:
@@ -106,11 +106,12 @@ def describe_layer(quant_config: Any, layer: Any, prefix: str, scheme: Scheme) -
         # Parallel layers know their shard by now; a replicated one is whole.
         outputs = sum(getattr(layer, "output_partition_sizes", [layer.output_size]))
         matrix = LinearShape(outputs, getattr(layer, "input_size_per_partition", layer.input_size))
-        return _configured(config, scheme, matrix, False, config.kernel_config, is_online)
+        return _configured(config, scheme, matrix, None, config.kernel_config, is_online)
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     activation = activation_of(moe, layer.swiglu_limit)
     shape = MoEShape(moe.num_experts, moe.experts_per_token, moe.hidden_dim, _width(moe), activation, parallel.ep_size)
-    described = _configured(config, scheme, shape, parallel.use_all2all_kernels, moe, is_online)
+    dispatch = parallel.all2all_backend if parallel.use_all2all_kernels else None
+    described = _configured(config, scheme, shape, dispatch, moe, is_online)
     features = {
         f"the {moe.activation.value} activation": moe.activation not in (MoEActivation.SILU, MoEActivation.SITU),
         "swiglu_alpha or swiglu_beta": layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta not in (None, 0),

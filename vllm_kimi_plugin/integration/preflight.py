@@ -22,15 +22,12 @@ from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.models.files import stored_bytes
 from vllm_kimi_plugin.selection.aiter import precision_variables, runs_flydsl
 from vllm_kimi_plugin.selection.attention import AITER_MLA, AttentionRequest, select_attention
-from vllm_kimi_plugin.selection.kv_cache import shared_page
-from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, Sizer
+from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, Sizer, shared_page
 from vllm_kimi_plugin.selection.request import AITER
 from vllm_kimi_plugin.settings import AITER_TABLES, Backend, Settings, read_settings
-from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
-from vllm_kimi_plugin.tuning.aiter_tables.merge import merge, or_aiters_own
-from vllm_kimi_plugin.tuning.aiter_tables.shapes import COVERED_MODELS
-from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, TableKind
+from vllm_kimi_plugin.tuning.aiter_tables.merge import COVERED_MODELS, merge, or_aiters_own
+from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, TableKind, imported_path
 
 
 def _set(variables: dict[str, str]) -> dict[str, str]:

@@ -2,5 +2,5 @@
 
 `backend` applies the rules to a layer and a deployment from `request`. It draws on `stock` for what vLLM would run,
 on `obstacles` and `precision` for what is ruled out, and on `measured` for timings. `attention` and `aiter` choose for
-the whole engine, with sizes from `memory` and `kv_cache`. `gauges` defines how a server reports its choices.
+the whole engine, with sizes from `memory`. `gauges` defines how a server reports its choices.
 """

@@ -1,8 +1,9 @@
 """The bytes that a model's weights and cache take on a GPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import ceil
 from typing import NamedTuple
 
 from vllm_kimi_plugin.formats.dialects.dialect import FP8_CHANNEL, Dialect, Scheme
@@ -10,6 +11,7 @@ from vllm_kimi_plugin.kernels.shapes import STEP, MoEShape, Shape, padded
 from vllm_kimi_plugin.models.parts import Block, Cache, Experts, Matrix, Model, Parallelism, Plain
 from vllm_kimi_plugin.settings import Backend
 
+_HYBRID_BLOCK_MULTIPLE = 128
 MEMORY_SHARE = 0.92
 """vLLM's default `--gpu-memory-utilization`."""
 _CONVERSION_BYTES = 2**30
@@ -151,3 +153,11 @@ def as_stored(_scheme: Scheme, _shape: Shape) -> str:
 
 def expanded(scheme: Scheme, _shape: Shape) -> str:
     return Backend.FP8_COMPUTE if isinstance(scheme, Dialect) else Backend.STOCK
+
+
+def shared_page(caches: Sequence[Cache], tensor: int, value_bytes: float, draft_tokens: int) -> tuple[int, int]:
+    """Return the tokens and bytes of a page that holds a whole recurrent state, or zeros if there is none."""
+    state = max(cache.state_bytes + draft_tokens * cache.draft_state_bytes for cache in caches)
+    token_bytes = max((cache.bytes_per_token(tensor, value_bytes) for cache in caches if not cache.window), default=0)
+    tokens = ceil(state / tensor / max(token_bytes, 1) / _HYBRID_BLOCK_MULTIPLE) * _HYBRID_BLOCK_MULTIPLE
+    return tokens, int(tokens * token_bytes)

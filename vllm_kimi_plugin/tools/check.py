@@ -11,7 +11,8 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
-from vllm_kimi_plugin.selection.gauges import PREFIX, Gauges, merge_workers, samples_of
+from vllm_kimi_plugin.selection.gauges import PREFIX, Gauges
+from vllm_kimi_plugin.tools.gauges import merge_workers, samples_of
 from vllm_kimi_plugin.tools.progress import progress
 from vllm_kimi_plugin.tools.server import fetch
 from vllm_kimi_plugin.tuning.profile import installed_versions

@@ -16,8 +16,9 @@ from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.processes import failure_of, python, started
-from vllm_kimi_plugin.selection.gauges import PREFIX, Gauges, choices_in, samples_of
+from vllm_kimi_plugin.selection.gauges import PREFIX, Gauges
 from vllm_kimi_plugin.settings import LOOPBACK
+from vllm_kimi_plugin.tools.gauges import choices_in, samples_of
 
 HOST = "127.0.0.1"
 _PATIENCE_SECONDS = 900

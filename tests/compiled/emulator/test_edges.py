@@ -65,7 +65,7 @@ def test_slot_offsets_up_to_2_gib(layout):
         down(out, hidden, weight, routing, torch.ones(tokens, top_k), layout, PLAIN)
     gemm = launches[0]
     gemm.kernel[gemm.grid](*gemm.args, **gemm.kwargs)
-    parts = gemm.args[0]
+    parts = gemm.kwargs["out_ptr"]
     assert parts.nbytes > 0.999 * 2**31
     assert (parts[-1, -1] == depth).all()
 

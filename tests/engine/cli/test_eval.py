@@ -87,7 +87,7 @@ def test_the_answer_kl_and_a_prompt_too_short_for_fp8(cli, tmp_path, monkeypatch
         save_scores(folder, torch.zeros(tokens, 2), answer, {"fp8_from_tokens": samples})
         return []
 
-    monkeypatch.setattr("vllm_kimi_plugin.tools.evaluation.runs.score", score)
+    monkeypatch.setattr("vllm_kimi_plugin.tools.evaluation.report.score", score)
     (tmp_path / "text").write_text(TEXT)
     command = "eval", "M", "--text", tmp_path / "text", f"--window={window}", f"--tokens={tokens}"
     report = cli(*command)
@@ -112,7 +112,7 @@ def test_a_failed_backend_costs_its_row_and_a_stand_in_is_named(tmp_path, monkey
         layers = [("int4", *experts), ("fp8", "stock", "cutlass")]
         return [dict(zip(("format", "backend", "kernel"), layer, strict=True)) for layer in layers]
 
-    monkeypatch.setattr("vllm_kimi_plugin.tools.evaluation.runs.score", score)
+    monkeypatch.setattr("vllm_kimi_plugin.tools.evaluation.report.score", score)
     (tmp_path / "text").write_text(TEXT * 1000)
     assert main(["eval", "M", f"--text={tmp_path}/text", "--tokens=4", "--backend", "fp8-compute", "w4a8", "auto"]) == 1
     out, error = capsys.readouterr()

@@ -14,6 +14,7 @@ from tests.helpers.fakes.scripted_server import scripted
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.integration import decisions
 from vllm_kimi_plugin.integration.patches import gauges
+from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.tools import check
 
 WHY = 'vLLM refused it: "a\\b"\n(c) ' + "x" * 3000
@@ -36,13 +37,12 @@ def start_client(engines):
 
 def test_what_workers_record_reaches_a_bug_report(cli, monkeypatch):
     def worker(rank, error):
-        monkeypatch.setattr(decisions, "_values", {})
+        monkeypatch.setattr(state, "gauges", {})
         decisions.announce("MoE experts", "int4", "w4a8", "plugin", WHY, fallback=rank == 1, speedup=1.25)
         for one in (error, error / 2):
             decisions.record_self_check("MoE experts", "int4", "w4a8", one)
         return rank, gauges.worker_gauges()
 
-    monkeypatch.setattr(decisions, "_lines", set())
     start_client(lambda: [[worker(0, 0.001), worker(1, 0.004)], [worker(0, 0.002)]])
     monkeypatch.setattr(check, "_LAYERS", {})
     monkeypatch.setattr(check, "_overlays", lambda as_fnuz: [])

@@ -96,10 +96,9 @@ def test_two_servers_at_once_measure_once_and_follow_a_win(tiny, script, cli):
         assert "measured fastest on this GPU: 1.67 times as fast as humming-fp8, 2.00 times as fast as humming," in log
         assert not warnings_in(log)
 
-    kernels, log = start(folder)
-    from vllm_kimi_plugin.integration import decisions
-
-    assert [one["value"] for one in decisions.gauges()["measured_speedup"]] == pytest.approx([2, 2])
+    with engine(folder, gpu="h100", kernels="reference") as running:
+        kernels, log = {(one["kind"], one["kernel"]) for one in running.choices()}, running.log()
+        assert [one["value"] for one in running.gauges()["measured_speedup"]] == pytest.approx([2, 2])
     assert log.count("`auto` lowers precision") == 1
     assert (kernels, "measuring" in log, len(script.children)) == (OURS, False, 1)
     assert [cli("plan", folder, "--gpu", gpu)["moe_backend"] for gpu in ("h100", "h200")] == ["adaptive", "stock"]
@@ -225,7 +224,7 @@ def test_ctrl_c_leaves_it_open_and_a_kill_does_not(tiny, script, configure, monk
     assert len(calls) == tries
 
 
-@pytest.mark.parametrize("broken", ["_environment", "attempt_path", "locked", "race_process.race_apart"])
+@pytest.mark.parametrize("broken", ["_child_variables", "attempt_path", "locked", "race_process.race_apart"])
 def test_an_unforeseen_error_costs_only_the_measurement(tiny, script, configure, monkeypatch, broken):
     def fail(*_arguments):
         raise NotImplementedError("no flock here")

@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 
 from vllm_kimi_plugin.integration.state import state
-from vllm_kimi_plugin.selection.gauges import choices_in
 from vllm_kimi_plugin.tools.demo.compare import Answer
+from vllm_kimi_plugin.tools.gauges import choices_in
 from vllm_kimi_plugin.tools.server import serve
 
 PROMPT = "Keep it 4-bit."

@@ -105,7 +105,7 @@ class Builder:
     def outcome(self, dialect, shape, **variables):
         """The kernel that was logged, and the one that the layer holds."""
         from vllm_kimi_plugin.integration import decisions
-        from vllm_kimi_plugin.selection.gauges import choices_in
+        from vllm_kimi_plugin.tools.gauges import choices_in
 
         with self.model(dialect, **variables) as quant_config:
             try:

@@ -1,4 +1,5 @@
 """The work of `vllm-kimi tables`.
 
-`coverage` finds and tunes the GEMMs that AITER's tables lack, and `predict` makes the tables that ship.
+`shapes` lists a model's GEMMs, and `coverage` finds and tunes those that AITER's tables lack. `imports` keeps measured
+rows, and `predict` makes the tables that ship.
 """

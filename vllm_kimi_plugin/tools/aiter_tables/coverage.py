@@ -12,17 +12,18 @@ from vllm_kimi_plugin.models.files import find_config, read_config
 from vllm_kimi_plugin.processes import SAFE_PATH, started
 from vllm_kimi_plugin.settings import data_folder, read_settings
 from vllm_kimi_plugin.storage import write_atomically
+from vllm_kimi_plugin.tools.aiter_tables.imports import import_table
+from vllm_kimi_plugin.tools.aiter_tables.shapes import fp8_shapes
 from vllm_kimi_plugin.tools.planner.machine import find_machine
-from vllm_kimi_plugin.tuning.aiter_tables.imports import import_table, imported_path
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
-from vllm_kimi_plugin.tuning.aiter_tables.merge import STATES, merge
-from vllm_kimi_plugin.tuning.aiter_tables.shapes import COVERED_MODELS, fp8_shapes
+from vllm_kimi_plugin.tuning.aiter_tables.merge import COVERED_MODELS, STATES, merge
 from vllm_kimi_plugin.tuning.aiter_tables.table import (
     KINDS,
     POWERS_OF_TWO,
     PRESHUFFLED,
     Key,
     TableKind,
+    imported_path,
     read_tables,
     to_csv,
 )

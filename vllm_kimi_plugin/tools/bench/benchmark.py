@@ -1,6 +1,7 @@
 """Time the plugin's kernels beside their peers."""
 
 import itertools
+import statistics
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.profile import Profile, logger
 from vllm_kimi_plugin.tuning.timing.clock import Clock
-from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
-from vllm_kimi_plugin.tuning.timing.race import Contender, Floor, Timing, plugin_contender
+from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem
+from vllm_kimi_plugin.tuning.timing.race import Contender, Timing, plugin_contender
 from vllm_kimi_plugin.tuning.timing.turns import NoisyError, time_in_turns
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
@@ -86,3 +87,17 @@ def benchmark(
             }
             if out_of_time():
                 return
+
+
+class Floor:
+    """The time below which no kernel can go, from this GPU's measured rates."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.bandwidth = clock.bytes_per_microsecond()
+        self.rate = clock.fp8_operations_per_microsecond()
+
+    def memory(self, problem: Problem, batches: Sequence[Batch]) -> float:
+        return statistics.mean(map(problem.least_bytes, batches)) / self.bandwidth
+
+    def overall(self, problem: Problem, batches: Sequence[Batch]) -> float:
+        return max(self.memory(problem, batches), statistics.mean(map(problem.operations, batches)) / self.rate)

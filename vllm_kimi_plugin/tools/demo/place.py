@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import NAMED_GPUS, detect_gpu
-from vllm_kimi_plugin.selection.gauges import Gauges, choices_in
+from vllm_kimi_plugin.selection.gauges import Gauges
+from vllm_kimi_plugin.tools.gauges import choices_in
 
 RUNNERS = {"emulator": "with its machine code on our emulator", "interpreter": "in Triton's interpreter"}
 """What can run the kernels without a GPU."""

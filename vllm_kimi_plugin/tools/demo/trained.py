@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin import settings
-from vllm_kimi_plugin.selection.gauges import fp8_switches
 from vllm_kimi_plugin.tools.demo import granite
 from vllm_kimi_plugin.tools.demo.chat import CONTEXT_TOKENS, chat, check_length
 from vllm_kimi_plugin.tools.demo.place import RUNNERS, Place, plugin_choices
+from vllm_kimi_plugin.tools.gauges import fp8_switches
 from vllm_kimi_plugin.tools.progress import progress, say, waiting_bar
 from vllm_kimi_plugin.tools.server import serve
 

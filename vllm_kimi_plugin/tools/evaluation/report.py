@@ -10,10 +10,10 @@ from typing import Any
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import detect_gpu
-from vllm_kimi_plugin.selection.gauges import fp8_switches
 from vllm_kimi_plugin.tools.evaluation.metrics import compare, compare_answers
 from vllm_kimi_plugin.tools.evaluation.notes import short_prompt_notes, stand_in_notes
 from vllm_kimi_plugin.tools.evaluation.runs import gauges_of, paired_answers, paired_windows, score
+from vllm_kimi_plugin.tools.gauges import fp8_switches
 from vllm_kimi_plugin.tools.progress import progress
 
 _BASELINE = settings.Backend.W4A16

@@ -12,8 +12,9 @@ from torch import Tensor
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.processes import failure_of, python, started
-from vllm_kimi_plugin.selection.gauges import Gauges, choices_in
+from vllm_kimi_plugin.selection.gauges import Gauges
 from vllm_kimi_plugin.tools.evaluation.windows import ANSWERS, ROWS_AT_ONCE
+from vllm_kimi_plugin.tools.gauges import choices_in
 
 
 def score(folder: Path, request: Mapping[str, Any], backend: str, dry_run: str | None) -> list[dict[str, str]]:

@@ -15,21 +15,24 @@ from importlib import resources
 from pathlib import Path
 
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.models.parts import Family
 from vllm_kimi_plugin.settings import cache_folder
 from vllm_kimi_plugin.storage import write_atomically
-from vllm_kimi_plugin.tuning.aiter_tables.imports import imported_path
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter, suits
 from vllm_kimi_plugin.tuning.aiter_tables.table import (
     DISTINCT_SIZES,
     Key,
     Table,
     TableKind,
+    imported_path,
     look_up,
     read_tables,
     to_csv,
     tried_sizes,
 )
 
+COVERED_MODELS = (Family.KIMI_K2, Family.KIMI_K3, Family.DEEPSEEK_V4, Family.DEEPSEEK_V32)
+"""The tables that ship have rows for these families."""
 SHIPPED = Path(str(resources.files("vllm_kimi_plugin.tuning_tables"))) / "aiter"
 SAME_UNITS, OTHER_UNITS = "predicted", "predicted_from_other_cu_count"
 STATES = ("measured", "predicted", "fallback", "missing")

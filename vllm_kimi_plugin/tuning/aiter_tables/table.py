@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.settings import data_folder
 from vllm_kimi_plugin.storage import read_text
 
 COLUMNS = (
@@ -28,6 +29,8 @@ COLUMNS = (
 _PLACES = {column: place for place, column in enumerate(COLUMNS)}
 _TUNERS_LINE = re.compile(r"^((gfx\w+),(\d+),(\d+),(\d+),(\d+)(?:,[!#-+\--~]*){8})$", re.MULTILINE)
 _FRACTIONS = ("us", "tflops", "bw", "errRatio")
+FORMAT_VERSION = 1
+"""That of the imported tables."""
 POWERS_OF_TWO = tuple(2**power for power in range(15))
 _ARCH_BY_UNITS = {80: "gfx942", 304: "gfx942", 256: "gfx950"}
 
@@ -180,3 +183,8 @@ def look_up(table: Container[Key], key: Key) -> Key | None:
 
 # Every M is looked up like one of these, unless it has a row of its own.
 DISTINCT_SIZES = tuple(sorted({*range(1, 17), *(tried_sizes(m, 1)[1] for m in range(16, POWERS_OF_TWO[-1] + 1, 16))}))
+
+
+def imported_path(kind: TableKind) -> Path:
+    """Return the file that holds the rows of this table that the user has imported."""
+    return data_folder() / "aiter" / f"v{FORMAT_VERSION}" / f"{kind.stem}.csv"

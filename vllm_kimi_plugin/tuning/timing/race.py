@@ -1,7 +1,6 @@
 """Check a contender's result, then time it."""
 
 import itertools
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -95,17 +94,3 @@ def plugin_contender(problem: Problem, gpu: Gpu, backend: str, schedule: Sequenc
         return run
 
     return Contender(backend, load_experts if isinstance(shape, MoEShape) else load_dense, allowed_error=0.09)
-
-
-class Floor:
-    """The time below which no kernel can go, from this GPU's measured rates."""
-
-    def __init__(self, clock: Clock) -> None:
-        self.bandwidth = clock.bytes_per_microsecond()
-        self.rate = clock.fp8_operations_per_microsecond()
-
-    def memory(self, problem: Problem, batches: Sequence[Batch]) -> float:
-        return statistics.mean(map(problem.least_bytes, batches)) / self.bandwidth
-
-    def overall(self, problem: Problem, batches: Sequence[Batch]) -> float:
-        return max(self.memory(problem, batches), statistics.mean(map(problem.operations, batches)) / self.rate)

@@ -5,27 +5,22 @@ import re
 from pathlib import Path
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.settings import data_folder
 from vllm_kimi_plugin.storage import locked, write_atomically
 from vllm_kimi_plugin.tuning.aiter_tables.table import (
     BLOCK_SCALE,
     PRESHUFFLED,
     Table,
     TableKind,
+    imported_path,
     read_rows,
     read_tables,
     to_csv,
     whole_number,
 )
 
-FORMAT_VERSION = 1
 MAX_ERROR_RATIO = 0.05
 """The share of wrong results above which AITER's own tuner drops a kernel."""
 _LIBRARIES = {BLOCK_SCALE: ("ck", "cktile"), PRESHUFFLED: ("ck", "cktile", "asm", "opus", "triton", "flydsl")}
-
-
-def imported_path(kind: TableKind) -> Path:
-    return data_folder() / "aiter" / f"v{FORMAT_VERSION}" / f"{kind.stem}.csv"
 
 
 def _number(text: str) -> float:

@@ -19,7 +19,6 @@ _EXPERTS = {
     Family.DEEPSEEK_V4: ("Silu", _BF16, "torch.float4_e2m1fn_x2", "per_1x32"),
     Family.DEEPSEEK_V32: ("Silu", "{fp8}", "{fp8}", "per_1x128"),
 }
-COVERED_MODELS = tuple(_EXPERTS)
 
 
 def _matrices(model: Model) -> list[Matrix]:

@@ -10,8 +10,7 @@ from math import ceil
 from typing import NamedTuple
 
 from vllm_kimi_plugin.models.parts import Cache
-
-_HYBRID_BLOCK_MULTIPLE = 128
+from vllm_kimi_plugin.selection.memory import shared_page
 
 
 class CacheKind(NamedTuple):
@@ -99,14 +98,6 @@ def _groups_of_mixed_pages(kinds: Mapping[CacheKind, Pages]) -> dict[CacheKind, 
     longest_first = range(max(repeats.values()), least - 1, -1)
     length = min(longest_first, key=lambda length: sum(-count % length for count in repeats.values()))
     return {kind: ceil(repeats.get(kind, 1) / length) for kind in kinds}
-
-
-def shared_page(caches: Sequence[Cache], tensor: int, value_bytes: float, draft_tokens: int) -> tuple[int, int]:
-    """A page must hold a whole recurrent state, so attention's grow as large. Its tokens and bytes, or zeros."""
-    state = max(cache.state_bytes + draft_tokens * cache.draft_state_bytes for cache in caches)
-    token_bytes = max((cache.bytes_per_token(tensor, value_bytes) for cache in caches if not cache.window), default=0)
-    tokens = _round_up(state / tensor / max(token_bytes, 1), _HYBRID_BLOCK_MULTIPLE)
-    return tokens, int(tokens * token_bytes)
 
 
 def plan_pool(stages: Sequence[Sequence[Cache]], engine: Engine) -> Pool:

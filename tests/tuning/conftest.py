@@ -1,0 +1,1 @@
+from tests.helpers.aiter_tables import aiter_with  # noqa: F401
