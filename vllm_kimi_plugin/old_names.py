@@ -93,6 +93,7 @@ class _Finder:
                 self.names.setdefault(_PACKAGE + _new_module(old[:-1]), {})[name] = new, new_name
 
     def find_spec(self, name: str, path: Any = None, _target: Any = None) -> ModuleSpec | None:
+        """Return a spec for an old path, or for a module that names have left. Leave any other to Python."""
         if name.startswith(_PACKAGE) and (new := _PACKAGE + _new_module(name.removeprefix(_PACKAGE))) != name:
             # An import returns whatever `sys.modules` holds once the loader has run.
             loader: Any = SimpleNamespace(

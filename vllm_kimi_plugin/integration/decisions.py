@@ -48,7 +48,7 @@ def record_switch(kind: str, number_format: str, backend: str, fp8_from_tokens: 
 
 
 def announce_exact_layer(kind: str, number_format: str, backend: str, name: str, groups: int) -> None:
-    """It counts for the compile cache's key too, because a compiled graph holds each dense layer's kernel."""
+    """Warn that a layer stays exact. That keys the compile cache too, since a graph holds each dense layer's kernel."""
     logger.warning(
         "vllm-kimi: %s stays exact at every batch size, so its prefill is slower. FP8 would distort %d of its groups "
         "of weights, whose scales are over 1,000 times below their row's largest.",
@@ -60,6 +60,7 @@ def announce_exact_layer(kind: str, number_format: str, backend: str, name: str,
 
 
 def gauges() -> Gauges:
+    """Return this worker's gauges of its choices, with each sample's labels."""
     return {
         name: [dict(zip(DEFINITIONS[name].labels, labels, strict=True), value=value) for labels, value in each.items()]
         for name, each in state.gauges.items()

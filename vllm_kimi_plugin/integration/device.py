@@ -11,7 +11,7 @@ from vllm_kimi_plugin.selection.request import Deployment, Layer
 
 
 class Device:
-    """The dry run replaces `Device.current` with a subclass."""
+    """Answers questions about this worker's GPU. The dry run replaces `Device.current` with a subclass."""
 
     current: "Device"
     torch_device = "cuda"

@@ -13,11 +13,12 @@ from vllm_kimi_plugin.settings import PRECISION, Backend, normalize
 
 
 class PrecisionWarning:
-    """One for a model, from its first rank."""
+    """Warns once for a model, from its first rank."""
 
     is_due = True
 
     def consider(self, layer: Layer, chosen: Candidate, deployment: Deployment) -> None:
+        """Warn if this is the first choice that rounds more than the checkpoint asks for."""
         if not (self.is_due and chosen.lowers_precision):
             return
         # The selector does not know that the user has told AITER to keep 16 bits.

@@ -50,7 +50,7 @@ class Stages:
 
 @contextmanager
 def stages_together(is_moe: bool) -> Iterator[None]:
-    """Every rank of every stage builds its part of the model within this."""
+    """Let pipeline stages share their self-checks. Every rank builds its part of the model within this block."""
     state.stages = stages = Stages(is_moe)
     try:
         yield
@@ -62,10 +62,12 @@ def stages_together(is_moe: bool) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Ranks:
+    """The ranks that share a layer, and so must agree on its kernel."""
+
     spans_data_parallel: bool = False
 
     def gather(self, value: _Value) -> dict[int, _Value]:
-        """Every rank's value, the first rank's first."""
+        """Return every rank's value, with the first rank's first."""
         # A replica that chose for itself could wait for a round, while another waits for it at their next experts.
         is_whole_stage = self.spans_data_parallel or (state.stages is not None and state.stages.is_moe)
         return _gather(get_ep_group() if is_whole_stage else get_tp_group(), value)
@@ -74,7 +76,7 @@ class Ranks:
         return next(iter(self.gather(value).values()))
 
     def check(self, function: Callable[..., _Value], *arguments: Hashable) -> dict[int, _Value]:
-        """Its result on each of these ranks, and on those of the other stages. It must not raise, and must pickle."""
+        """Return a function's result on these ranks and those of other stages. It must pickle, and not raise."""
         if state.stages is None:
             return self.gather(function(*arguments))
         wanted = _Check(Device.current.arch(), function, arguments)

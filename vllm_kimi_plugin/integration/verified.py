@@ -61,7 +61,7 @@ def check_kernels(
 def verified_kernel(
     layer: Layer, selection: Selection, deployment: Deployment, dtype: torch.dtype, ranks: Ranks
 ) -> MoEKernel | LinearKernel | None:
-    """The fast kernels as tuned, or by default, else the portable ones, else None. Every rank gets the same answer."""
+    """Return the first kernel that passes on every rank: as tuned, by default, or portable. Return None if all fail."""
     shape = layer.shape
     for layout, schedule, is_tuned in _variants(layer, selection.chosen.backend, deployment, dtype):
         case = shape, layout, schedule, dtype, layer.is_batched

@@ -25,7 +25,7 @@ def config_for(schedule: Sequence[_Config], tokens: int) -> _Config:
 
 
 def recorded_tokens(tokens: int, piece: int) -> int:
-    """The batch whose recording serves this one: the largest of its bucket, or else the largest piece."""
+    """Return the batch size whose recording serves this one: the largest of its bucket, or the largest piece."""
     return min(1 << (tokens - 1).bit_length(), piece)
 
 

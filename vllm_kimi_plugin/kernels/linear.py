@@ -52,7 +52,7 @@ def _linear_kernel(
 
 
 def linear(out: Tensor, x: Tensor, weight: PackedWeight, layout: Layout, tile: Tile) -> None:
-    """out = x @ weight.T, with one given tile."""
+    """Compute out = x @ weight.T with one given tile."""
     if weight.size != (padded(out.shape[1]), padded(x.shape[1])):
         raise ValueError(f"a packed {weight.size} matrix cannot map {x.shape[1]} columns to {out.shape[1]}")
     tokens, columns, target = PerBatch(len(out)), out.shape[1], out

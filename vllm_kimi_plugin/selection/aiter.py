@@ -33,6 +33,6 @@ def precision_variables(layers: Iterable[Layer], deployment: Deployment, users: 
 
 
 def runs_flydsl(layers: Iterable[Layer], deployment: Deployment) -> bool:
-    """For INT4 experts, which are reported to give wrong results beside vLLM's fusion of all-reduce and RMSNorm."""
+    """Say whether `auto` runs experts on FlyDSL, which is reported to be wrong beside `fuse_allreduce_rms`."""
     choices = (select_backend(layer, deployment).chosen for layer in _left_to_auto(layers, deployment))
     return any(choice.backend == Backend.STOCK and choice.kernel == VllmKernel.FLYDSL for choice in choices)

@@ -217,7 +217,7 @@ def _is_for_others(layer: Layer, request: str) -> bool:
 
 
 def unmeasured_choice(layer: Layer, deployment: Deployment) -> list[str]:
-    """The contenders that a first start should race, the rules' choice first. Empty if there is nothing to learn."""
+    """Return the contenders that a first start should race, with the rules' choice first, or none if all is known."""
     if deployment.settings.request_for(layer.format)[1] != AUTO or not _is_open(layer, deployment):
         return []
     assert deployment.gpu is not None

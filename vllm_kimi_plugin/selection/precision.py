@@ -7,7 +7,7 @@ from vllm_kimi_plugin.settings import Backend
 
 
 def adds_rounding(name: str, layer: Layer, deployment: Deployment) -> bool:
-    """`name` is a backend of ours, or a kernel of vLLM's."""
+    """Say whether a backend of the plugin's, or a kernel of vLLM's, rounds more than the checkpoint asks for."""
     if name in (Backend.W4A8, Backend.FP8_COMPUTE):
         return True
     if name == Backend.ADAPTIVE:

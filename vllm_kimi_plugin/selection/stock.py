@@ -156,7 +156,7 @@ def stock_kernel(layer: Layer, deployment: Deployment) -> str:
 
 
 def is_tuned(kernel: str, layer: Layer, arch: Architecture) -> bool:
-    """Whether a kernel of vLLM's is more than a fallback for this layer."""
+    """Say whether a kernel of vLLM's is more than a fallback for this layer."""
     if arch.is_amd and layer.format == "mxfp4" and isinstance(layer.shape, MoEShape):
         # AITER's SiTU kernel takes no expert map.
         return kernel == VllmKernel.AITER and not (layer.has_situ and layer.shape.expert_parallel > 1)
@@ -172,7 +172,7 @@ def is_tuned(kernel: str, layer: Layer, arch: Architecture) -> bool:
 
 
 def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | None] | None:
-    """A kernel that vLLM leaves off for these experts, and what rules it out here, if anything."""
+    """Return a kernel that vLLM leaves off for these experts, and what rules it out here, if anything."""
     shape, gpu = layer.shape, deployment.gpu
     if gpu is None or not isinstance(shape, MoEShape) or isinstance(layer.scheme, Uncovered):
         return None
@@ -204,7 +204,7 @@ def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | 
 
 
 def fp8_kernel(layer: Layer, deployment: Deployment) -> str:
-    """The kernel for `fp8-compute`'s converted weights."""
+    """Return vLLM's kernel for the weights that `fp8-compute` has converted."""
     assert deployment.gpu is not None
     if layer.user_kernel:
         return layer.user_kernel

@@ -124,7 +124,7 @@ def serve(
     watch: Callable[[range], Iterable[int]] = iter,
     log_path: Path | None = None,
 ) -> Iterator[Server]:
-    """Yields once it answers. However the block ends, no process of the server's is left."""
+    """Start `vllm serve`, and yield it once it answers. However the block ends, none of its processes is left."""
     port, name = _free_port(), str(model.absolute()) if isinstance(model, Path) else model
     command = python("vllm.entrypoints.cli.main", "serve", name, *arguments)
     # Last, so that they win. An empty key keeps one that the user has set for their own server from locking us out.

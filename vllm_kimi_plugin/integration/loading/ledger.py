@@ -44,6 +44,8 @@ def _summary(kind: _Kind, receipts: dict[str, Receipt], switches: dict[str, int 
 
 
 class Ledger:
+    """Collects what converting each layer cost, for the log and for the receipt file."""
+
     def __init__(self, path: Path | None) -> None:
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         is_shared = path and rank and not os.path.isdir(path)
@@ -55,7 +57,7 @@ class Ledger:
         self._save()
 
     def expect(self, layer: Layer, backend: str, name: str) -> RecordReceipt:
-        """The last layer of a kind to be recorded has that kind reported."""
+        """Return the function that records this layer's receipt. The last layer of a kind has that kind reported."""
         kind = layer.kind, layer.format, backend
         self.waiting[kind].add(name)
 

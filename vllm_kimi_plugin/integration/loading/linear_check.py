@@ -19,6 +19,8 @@ from vllm_kimi_plugin.kernels.shapes import LinearShape
 
 
 class LinearCheck:
+    """Runs the first layer of each linear kernel against the reference, once its weights have loaded."""
+
     def __init__(self, method: Any, module: Any) -> None:
         self.method, self.module, self.largest_batch = method, module, largest_batch()
         if isinstance(module, ParallelLMHead):

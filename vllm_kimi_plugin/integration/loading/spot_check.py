@@ -65,6 +65,8 @@ def local_experts(module: Any) -> list[int]:
 
 @dataclass(eq=False)
 class SpotCheck:
+    """Keeps some of a layer's experts as they load, and then holds the layer's output to their reference."""
+
     module: Any
     layer: Layer
     kernel: Any

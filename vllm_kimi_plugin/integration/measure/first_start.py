@@ -62,6 +62,8 @@ def _child_variables(config: Any) -> dict[str, str | None]:
 
 
 class _FirstStart:
+    """Finds the layers that lack a measurement, and races their kernels unless an earlier start failed to."""
+
     def __init__(self, config: Any, arch: Architecture, sizer: Sizer) -> None:
         self.arch, self.name, self.folder = arch, Device.current.name(), data_folder()
         self.variables = _child_variables(config)

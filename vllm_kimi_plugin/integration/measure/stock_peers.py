@@ -166,7 +166,7 @@ def _fresh_workspace(device: str) -> None:
 def stock_peers(
     problem: Problem, all_kernels: bool, default: str | None = None, precision: str = FP8
 ) -> list[Contender]:
-    """Stock's default first, and `default` among them. Use them within `lone_engine`."""
+    """Return vLLM's kernels as contenders, with its own choice first. Use them within `lone_engine`."""
     layer, device = usual_layer(problem), Device.current
     # Whether the whole model's expanded weights fit is for the selector to say, later.
     deployment = Deployment.of(

@@ -44,7 +44,7 @@ def _fp8_method(layer: Layer, module: Any, kernel: str, recorder: Recorder) -> A
 
 
 def fp8_method(layer: Layer, module: Any, kernel: str, recorder: Recorder) -> tuple[Any, str]:
-    """With the kernel that it got, which is Triton's where the one asked for does not apply."""
+    """Return the method for `fp8-compute` and its kernel, which is Triton's if the one asked for does not apply."""
     try:
         return _fp8_method(layer, module, kernel, recorder), kernel
     except ValueError as error:

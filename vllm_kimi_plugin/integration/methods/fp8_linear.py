@@ -18,6 +18,8 @@ from vllm_kimi_plugin.kernels.shapes import LinearShape
 
 @register_weight_loader_v2_supported_method
 class KimiFp8LinearMethod(DialectLinearMethod):
+    """Converts a linear layer's weights to block FP8 at load, and runs them on vLLM's FP8 kernel."""
+
     def __init__(self, dialect: Dialect, record: RecordReceipt, shape: LinearShape, dtype: torch.dtype) -> None:
         super().__init__(dialect, record)
         self.outputs, self.missing_inputs = shape.outputs, shape.padded[1] - shape.inputs

@@ -15,6 +15,8 @@ from vllm_kimi_plugin.kernels.shapes import padded
 
 
 class KimiFp8MoEMethod(Fp8MoEMethod):
+    """Converts the experts to block FP8 at load, and leaves the rest to vLLM's FP8 method."""
+
     supports_pre_processed_weights = False
 
     def __init__(self, layer: Any, dialect: Dialect, record: RecordReceipt, width: int) -> None:

@@ -15,7 +15,7 @@ from vllm_kimi_plugin.kernels.linear import LinearKernel
 
 
 class DialectLinearMethod(LinearMethodBase):
-    """Loads a dialect's tensors."""
+    """Creates the parameters that a dialect's tensors load into."""
 
     def __init__(self, dialect: Dialect, record: RecordReceipt) -> None:
         self.dialect = dialect
@@ -51,6 +51,8 @@ class DialectLinearMethod(LinearMethodBase):
 
 @register_weight_loader_v2_supported_method
 class KimiLinearMethod(DialectLinearMethod):
+    """Packs a linear layer's 4-bit weights at load, and runs them on the plugin's kernel."""
+
     def __init__(self, dialect: Dialect, record: RecordReceipt, kernel: LinearKernel, settle: Settle) -> None:
         super().__init__(dialect, record)
         self.kernel, self.settle = kernel, settle

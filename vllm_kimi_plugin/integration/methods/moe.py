@@ -22,6 +22,8 @@ from vllm_kimi_plugin.kernels.pack import PackedWeight
 
 
 class KimiMoEMethod(FusedMoEMethodBase):
+    """Packs the 4-bit experts at load, and runs them on the plugin's kernels inside vLLM's modular MoE."""
+
     # vLLM's weight loader branches on this class's name: it must not contain "ModelOpt" or "compressed".
 
     supports_eplb = True

@@ -53,6 +53,7 @@ def _flydsl(module: Any, build_stock: Callable[[], Any]) -> Any:
 
 
 def steered_method(layer: Layer, module: Any, kernel: str, build_stock: Callable[[], Any]) -> Any:
+    """Build vLLM's own method for the layer, but with this kernel."""
     if kernel == VllmKernel.HUMMING_FP8:
         return _humming_with_fp8(layer, build_stock)
     if kernel == VllmKernel.FLYDSL:

@@ -22,6 +22,7 @@ HANDOVER = "kimi_plugin_handover"
 
 
 def usable() -> bool:
+    """Say whether the plugin is still in charge, and has not stepped aside."""
     return not state.stepped_aside
 
 
@@ -76,16 +77,18 @@ def target_experts(config: Any) -> None:
 
 
 def modelopt_recipe(config: Any, prefix: str) -> dict[str, Any]:
+    """Return the fields that a mixed-precision ModelOpt config has for this layer."""
     fields = ("quant_algo", "group_size", "weight_scale_encoding")
     return {field: call_if_it_fits(config._resolve_layer_field, prefix, field) for field in fields}
 
 
 def quark_layer_config(config: Any, prefix: str, layer: Any) -> Any:
+    """Return the part of a Quark config that matches this layer."""
     return call_if_it_fits(config._find_matched_config, prefix, type(layer))
 
 
 def refresh_aiter_flags() -> None:
-    """vLLM reads AITER's variables once, at import."""
+    """Make vLLM read AITER's variables again, which it otherwise does only at import."""
     from vllm._aiter_ops import rocm_aiter_ops
 
     call_if_it_fits(rocm_aiter_ops.refresh_env_variables)

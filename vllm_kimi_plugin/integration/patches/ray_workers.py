@@ -11,6 +11,7 @@ from vllm_kimi_plugin.tuning.aiter_tables.table import TableKind
 
 
 def hand_over(config: Any, variables: Mapping[str, str], tables: Mapping[TableKind, Path]) -> None:
+    """Put the variables and AITER's tables in the config, if Ray will start the workers."""
     parallel = config.parallel_config
     if not (variables or tables) or not (parallel.use_ray or parallel.data_parallel_backend == "ray"):
         return

@@ -130,7 +130,7 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def make_operand(x: Tensor, layout: Layout, row_count: Tensor | None = None, wide_half: bool = False) -> Operand:
-    """`row_count`, a number on the device, leaves out the rows past it.
+    """Turn `x` into a GEMM's operand. `row_count`, a number on the device, leaves out the rows past it.
 
     With `wide_half`, `x` is float32 in a float16 model. It gets float16's precision, and keeps its range.
     """

@@ -33,7 +33,7 @@ def _sum_parts_kernel(
 
 
 def sum_parts(out: Tensor, parts: Tensor, ranks: Tensor | None, pdl: bool = False) -> None:
-    """`parts` is [tokens, top_k, splits, columns]. Slots of negative rank were never written."""
+    """Sum `parts`, [tokens, top_k, splits, columns], into `out`. Slots of negative rank are skipped."""
     tokens, top_k, splits, columns = parts.shape
     grid = (PerBatch(tokens), triton.cdiv(columns, _BLOCK))
     launch(

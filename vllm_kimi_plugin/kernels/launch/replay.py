@@ -98,8 +98,11 @@ def _is_hooked() -> bool:
 
 
 class Recording:
-    """Its stand-ins have no storage beyond their own bytes. So AMD's 32-bit offsets are chosen by a tensor's size,
-    which is all that a kernel addresses, and not by that of the buffer around it."""
+    """A layer's recorded steps, which can be replayed on real tensors.
+
+    Its stand-ins have no storage beyond their own bytes. So AMD's 32-bit offsets are chosen by a tensor's size,
+    which is all that a kernel addresses, and not by that of the buffer around it.
+    """
 
     def __init__(
         self, function: Callable[..., None], key: str, kinds: Sequence[TensorSpec | None], batch: BatchLimit = _ONE_SIZE

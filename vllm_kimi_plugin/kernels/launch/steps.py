@@ -20,6 +20,8 @@ def _loaded_without_race(compiled: CompiledKernel) -> CompiledKernel:
 
 
 class Launch(NamedTuple):
+    """One launch of a Triton kernel, with its arguments."""
+
     kernel: Any
     grid: tuple[int, ...]
     args: tuple[Any, ...]
@@ -31,7 +33,7 @@ class Launch(NamedTuple):
 
     @property
     def is_hopper_gemm(self) -> bool:
-        """Whether it is one of the plugin's GEMMs for sm90, which all take a `GemmConstants` as `C`."""
+        """Say whether this is one of the plugin's GEMMs for sm90, which all take a `GemmConstants` as `C`."""
         return "C" in self.kwargs and not self.kwargs["C"].AMD
 
     @property

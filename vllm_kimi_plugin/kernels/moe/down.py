@@ -106,7 +106,7 @@ def down_products(
     target: Tensor, hidden: Operand, weight: PackedWeight, routing: Routing, topk_weights: Tensor, top_k: int,
     layout: Layout, config: MoEConfig,
 ) -> None:  # fmt: skip
-    """Each row's result goes to its slot's place in `target`, or with the fused sum to its token's."""
+    """Store each row's weighted result at its slot's place in `target`, or with the fused sum add it to its token's."""
     tile, sums = config.down, {"TOP_K": top_k, "COLUMNS": target.shape[-1], "FUSED_SUM": config.fused_sum}
     if tile.holds(weight.size[1]):
         short_down(target, hidden, weight, routing, topk_weights, layout, config, sums)

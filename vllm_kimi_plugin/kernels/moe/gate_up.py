@@ -172,7 +172,7 @@ def gate_up_of(
     operand: Operand, x: Tensor, top_k: int, weight: PackedWeight, routing: Routing | Choices, activation: Activation,
     layout: Layout, tile: Tile, gather_run: int | None = None,
 ) -> Operand:  # fmt: skip
-    """From the `operand` that was made of `x`. A slot's input is that operand's row `slot // top_k`."""
+    """Do what `gate_up` does, from the `operand` that was made of `x`. A slot's input is its row `slot // top_k`."""
     outputs = weight.size[0]
     if isinstance(routing, Choices):
         kernel, rows, row_count = _unsorted_gate_up_kernel, routing.slot_count, None

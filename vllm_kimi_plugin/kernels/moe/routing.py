@@ -26,6 +26,8 @@ _LARGEST_TABLE = tl.constexpr(2**14)
 
 
 class Routing(NamedTuple):
+    """A batch's slots, which are its token-expert pairs, sorted by expert into rows and cut into blocks."""
+
     slots: Tensor
     """The slot of each row."""
     blocks: Tensor
@@ -143,7 +145,7 @@ def load_block(blocks_ptr: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, tl.t
 
 
 def route(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, pdl: bool = False) -> Routing:
-    """Ids that name no expert, or that `expert_map` sends to none of the `experts` here, get no row."""
+    """Sort the slots by expert. An id that names none of the `experts` here, after `expert_map`, gets no row."""
     if experts > MAX_EXPERTS:
         raise ValueError(f"{experts} experts on this rank are over the kernels' limit of {MAX_EXPERTS}")
     topk_ids = topk_ids.contiguous()

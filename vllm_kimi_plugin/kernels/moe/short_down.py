@@ -97,7 +97,7 @@ def short_down(
     config: MoEConfig,
     sums: dict[str, Any],
 ) -> None:
-    """Launch it for `down`."""
+    """Launch the down GEMM that keeps its weights in registers."""
     if routing.spans is None or routing.span_count is None:
         spans, count, rows = routing.blocks, routing.block_count, config.gate_up.block_m
     else:

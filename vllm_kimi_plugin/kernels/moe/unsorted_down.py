@@ -78,7 +78,7 @@ def unsorted_down(
     out: Tensor, hidden: Operand, weight: PackedWeight, choices: Choices, topk_weights: Tensor, layout: Layout,
     tile: Tile,
 ) -> None:  # fmt: skip
-    """As `down`, where a slot's row is the slot itself."""
+    """Do what `down` does for slots that were not sorted, so that a slot's row is the slot itself."""
     (tokens, columns), top_k = out.shape, topk_weights.shape[1]
     parts = tile.parts(top_k)
     launch(

@@ -74,7 +74,7 @@ def wide_down(
     target: Tensor, hidden: Operand, weight: PackedWeight, routing: Routing, topk_weights: Tensor, layout: Layout,
     config: MoEConfig, sums: dict[str, Any],
 ) -> None:  # fmt: skip
-    """Launch the kernel for `down`."""
+    """Launch the down GEMM that keeps its rows, and streams the weights past them."""
     tile, block_rows = config.down, config.gate_up.block_m
     grid = (weight.size[0] // (tile.block_n * tile.repeat), routing.most_blocks(len(weight.words), block_rows))
     launch(

@@ -49,7 +49,7 @@ def _check(row: dict[str, str], kind: TableKind) -> None:
 
 
 def import_table(path: Path, kind: TableKind | None) -> tuple[TableKind, int]:
-    """All of its rows or none. They replace earlier imports with the same key."""
+    """Keep all of a file's rows or none, and return their table and number. They replace rows with the same key."""
     rows = list(read_rows(path))
     if not rows:
         raise PluginError(f"{path} has no rows")

@@ -34,6 +34,8 @@ def _features(key: Key) -> tuple[float, ...]:
 
 
 class Predictor:
+    """Predicts the tuner's kernel for a shape from AITER's measured rows."""
+
     def __init__(self, kind: TableKind, table: Table, gfx: str, units: int) -> None:
         """Learns from GPUs of this size, or failing that from others of the architecture."""
         rows = {key: row for key, row in table.items() if key.gfx == gfx and is_ck(row)}

@@ -26,7 +26,7 @@ def _matrices(model: Model) -> list[Matrix]:
 
 
 def fp8_shapes(model: Model, kind: TableKind, tensor_sizes: Iterable[int] = TENSOR_SIZES) -> list[LinearShape]:
-    """Those of its dense layers, were they block FP8."""
+    """Return the shapes that the model's dense layers would ask of this table, if they were block FP8."""
     shapes = {
         part.shape(Parallelism(ranks))
         for ranks in tensor_sizes

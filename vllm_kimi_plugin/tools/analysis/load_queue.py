@@ -11,6 +11,8 @@ _TURNS_TO_SETTLE = 3
 
 
 class PendingLoad(NamedTuple):
+    """A vector load that has been issued, and not yet waited for."""
+
     size: int
     """Bytes for the whole wave."""
     is_streamed: bool
@@ -30,6 +32,7 @@ class LoadQueue(NamedTuple):
 
 
 def replay(loop: list[str]) -> LoadQueue:
+    """Follow a loop's loads and waits, and return what they leave in flight."""
     queue, clock, in_flight, leads = deque[PendingLoad](), 0, [], []
     for turn in range(_TURNS_TO_SETTLE + 1):
         streamed = 0

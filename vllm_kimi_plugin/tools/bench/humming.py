@@ -171,6 +171,7 @@ def _load(problem: Problem, inputs: dict[str, Any]) -> Run:
 
 
 def humming_peers(problem: Problem) -> list[Contender]:
+    """Return Humming as a contender, and with FP8 activations as another where it takes those."""
     peers = [Contender(VllmKernel.HUMMING, partial(_load, problem, {}))]
     if problem.format in _FP8_INPUTS:
         peers.append(Contender(VllmKernel.HUMMING_FP8, partial(_load, problem, _FP8_INPUTS[problem.format])))

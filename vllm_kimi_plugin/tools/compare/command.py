@@ -46,6 +46,8 @@ def _flags_in_file(path: Path) -> dict[str, list[str]]:
 
 @dataclass(frozen=True)
 class Command:
+    """A parsed `vllm serve` command."""
+
     model: str
     arguments: tuple[str, ...]
     """Without secrets, since vLLM may log its command line."""

@@ -35,6 +35,7 @@ def _outputs(report: CompareReport) -> Iterator[tuple[str, list[dict[str, Any]]]
 
 
 def render_page(report: CompareReport) -> str:
+    """Return the report as one page of HTML."""
     from jinja2 import Environment, StrictUndefined
 
     # Escaping is on for every value, so a model's output stays text.

@@ -19,6 +19,8 @@ ELSEWHERE = "Name another --output, or delete that one."
 
 @dataclass(frozen=True)
 class SavedResults:
+    """The results of both sides so far, and the file that they are saved to."""
+
     path: Path
     setup: dict[str, Any]
     """What has to stay the same for results to belong together. Each side has an entry of its own."""
@@ -27,6 +29,7 @@ class SavedResults:
 
     @classmethod
     def open(cls, path: Path, setup: dict[str, Any]) -> "SavedResults":
+        """Return the file's results to resume from. Raise if they belong to another setup."""
         record = cls(path, setup, {side: {} for side in SIDES})
         if not path.exists():
             return record

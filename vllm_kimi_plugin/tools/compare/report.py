@@ -118,6 +118,7 @@ def _warnings(report: CompareReport) -> Iterator[str]:
 
 
 def make_report(record: SavedResults, steps: Sequence[CompareStep], notes: Sequence[str] = ()) -> CompareReport:
+    """Return both sides' figures, with the findings and warnings that follow from them."""
     report: CompareReport = {"version": FORMAT_VERSION, "setup": record.setup, ACCURACY: list(_accuracy(record, steps))}
     report |= {side: _side(record.results[side], steps) for side in SIDES}
     complete = not any(report[side]["failed"] or report[side]["not_reached"] for side in SIDES)

@@ -50,7 +50,7 @@ def run_side(
     say: Callable[[str], None],
     progress: Progress,
 ) -> None:
-    """A step that fails costs only its own row. If it took the server with it, another is started for the rest."""
+    """Serve one side, and take the steps that it lacks. If a step brings the server down, start another."""
     pending = [step for step in steps if not record.is_done(name, step.name)]
     record.results[name].pop(START, None)
     if kept := len(steps) - len(pending):

@@ -24,6 +24,8 @@ class NotApplicableError(PluginError):
 
 @dataclass(frozen=True)
 class Session:
+    """A running server, with what a step needs to know about its model."""
+
     server: Server
     command: Command
     model_name: str

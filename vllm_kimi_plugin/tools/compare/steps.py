@@ -13,6 +13,8 @@ TEXT, IMAGES, ACCURACY, RECALL, TOOLS = "text", "images", "accuracy", "recall", 
 
 
 class CompareStep(NamedTuple):
+    """One measurement, which is taken on both sides."""
+
     kind: str
     name: str
     """Results are stored under it, so it holds every option that the step depends on."""
@@ -22,7 +24,7 @@ class CompareStep(NamedTuple):
 def plan_steps(
     users: Sequence[int], input_len: int, output_len: int, task: str | None, limit: int | None
 ) -> list[CompareStep]:
-    """The heaviest load comes last, since it may bring a server down."""
+    """Return the steps of a comparison. The heaviest load comes last, since it may bring a server down."""
     steps = [CompareStep(RECALL, "recall", measure_recall), CompareStep(TOOLS, "tool calls", measure_tools)]
     if task:
         name = f"lm-eval {task}" + (f", first {limit}" if limit else "")

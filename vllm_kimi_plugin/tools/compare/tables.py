@@ -22,6 +22,8 @@ _COLUMNS = {
 
 
 class ReportTable(NamedTuple):
+    """A table of the report, for the terminal and for the page."""
+
     title: str
     headings: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
@@ -124,6 +126,7 @@ def _setup_table(report: CompareReport) -> ReportTable:
 
 
 def make_tables(report: CompareReport) -> list[ReportTable]:
+    """Return the report's tables in the order in which they are shown."""
     tables = [_load_table(report, kind) for kind in _LOADS]
     tables += [
         make(report) for make in (_capacity_table, _accuracy_table, _choices_table, _problems_table, _setup_table)

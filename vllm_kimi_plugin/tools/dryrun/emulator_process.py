@@ -61,7 +61,7 @@ class _Receiver(pickle.Unpickler):
 
 
 class _Child:
-    """It ends when this process does, because its input closes."""
+    """The process that compiles and emulates. It ends when this one does, because its input closes."""
 
     def __init__(self, gpu: str) -> None:
         self._process: Any = start(python(__name__, gpu), {"TRITON_INTERPRET": "0"}, stdin=PIPE, stdout=PIPE)

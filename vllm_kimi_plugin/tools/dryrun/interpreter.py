@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -95,6 +96,32 @@ def _skip_repeated_work() -> None:
     interpreter.InterpretedFunction.__call__ = fast_call
 
 
+def _remember_types() -> None:
+    """Every operation builds the type and the shape of its result again, which takes longer than its arithmetic."""
+    init_block, init_tensor = tl.block_type.__init__, tl.tensor.__init__
+    fields: dict[object, dict[str, Any]] = {}
+
+    def block(self: Any, element: tl.dtype, shape: Any) -> None:
+        if (key := (element.name, *[getattr(size, "value", size) for size in shape])) not in fields:
+            init_block(self, element, shape)
+            fields[key] = vars(self).copy()
+        vars(self).update(fields[key])
+
+    def tensor(self: Any, handle: TensorHandle, type: tl.dtype) -> None:
+        if type.name not in fields:
+            init_tensor(self, None, type)
+            fields[type.name] = vars(self).copy()
+        vars(self).update(fields[type.name], handle=handle)
+
+    def broadcast(semantic: Any, a: Any, b: Any, real: Any = TritonSemantic.broadcast_impl_value) -> Any:
+        is_same = a.type.is_block() and b.type.is_block() and a.handle.data.shape == b.handle.data.shape
+        return (a, b) if is_same else real(semantic, a, b)
+
+    tl.block_type.__init__, tl.tensor.__init__, TritonSemantic.broadcast_impl_value = block, tensor, broadcast
+    numpy_dtype, dtypes = interpreter._get_np_dtype, dict[str, np.dtype]()
+    interpreter._get_np_dtype = lambda one: dtypes.get(one.name) or dtypes.setdefault(one.name, numpy_dtype(one))
+
+
 @cache
 def fix_interpreter() -> None:
     InterpreterBuilder.cast_impl = _cast
@@ -104,3 +131,4 @@ def fix_interpreter() -> None:
     InterpreterBuilder.create_extern_elementwise = instructions.intrinsic
     _fix_bfloat16()
     _skip_repeated_work()
+    _remember_types()

@@ -20,6 +20,8 @@ _ENCODING = re.compile(r"_(e32|e64|dpp|sdwa)$")
 
 @dataclass(frozen=True)
 class AsmOperand:
+    """An operand of an instruction, as the assembly writes it."""
+
     kind: Literal["vector", "scalar", "constant", "text"]
     index: int = 0
     """The first register. Accumulation registers follow the other vector registers, as in the hardware."""
@@ -55,6 +57,7 @@ def register_names(registers: int) -> str:
 
 
 def registers_of(*operands: AsmOperand) -> int:
+    """Return the registers that these operands name."""
     registers = 0
     for operand in operands:
         registers |= operand.registers
@@ -63,6 +66,8 @@ def registers_of(*operands: AsmOperand) -> int:
 
 @dataclass(frozen=True)
 class AsmInstruction:
+    """One parsed line of assembly."""
+
     opcode: str
     """Without the suffix that names its encoding."""
     operands: tuple[AsmOperand, ...]
@@ -114,6 +119,7 @@ def _modifier_value(text: str) -> list[int] | int | str:
 
 
 def parse_instruction(line: str, first_accumulator: int) -> AsmInstruction:
+    """Parse one line of assembly."""
     modifiers = {flag or key: True if flag else _modifier_value(value) for key, value, flag in _MODIFIER.findall(line)}
     opcode, _, rest = _MODIFIER.sub("", line).partition(" ")
     parts = (part.strip() for part in _COMMA_OUTSIDE_PARENTHESES.split(rest))

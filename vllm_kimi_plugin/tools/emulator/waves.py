@@ -58,6 +58,8 @@ def as_bits(value: Array) -> Array:
 
 
 class Waves:
+    """The registers of several waves that execute together."""
+
     def __init__(
         self, surroundings: Surroundings, group: Array, wave: Array, vgprs: Array, sgprs: Array, scratch: Array
     ) -> None:
@@ -127,7 +129,7 @@ class Waves:
         return np.ones((len(self), 64), bool) if self._active is None else self._active
 
     def scalar(self, operand: AsmOperand, dtype: DType = U32) -> Array:
-        """[waves]"""
+        """Return a scalar operand's value in each wave."""
         if operand.kind == "constant":
             bits = _constant_bits(operand.constant, dtype)
             return np.full(len(self), bits, U64 if dtype in _WIDE else U32).view(dtype)
@@ -135,6 +137,7 @@ class Waves:
         return (low | (self.sgprs[operand.index + 1].astype(U64) << 32) if dtype in _WIDE else low.copy()).view(dtype)
 
     def set_scalar(self, operand: AsmOperand, value: Array) -> None:
+        """Write each wave's value to a scalar operand."""
         self.sgprs[operand.index] = value.astype(U32)
         if operand.count == 2:
             self.sgprs[operand.index + 1] = value >> 32
@@ -143,13 +146,15 @@ class Waves:
             self._active = None if active.all() else active
 
     def mask(self, operand: AsmOperand) -> Array:
+        """Return an operand as one flag for each lane."""
         return _flags(self.scalar(operand, U64))
 
     def set_mask(self, operand: AsmOperand, flags: Array) -> None:
+        """Write one flag for each lane to an operand."""
         self.set_scalar(operand, np.packbits(flags & self.lanes(), 1, "little").view(U64)[:, 0])
 
     def bits(self, operand: AsmOperand, dtype: DType = U32, word: int = 0) -> Array:
-        """Unsigned, and [waves, 64] or a shape that broadcasts to it. May be a view of the registers."""
+        """Return an operand's unsigned bits, in a shape that broadcasts to [waves, 64]. It may be a view."""
         if operand.kind == "constant":
             return np.array([[_constant_bits(operand.constant, dtype)]], U64 if dtype in _WIDE else U32)
         bank, index = self.vgprs if operand.kind == "vector" else self.sgprs[:, :, None], operand.index + word
@@ -172,10 +177,11 @@ class Waves:
         self.set_bits(index, (old & 0xFFFF) | (half << 16) if upper else (old & 0xFFFF0000) | half)
 
     def words(self, operand: AsmOperand) -> Array:
-        """[waves, 64, registers]"""
+        """Return a vector operand as [waves, 64, registers]."""
         return np.ascontiguousarray(self.vgprs[operand.index : operand.index + operand.count].transpose(1, 2, 0))
 
     def set_words(self, operand: AsmOperand, words: Array) -> None:
+        """Write [waves, 64, registers] to a vector operand."""
         for word in range(words.shape[-1]):
             self.set_bits(operand.index + word, words[..., word])
 

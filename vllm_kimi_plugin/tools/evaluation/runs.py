@@ -18,7 +18,7 @@ from vllm_kimi_plugin.tools.gauges import choices_in
 
 
 def score(folder: Path, request: Mapping[str, Any], backend: str, dry_run: str | None) -> list[dict[str, str]]:
-    """Leaves each window's logits in `folder`, and returns the engine's choices."""
+    """Leave each window's logits in `folder`, and return the engine's choices."""
     folder.mkdir()
     (folder / "request.json").write_text(json.dumps(request))
     variables = {settings.BACKEND: backend, settings.NVFP4_BACKEND: "", settings.DRY_RUN: dry_run or ""}

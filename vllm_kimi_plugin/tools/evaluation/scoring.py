@@ -64,6 +64,7 @@ class LogitsRecorder:
 
 
 def engine_options(window: int) -> dict[str, Any]:
+    """Return the options of an engine that scores windows of this length."""
     return {
         "max_model_len": window + 1,
         "max_num_batched_tokens": window + 1,

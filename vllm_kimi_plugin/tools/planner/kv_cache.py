@@ -14,7 +14,7 @@ from vllm_kimi_plugin.selection.memory import shared_page
 
 
 class CacheKind(NamedTuple):
-    """Only caches that are alike in this can share a group."""
+    """What caches must have in common to share a group."""
 
     is_state: bool
     window: int
@@ -43,6 +43,8 @@ class Engine(NamedTuple):
 
 
 class Pool(NamedTuple):
+    """vLLM's pool of KV cache blocks, and the groups of caches that take from it."""
+
     engine: Engine
     block_size: int
     block_bytes: tuple[int, ...]
@@ -101,6 +103,7 @@ def _groups_of_mixed_pages(kinds: Mapping[CacheKind, Pages]) -> dict[CacheKind, 
 
 
 def plan_pool(stages: Sequence[Sequence[Cache]], engine: Engine) -> Pool:
+    """Group the caches of all pipeline stages as vLLM does, and return the pool that results."""
     caches = [(stage, cache) for stage, caches in enumerate(stages) for cache in caches]
     tokens, common_page = shared_page(
         [cache for _, cache in caches], engine.tensor, engine.value_bytes, engine.draft_tokens

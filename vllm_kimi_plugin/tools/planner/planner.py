@@ -37,6 +37,8 @@ class LayerPlan(NamedTuple):
 
 @dataclass
 class Planner:
+    """Works out from a model's config what it needs on a layout of GPUs, and which kernels would run it."""
+
     sizer: Sizer
     deployment: Deployment
     """Without the plugin's switches."""
@@ -81,7 +83,7 @@ class Planner:
         return deployment
 
     def layers(self, parallelism: Parallelism) -> list[LayerPlan]:
-        """Every distinct quantized layer, experts first."""
+        """Return the choice for every distinct quantized layer, with the experts first."""
         deployment = self.deployed(parallelism)
         layers = layers_of(self.sizer.weights, parallelism)
         return [

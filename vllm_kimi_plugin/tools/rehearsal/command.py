@@ -44,7 +44,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
 
 
 def blind_spots(parsed: Namespace) -> Iterator[str]:
-    """What this command has that a rehearsal cannot show."""
+    """Yield what this command has that a rehearsal cannot show."""
     if "vllm_kimi_plugin.integration.patches.hooks" not in sys.modules:
         yield "what the plugin would do: vLLM did not load it. Check VLLM_PLUGINS, and that it is installed"
     if not parsed.trust_remote_code and names_code(parsed.hf_config_path or parsed.model):

@@ -24,6 +24,8 @@ _CK_TILE = re.compile(r"_1x128x128_\d+x\d+x(\d+)x(\d+)_")
 
 @dataclass(frozen=True)
 class Aiter:
+    """An installation or a checkout of AITER, which is read without importing it."""
+
     package: Path
 
     @classmethod
@@ -33,13 +35,13 @@ class Aiter:
         return next((cls(folder) for folder in folders if (folder / "configs").is_dir()), None)
 
     def table(self, kind: TableKind) -> Table:
-        """From the files that AITER reads when no variable is set."""
+        """Return the rows of the files that AITER reads when no variable is set."""
         configs = self.package / "configs"
         paths = [*configs.glob(f"{kind.stem}.csv"), *sorted(configs.glob(f"model_configs/*{kind.stem}*.csv"))]
         return read_tables(path for path in paths if "untuned" not in path.name)
 
     def ck_kernels(self, kind: TableKind, table: Table) -> set[str]:
-        """The names that a row may have. Any other is an error when its shape first runs. `table` is AITER's own."""
+        """Return the kernel names that a row may have. AITER fails on any other. `table` is AITER's own."""
         module = Path(os.environ.get("AITER_JIT_DIR") or self.package / "jit", _MODULES[kind])
         if not module.is_file() or os.environ.get("AITER_REBUILD", "0") != "0":
             # AITER will build what our table names. Its own build has shown that these exist.
@@ -61,7 +63,7 @@ class Aiter:
         )
 
     def fallback_from(self, kind: TableKind, gfx: str) -> int | None:
-        """The M from which a miss runs a Triton kernel, and not the fixed tile. Older versions have none."""
+        """Return the M from which a miss runs a Triton kernel, not the fixed tile. Older versions have none."""
         source = self.package / "ops" / "gemm_op_a8w8.py"
         if kind != BLOCK_SCALE or not source.is_file():
             return None
@@ -81,7 +83,7 @@ def is_ck(row: Row) -> bool:
 
 
 def suits(kind: TableKind, row: Row, key: Key) -> bool:
-    """Whether it is a CK kernel whose tile takes the shape. Shuffled weights cannot be padded along N."""
+    """Say whether a row has a CK kernel whose tile takes the shape. Shuffled weights cannot be padded along N."""
     tile = _CK_TILE.search(row.get("kernelName", "")) if is_ck(row) else None
     if tile is None or key.k % int(tile[2]) or (kind == PRESHUFFLED and key.n % int(tile[1])):
         return False

@@ -73,6 +73,8 @@ def install_table(kind: TableKind, text: str) -> Path:
 
 @dataclass(frozen=True)
 class Merged:
+    """One of AITER's tables, with the user's rows and the predicted ones."""
+
     kind: TableKind
     users: Table
     measured: Table
@@ -135,7 +137,7 @@ def _warn_of_unbuilt_kernels(kind: TableKind, gfx: str, users: Table, own: Table
 
 
 def merge(kind: TableKind, aiter: Aiter, gfx: str, mode: str) -> Merged:
-    """`mode` is a value of VLLM_KIMI_AITER_TABLES."""
+    """Join AITER's rows with the user's and the predicted ones. `mode` is a value of VLLM_KIMI_AITER_TABLES."""
     named = [Path(path) for path in os.environ.get(kind.variable, "").split(os.pathsep) if path.strip()]
     # One in the cache is our own, inherited from a parent process.
     paths = [path for path in named if path.parent != cache_folder()]

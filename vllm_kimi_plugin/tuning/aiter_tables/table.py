@@ -36,6 +36,8 @@ _ARCH_BY_UNITS = {80: "gfx942", 304: "gfx942", 256: "gfx950"}
 
 
 class TableKind(NamedTuple):
+    """One of AITER's two tables for block FP8 GEMMs."""
+
     name: str
     stem: str
     variable: str

@@ -60,5 +60,6 @@ OPCODES = {*_DECODERS, *BRANCHES, "s_barrier", "s_endpgm"}
 
 
 def decode(instruction: AsmInstruction) -> Action | None:
+    """Return the function that executes a control instruction."""
     instruction.allow()
     return _DECODERS[instruction.opcode](instruction) if instruction.opcode in _DECODERS else None

@@ -29,7 +29,7 @@ DPP_MODIFIERS = (*_PATTERNS, "row_mask", "bank_mask", "bound_ctrl")
 
 
 def dpp(instruction: AsmInstruction) -> Callable[[Waves, Array], tuple[Array, Array]]:
-    """A function that shuffles the first source, and says which lanes get a result."""
+    """Return a function that shuffles the first source, and says which lanes get a result."""
     modifiers = instruction.modifiers
     name = next((name for name in _PATTERNS if name in modifiers), None)
     if name is None:
@@ -75,6 +75,7 @@ _MOVES: dict[str, Callable[..., None]] = {
 
 
 def decode(instruction: AsmInstruction) -> Action:
+    """Return the function that executes an instruction which moves values between lanes."""
     move = instruction.look_up(_MOVES, instruction.opcode)
     instruction.allow()
     return partial(move, *instruction.operands)

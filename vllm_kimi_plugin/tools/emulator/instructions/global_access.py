@@ -165,6 +165,7 @@ def _scalar_load(instruction: AsmInstruction) -> Action:
 
 
 def decode(instruction: AsmInstruction) -> Action:
+    """Return the function that executes an access to global memory."""
     space, kind = instruction.match(r"(s|buffer|global)_(load|store|atomic)_\w+")
     return (
         _scalar_load(instruction)

@@ -73,6 +73,7 @@ def _gather_from_lanes(instruction: AsmInstruction) -> Action:
 
 
 def decode(instruction: AsmInstruction) -> Action:
+    """Return the function that executes an access to LDS."""
     if instruction.opcode == "ds_bpermute_b32":
         return _gather_from_lanes(instruction)
     return _read(instruction) if instruction.opcode.startswith("ds_read") else _write(instruction)

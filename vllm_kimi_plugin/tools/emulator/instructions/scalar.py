@@ -188,6 +188,7 @@ def _save_exec(instruction: AsmInstruction) -> Action:
 
 
 def decode(instruction: AsmInstruction) -> Action:
+    """Return the function that executes a scalar instruction."""
     instruction.allow()
     if instruction.opcode.startswith("s_cmp"):
         return _compare(instruction)

@@ -8,6 +8,7 @@ from vllm_kimi_plugin.tools.emulator.waves import Action, Waves
 
 
 def decode(instruction: AsmInstruction) -> Action:
+    """Return the function that executes an access to scratch memory."""
     (direction,) = instruction.match(r"scratch_(load|store)_dword(?:x[234])?")
     instruction.allow("offset")
     first, second, base = instruction.operands

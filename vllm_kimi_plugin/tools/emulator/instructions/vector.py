@@ -202,6 +202,7 @@ def _truth_table(instruction: AsmInstruction) -> Action:
 
 
 def decode(instruction: AsmInstruction, arch: str) -> Action:
+    """Return the function that executes a vector ALU instruction."""
     name = instruction.opcode.removeprefix("v_")
     if name in CLAMPED and "clamp" in instruction.modifiers:
         instruction.allow("clamp")
