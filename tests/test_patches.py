@@ -14,7 +14,7 @@ SOURCES = [
     *(ROOT / "vllm_kimi_plugin").glob("tools/evaluation/scoring*.py"),
     *(ROOT / "overlays").glob("*.py"),
 ]
-PAGE = (ROOT / "docs" / "patches.md").read_text()
+PAGE, TRITON = (ROOT / "docs" / "patches.md").read_text().split("## Triton's internals")
 ROWS = [
     [cell.strip() for cell in line.strip("|").split(" | ")]
     for line in PAGE.splitlines()
@@ -100,6 +100,12 @@ def test_the_page_lacks_nothing():
 
 def test_the_page_has_no_private_symbol_that_is_gone():
     assert set(filter(PRIVATE.fullmatch, LISTED)) <= set().union(*(found_in(path.read_text()) for path in SOURCES))
+
+
+def test_the_page_has_tritons_private_names():
+    sources = "".join(path.read_text() for path in (ROOT / "vllm_kimi_plugin" / "kernels").rglob("*.py"))
+    used = set(re.findall(r"\b(?:triton|tl|core|knobs|kernel|compiled|driver)\.(_[a-z]\w+)", sources))
+    assert used == set(re.findall(r"\.(_\w+)`", TRITON))
 
 
 def test_each_row_says_why_and_when_to_delete_it():

@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -32,3 +33,16 @@ def test_a_home_that_was_not_found_makes_no_folder(tmp_path, monkeypatch):
     with pytest.raises(PluginError, match="no home folder"):
         storage.write_atomically(Path("~/.cache/file"), "")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_lock_says_when_it_waits(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(storage, "_QUIET_SECONDS", 0)
+    path, holder = tmp_path / "results.json", ExitStack()
+    holder.enter_context(storage.locked(path))
+    assert capsys.readouterr().err == ""
+    with pytest.raises(PluginError, match="another process has held"), storage.locked(path, 0):
+        pass
+    assert capsys.readouterr().err == f"vllm-kimi: waiting for another process, which is using {path}\n"
+    with storage.locked(path, say=lambda _: holder.close()):
+        path.touch()
+    assert path.exists()

@@ -18,6 +18,10 @@ def test_the_baseline_has_what_the_recipes_switch_on(gpu, users_own, monkeypatch
     assert baseline["variables"].get(AITER) == (users_own or ("1" if gpu.arch.is_amd else None))
     assert (SITU_ACTIVATIONS in baseline["variables"]) == (gpu == NAMED_GPUS["mi355x"])
     assert (baseline["variables"]["VLLM_KIMI_BACKEND"], plugin["variables"].get(AITER)) == ("stock", users_own)
+    assert (baseline["variables"]["VLLM_KIMI_AITER_TABLES"], plugin["variables"].get("VLLM_KIMI_AITER_TABLES")) == (
+        "off",
+        None,
+    )
     assert "VLLM_NVFP4_GEMM_BACKEND" in set(plugin["variables"]) - set(baseline["variables"])
     assert baseline["command"] == f"{plugin['command']} --moe-backend 'a b'"
 
@@ -64,3 +68,8 @@ def test_each_step_has_its_own_prompts():
     loads = [Load(users, 8, 8, images).arguments() for users in (1, 2, 3) for images in (False, True)]
     for flag in ("--seed=", "--extra-body="):
         assert len({word for words in loads for word in words if word.startswith(flag)}) == len(loads)
+
+
+@pytest.mark.parametrize("images", [False, True])
+def test_both_sides_generate_the_same_number_of_tokens(images):
+    assert {"--ignore-eos", "--temperature=0", "--random-output-len=9"} <= set(Load(4, 8, 9, images).arguments())

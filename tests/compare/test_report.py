@@ -5,9 +5,11 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tests.helpers.fakes.scripted_server import made_up_report
+from tests.helpers.fakes.scripted_server import made_up_report, setup_of
 from vllm_kimi_plugin.tools.compare import plots
 from vllm_kimi_plugin.tools.compare.page import render_page
+from vllm_kimi_plugin.tools.compare.record import SavedResults
+from vllm_kimi_plugin.tools.compare.report import make_report
 from vllm_kimi_plugin.tools.compare.statistics import recovery, saturation
 from vllm_kimi_plugin.tools.compare.tables import make_tables
 
@@ -98,3 +100,13 @@ def test_points_lie_in_the_frame_and_larger_ones_higher(values):
     assert plots.LEFT < first[0] < second[0] < plots.RIGHT
     assert plots.TOP <= second[1] <= first[1] <= plots.BOTTOM
     assert (second[1] < first[1]) == (values[1] > values[0])
+
+
+@pytest.mark.parametrize("falls_back", [0, 1])
+def test_the_cache_and_a_fallback_are_said(tmp_path, falls_back):
+    record = SavedResults.open(tmp_path / "results.json", setup_of())
+    for side, tokens, value in (("baseline", 1000, 0), ("plugin", 1500, falls_back)):
+        record.save(side, "server", {"kv_cache_tokens": tokens, "gauges": {"fallback": [{"value": value}]}})
+    report = make_report(record, [])
+    assert "The plugin's KV cache holds 1.50 times the baseline's tokens." in report["findings"]
+    assert report["warnings"] == ["The plugin fell back from a better choice of kernel."] * falls_back

@@ -8,6 +8,7 @@ from tests.helpers.fakes.quantization import CONFIGS
 from tests.helpers.selection import DENSE, MOE, deployment, layer, raced
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.selection.backend import select_backend, unmeasured_choice
+from vllm_kimi_plugin.selection.measured import measurements
 from vllm_kimi_plugin.selection.precision import adds_rounding
 from vllm_kimi_plugin.tuning.profile import Measurement, Profile
 
@@ -170,3 +171,19 @@ def test_only_autos_own_choice_counts_as_lowering():
     assert not select_backend(layer(), deployment("h100")).chosen.lowers_precision
     named = select_backend(layer(), exact(backend="w4a8")).chosen
     assert (named.name, named.lowers_precision) == ("w4a8", False)
+
+
+@pytest.mark.parametrize(("phase", "counts"), [("decode", [1, 256]), ("prefill", [512]), (None, [1, 256, 512])])
+def test_256_tokens_are_a_decode(phase, counts):
+    race = {tokens: {"adaptive": 1.0, "humming": 2.0} for tokens in (1, 256, 512)}
+    [times] = measurements(
+        layer(), deployment("h100", phase=phase, profile=Profile(races={("nvfp4", MOE, "fp8"): race}))
+    )
+    assert list(times) == counts
+
+
+def test_exact_does_not_follow_the_times_of_tune():
+    """`tune` lets its contenders round."""
+    profile = Profile(tuned(humming=2.0, marlin=1.0))
+    assert measurements(layer(), deployment("h100", profile=profile))
+    assert measurements(layer(), exact("h100", profile=profile)) == []

@@ -1,5 +1,6 @@
 """The engine asks vLLM for its kernel, logs what was built, and moves on from a choice that vLLM refuses."""
 
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -99,3 +100,21 @@ def test_a_named_kernel_that_raises_is_an_error(model):
     plant = partial(break_flydsl, "ValueError")
     report = rehearse_with(plant, "mi300x", model("k2-int4"), "-tp", 8, "--moe-backend=flydsl")
     assert "--moe-backend=flydsl cannot be met for the int4 MoE experts: ValueError: planted" in report.error
+
+
+def _tools_that_a_worker_imports(folder):
+    """The pretended GPU is itself a tool. So those are forgotten once it stands, and any later import shows."""
+    from vllm_kimi_plugin.tools.rehearsal.run import rehearse_here
+
+    def tools():
+        return [name for name in sys.modules if name.startswith(("vllm_kimi_plugin.tools", "vllm_kimi_plugin.cli"))]
+
+    kept = [sys.modules.pop(name) for name in tools()]
+    report = rehearse_here("mi300x", [str(folder), "-tp=8"], folder)
+    return experts(report), tools(), len(kept)
+
+
+def test_a_worker_imports_no_tool(model):
+    """tests/test_imports.py holds the import statements of the serving code to the same."""
+    built, imported, forgotten = on_stage("mi300x", _tools_that_a_worker_imports, model("k2-int4"))
+    assert (built, imported, forgotten > 0) == ({("adaptive", "plugin")}, [], True)

@@ -1,12 +1,9 @@
-"""The selector against vLLM's own selection code, on each pretended GPU.
-
-One test asks about everything, because a process takes 20 seconds to import vLLM.
-"""
+"""The selector against vLLM's own selection code, on each pretended GPU."""
 
 import pytest
 
-from tests.helpers.fakes.platform import on_platform
 from tests.helpers.rehearsal.on_gpu_platforms import survey
+from tests.helpers.rehearsal.stage import on_stage
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.selection.attention import AttentionRequest, select_attention
@@ -53,10 +50,10 @@ def attention_faults(answers, arch, has_aiter):
             yield f"{request}: ours {ours}, vLLM's {theirs}"
 
 
-@pytest.mark.parametrize("name", ["h100", "mi300x", "mi355x"])
+@pytest.mark.parametrize("name", ["h200", "mi300x", "mi355x"])
 def test_vllm_agrees(name):
     arch = NAMED_GPUS[name].arch
-    found = on_platform(name, arch.is_amd, survey, ["0", "1"] if arch.is_amd else ["0"])
+    found = on_stage(name, survey, ["0", "1"] if arch.is_amd else ["0"])
     faults = [*selection_faults(found["selections"]), *attention_faults(found["attention"], arch, arch.is_amd)]
     assert not faults, "\n".join(faults)
 

@@ -1,4 +1,4 @@
-"""Build vLLM's real layers on a pretended GPU, and report what each got. Runs in the process of `on_platform`."""
+"""Build vLLM's real layers on a pretended GPU, and report what each got. Runs in a process of `on_stage`."""
 
 import contextlib
 import copy

@@ -1,0 +1,38 @@
+import os
+
+import psutil
+
+from vllm_kimi_plugin.processes import SAFE_PATH, in_workers, python, started
+
+TRAP = "open('imported', 'w')"
+
+
+def test_no_child_imports_from_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(SAFE_PATH, "")
+    for name in ("platform", "multiprocessing"):
+        (tmp_path / f"{name}.py").write_text(TRAP)
+    with started(python("platform"), {}, tmp_path / "log") as child:
+        assert child.wait() == 0
+    assert list(in_workers(1, pow, [(2, 3), (3, 2)])) == [8, 9]
+    assert not (tmp_path / "imported").exists()
+
+
+def test_variables_are_added_and_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEPT", "1")
+    monkeypatch.setenv("GONE", "1")
+    with started(["env"], {"GONE": None, "NEW": "a b"}, tmp_path / "log") as child:
+        child.wait()
+    found = {line for line in (tmp_path / "log").read_text().splitlines() if line.startswith(("KEPT", "GONE", "NEW="))}
+    assert found == {"KEPT=1", "NEW=a b"}
+
+
+def test_a_grandchild_that_ignores_sigterm_is_ended_too(tmp_path):
+    reader, writer = os.pipe()
+    with started(["sh", "-c", "trap '' TERM; sleep 600 & echo $!; wait"], {}, None, 0.1, stdout=writer):
+        os.close(writer)
+        pid = int(os.read(reader, 20))
+        assert psutil.pid_exists(pid)
+    # The pipe ends only once no process holds it.
+    assert os.read(reader, 1) == b""
+    os.close(reader)
