@@ -78,7 +78,7 @@ def library(load, monkeypatch, all2all):
 
 @pytest.mark.parametrize("all2all", LIBRARIES)
 def test_dispatch_and_combine_give_the_references_result(load, library, all2all):
-    from vllm_kimi_plugin.kernels.selfcheck.layers import check_layer
+    from vllm_kimi_plugin.integration import verified
 
     problem = Problem(MXFP4, SHAPE, "cpu")
     layer = load(problem, "mxfp4", "w4a16", dp_size=RANKS, all2all_backend=all2all)
@@ -86,7 +86,7 @@ def test_dispatch_and_combine_give_the_references_result(load, library, all2all)
     width = layer.moe_config.hidden_dim
     assert width == (256 if "deepep" in all2all else SHAPE.hidden)
     assert layer.quant_method.weights(layer)[0].size[1] == SHAPE.hidden
-    assert check_layer.call_args.args[-1] == (all2all == "deepep_low_latency")
+    assert verified.check_layer.call_args.args[-1] == (all2all == "deepep_low_latency")
 
     ids = ROUTES.to(layer.quant_method.topk_indices_dtype)
     result = layer.forward_modular(torch.nn.functional.pad(x, (0, width - SHAPE.hidden)), weights, ids)
