@@ -110,3 +110,10 @@ def test_the_cache_and_a_fallback_are_said(tmp_path, falls_back):
     report = make_report(record, [])
     assert "The plugin's KV cache holds 1.50 times the baseline's tokens." in report["findings"]
     assert report["warnings"] == ["The plugin fell back from a better choice of kernel."] * falls_back
+
+
+@pytest.mark.parametrize("active", [0, 1])
+def test_a_plugin_that_stepped_aside_is_a_warning(tmp_path, active):
+    record = SavedResults.open(tmp_path / "results.json", setup_of())
+    record.save("plugin", "server", {"gauges": {"active": [{"value": 1}, {"value": active}]}})
+    assert make_report(record, [])["warnings"] == ["In the plugin's server the plugin stepped aside."] * (not active)

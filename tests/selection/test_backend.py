@@ -3,14 +3,19 @@ from dataclasses import replace
 
 import pytest
 
+from tests.helpers.fakes.quantization import CONFIGS
 from tests.helpers.selection import DENSE, MOE, deployment, layer, select
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import MXFP4, MXFP8
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.shapes import LinearShape
+from vllm_kimi_plugin.models.catalog import CATALOG
+from vllm_kimi_plugin.models.describe import describe_model
+from vllm_kimi_plugin.models.parts import Parallelism
+from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS, precision_variables
 from vllm_kimi_plugin.selection.backend import select_backend
-from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.selection.request import Layer, layers_of
 from vllm_kimi_plugin.settings import BACKENDS, Backend
 from vllm_kimi_plugin.tuning.profile import Measurement, Profile
 
@@ -184,3 +189,22 @@ def test_deep_gemm_has_no_situ_for_converted_experts():
         select(layer("mxfp4", shape), "h100", backend="fp8-compute").chosen.kernel for shape in ("k2-tp8", "k3-tp8")
     ]
     assert kernels == ["deep-gemm", "triton"]
+
+
+@pytest.mark.parametrize(("is_fused", "name"), [(False, "flydsl"), (True, "adaptive")])
+def test_flydsl_does_not_run_beside_the_fused_allreduce(is_fused, name):
+    assert select(layer("int4"), "mi355x", aiter=True, fused_allreduce=is_fused).chosen.name == name
+
+
+@pytest.mark.parametrize(("is_strict", "activations"), [(False, "a8w4"), (True, "a16w4")])
+def test_a_strict_scheme_keeps_aiters_activations_at_16_bits(is_strict, activations):
+    variables = precision_variables([layer("k3", "k3-tp8")], deployment("mi355x", True, strict_precision=is_strict), ())
+    assert variables == {SITU_ACTIVATIONS: activations}
+
+
+def test_a_models_layers_are_distinct_and_start_with_its_experts():
+    """A first start that runs out of time has then raced what matters most."""
+    model = describe_model({**CATALOG["k2"], "quantization_config": CONFIGS["nvfp4-a16"]})
+    layers = layers_of(model.weights, Parallelism(8))
+    assert len(layers) == len(set(layers)) > 2
+    assert [one.is_moe for one in layers] == [True] + [False] * (len(layers) - 1)

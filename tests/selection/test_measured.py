@@ -187,3 +187,13 @@ def test_exact_does_not_follow_the_times_of_tune():
     profile = Profile(tuned(humming=2.0, marlin=1.0))
     assert measurements(layer(), deployment("h100", profile=profile))
     assert measurements(layer(), exact("h100", profile=profile)) == []
+
+
+@pytest.mark.parametrize(("dispatch", "winner"), [("deepep_v2", "adaptive"), ("deepep_low_latency", "humming")])
+def test_no_measurement_is_of_the_batched_format(dispatch, winner):
+    profile = raced("nvfp4", adaptive=(50, 50), humming=(100, 100))
+    assert select_backend(layer(padded_dispatch=dispatch), deployment("h100", profile=profile)).chosen.name == winner
+
+
+def test_adaptive_rounds_nothing_when_it_is_batch_invariant():
+    assert [adds_rounding("adaptive", layer(), deployment(repeatable=one)) for one in (False, True)] == [True, False]

@@ -1,7 +1,7 @@
 """Every kernel of the plugin's for sm90, with both readers and in every variant of `assembly`."""
 
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
 import pytest
 import torch
@@ -30,7 +30,7 @@ def families(backend):
 def test_every_kernel(driver, backend, variant):
     for layer in families(backend):
         layer.check()
-    modules = [import_module(f"{kernels.__name__}.{one.name}") for one in iter_modules(kernels.__path__)]
+    modules = [import_module(one.name) for one in walk_packages(kernels.__path__, f"{kernels.__name__}.")]
     every = {name for one in modules for name in vars(one) if name.startswith("_") and name.endswith("_kernel")}
     assert {launch.name for launch in driver.launches} == every
     # Only the fastest lets a wgmma run on into the next turn of a loop.

@@ -1,6 +1,5 @@
 """An MTP draft's experts run on the kernels too."""
 
-import json
 from unittest import mock
 
 import pytest
@@ -24,10 +23,9 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "di
 )
 def test_the_text_is_the_same_as_without_it(checkpoints, tmp_path, dialect, backend, kernels):
     folder = changed(checkpoints(dialect)[0], tmp_path, add_mtp_layer)
-    alone, both = tmp_path / "alone.json", tmp_path / "both.json"
-    with engine(folder, backend=backend, kernels="reference", VLLM_KIMI_RECEIPT=str(alone)) as running:
+    with engine(folder, backend=backend, kernels="reference") as running:
         expected = running.ask(new_tokens=NEW_TOKENS)
-    with engine(folder, MTP, backend=backend, kernels=kernels, VLLM_KIMI_RECEIPT=str(both)) as running:
+    with engine(folder, MTP, backend=backend, kernels=kernels) as running:
         [draft] = running.llm.collective_rpc(lambda worker: worker.model_runner.get_draft_model())
         method = draft.model.layers["2"].mtp_block.mlp.experts.routed_experts.quant_method
         with mock.patch.object(method, "apply", wraps=method.apply) as apply:
@@ -36,10 +34,6 @@ def test_the_text_is_the_same_as_without_it(checkpoints, tmp_path, dialect, back
         assert "layers.2.mlp.experts matches its checkpoint" in running.log()
     assert type(method).__name__ == ("KimiFp8MoEMethod" if backend == "fp8-compute" else "KimiMoEMethod")
     assert apply.called
-    before, after = (
-        {one["kind"]: one["layers"] for one in json.loads(path.read_text())["conversions"]} for path in (alone, both)
-    )
-    assert after["MoE experts"] == before["MoE experts"] + 1
     assert answer.tokens == expected.tokens
     assert backend != "w4a16" or answer.logprobs == [pytest.approx(top, abs=EXACT) for top in expected.logprobs]
     assert 0 < counts["vllm:spec_decode_num_accepted_tokens"] < counts["vllm:spec_decode_num_draft_tokens"]

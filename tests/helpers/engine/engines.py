@@ -9,7 +9,6 @@ from unittest import mock
 
 import pytest
 
-from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.tools.demo.compare import Answer
 from vllm_kimi_plugin.tools.gauges import choices_in
 from vllm_kimi_plugin.tools.server import serve
@@ -89,7 +88,6 @@ def engine(folder, options=None, **settings):
 
         # As in a new worker.
         envs.disable_envs_cache()
-        state.release()
         # A filter, because vLLM drops the handlers when it sets up its logging.
         records = []
         patch.setattr(decisions.logger, "filters", [lambda record: records.append(record) or True])
