@@ -2,20 +2,34 @@ import os
 
 import psutil
 
-from vllm_kimi_plugin.processes import SAFE_PATH, in_workers, python, started
+from vllm_kimi_plugin.processes import in_workers, python, started
 
+BUILD = """
+import os, subprocess, sys
+subprocess.run([sys.executable, sys.argv[1]], env={**os.environ, "PYTHONPATH": ""}, check=True)
+"""
 TRAP = "open('imported', 'w')"
 
 
 def test_no_child_imports_from_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(SAFE_PATH, "")
+    monkeypatch.setenv("PYTHONSAFEPATH", "")
     for name in ("platform", "multiprocessing"):
         (tmp_path / f"{name}.py").write_text(TRAP)
     with started(python("platform"), {}, tmp_path / "log") as child:
         assert child.wait() == 0
     assert list(in_workers(1, pow, [(2, 3), (3, 2)])) == [8, 9]
     assert not (tmp_path / "imported").exists()
+
+
+def test_a_script_that_a_child_runs_imports_the_files_beside_it(tmp_path, monkeypatch):
+    """AITER builds its kernels with such scripts."""
+    monkeypatch.delenv("PYTHONSAFEPATH", raising=False)
+    (tmp_path / "beside.py").touch()
+    (tmp_path / "generate.py").write_text("import beside")
+    (tmp_path / "child.py").write_text(BUILD)
+    with started(python("child", tmp_path / "generate.py"), {"PYTHONPATH": str(tmp_path)}, None) as child:
+        assert child.wait() == 0
 
 
 def test_variables_are_added_and_removed(tmp_path, monkeypatch):

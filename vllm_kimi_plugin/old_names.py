@@ -4,6 +4,7 @@ import sys
 from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
+from pkgutil import resolve_name
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -45,6 +46,7 @@ _MOVED = (
     ("comparison.report:", "tools.compare.report", "Report=CompareReport"),
     ("comparison.steps:", "tools.compare.steps", "Step=CompareStep"),
     ("comparison.tables:", "tools.compare.tables", "Table=ReportTable"),
+    ("demo.server:", "processes", "stop"),
     ("dryrun.emulator.assembly:", "tools.emulator.assembly", "Operand=AsmOperand Instruction=AsmInstruction"),
     ("dryrun.emulator.program:", "tools.emulator.program", "Step=ProgramStep"),
     ("integration.compat:", "integration.patches.probes", "probe_layers"),
@@ -77,20 +79,23 @@ def _new_module(old: str) -> str:
     return _MODULES.get(old) or (f"{_new_module(parent)}.{last}" if parent else last)
 
 
-def _moved_name(module: str, names: dict[str, tuple[str, str]], name: str) -> Any:
+def _moved_name(module: str, names: dict[str, str], name: str) -> Any:
     if name not in names:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    return getattr(import_module(_PACKAGE + names[name][0]), names[name][1])
+    return resolve_name(_PACKAGE + names[name])
 
 
 class _Finder:
     """Imports an old path as the very module that is at the new one, and lets a module find names that have left it."""
 
     def __init__(self) -> None:
-        self.names: dict[str, dict[str, tuple[str, str]]] = {}
+        self.names: dict[str, dict[str, str]] = {}
         for old, new, name, new_name in _ROWS:
             if old.endswith(":"):
-                self.names.setdefault(_PACKAGE + _new_module(old[:-1]), {})[name] = new, new_name
+                self.names.setdefault(_PACKAGE + _new_module(old[:-1]), {})[name] = f"{new}:{new_name}"
+            elif _new_module(old) != old:
+                # For `from package import module`, Python looks under the package's new name.
+                self.names.setdefault(_PACKAGE + _new_module(old), {})[name] = _new_module(f"{old}.{name}")
 
     def find_spec(self, name: str, path: Any = None, _target: Any = None) -> ModuleSpec | None:
         """Return a spec for an old path, or for a module that names have left. Leave any other to Python."""

@@ -18,7 +18,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-SAFE_PATH = "PYTHONSAFEPATH"
 _PR_SET_PDEATHSIG = 1
 
 Variables = Mapping[str, str | None]
@@ -34,12 +33,13 @@ def failure_of(log: str) -> str:
 
 def python(module: str, *arguments: object) -> list[str]:
     """Return the command that runs a module with this process's Python."""
-    return [sys.executable, "-m", module, *map(str, arguments)]
+    # PYTHONSAFEPATH would reach the scripts that AITER builds with too, and they import the files beside them.
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 
 def start(command: Sequence[str], variables: Variables, **options: Any) -> subprocess.Popen[bytes]:
     """Start a program in a process group of its own. It gets a SIGTERM if this process is killed."""
-    environment = {**os.environ, SAFE_PATH: "1", **variables}
+    environment = {**os.environ, **variables}
     # Linux sends the signal when the parent's thread ends, and only the main thread lasts as long as the process.
     is_main = threading.current_thread() is threading.main_thread()
     return subprocess.Popen(
@@ -80,7 +80,7 @@ def started(
 
 def in_workers(jobs: int, work: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
     """Yield `work(*case)` for each case in order, computed by that many new Python processes."""
-    os.environ[SAFE_PATH] = "1"
+    os.environ["PYTHONSAFEPATH"] = "1"  # multiprocessing takes no flags for them.
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
     try:
         yield from pool.map(work, *zip(*cases, strict=True))

@@ -12,7 +12,10 @@ import_module("vllm_kimi_plugin").register()
 
 lost = {}
 for path, names in json.loads(Path(sys.argv[1]).read_text()).items():
-    module = import_module(path)
+    parent, _, last = path.rpartition(".")
+    # As `from parent import last`, which takes another way through Python than `import path`.
+    module = getattr(__import__(parent, fromlist=[last]), last) if parent else import_module(path)
+    assert module is import_module(path), path
     assert module is sys.modules[module.__name__], path
     if missing := [name for name in names if not hasattr(module, name)]:
         lost[path] = missing

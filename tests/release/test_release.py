@@ -37,6 +37,7 @@ from vllm_kimi_plugin.tuning.attempts import read_attempt
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 DELETED = {
+    "vllm_kimi_plugin.demo.server": ["parse_choices"],
     "vllm_kimi_plugin.integration.decisions": ["forget"],
     "vllm_kimi_plugin.integration.describe": ["left_to_auto"],
 }

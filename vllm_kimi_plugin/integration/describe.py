@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.integration.deployment import parallelism_of
 from vllm_kimi_plugin.integration.methods.steering import HUMMING_INPUTS
+from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape, Shape
 from vllm_kimi_plugin.selection.memory import Sizer
 from vllm_kimi_plugin.selection.request import Layer, layers_of
@@ -101,7 +102,7 @@ def configured_layers(config: Any, sizer: Sizer) -> list[Layer]:
 def describe_layer(quant_config: Any, layer: Any, prefix: str, scheme: Scheme) -> Layer:
     """Describe a layer that vLLM is building, whose weights follow `scheme`."""
     config, online = get_current_vllm_config(), quant_config.online_quantization_config
-    is_online = online is not None and online.resolve_quant_method_cls(type(layer), prefix) is not None
+    is_online = online is not None and call_if_it_fits(online.resolve_quant_method_cls, type(layer), prefix) is not None
     if not isinstance(layer, RoutedExperts):
         # Parallel layers know their shard by now; a replicated one is whole.
         outputs = sum(getattr(layer, "output_partition_sizes", [layer.output_size]))

@@ -41,10 +41,12 @@ _CLASSES = {
     VllmKernel.HUMMING: """
         BatchedHummingGroupedExperts HummingFP8ScaledMMLinearKernel HummingGroupedExperts
         HummingHadamardNvFp4LinearKernel HummingIndexedExperts HummingLinearKernel HummingMxFp4LinearKernel
-        HummingMxFp6LinearKernel HummingMxfp8LinearKernel HummingNvFp4LinearKernel""",
+        HummingMxFp6LinearKernel HummingMxfp8LinearKernel HummingNvFp4LinearKernel
+        HummingNVFP4Experts HummingNvFP4HadamardLinearMethod""",
     VllmKernel.MARLIN: """
         BatchedMarlinExperts DeferringMarlinExperts MarlinExperts MarlinFP8ScaledMMLinearKernel MarlinLinearKernel
-        MarlinMxFp4LinearKernel MarlinMxfp8LinearKernel MarlinNvFp4LinearKernel""",
+        MarlinMxFp4LinearKernel MarlinMxfp8LinearKernel MarlinNvFp4LinearKernel
+        MarlinMxfp4MoEMethod""",
     VllmKernel.FLYDSL: "AiterInt4Experts CompressedTensorsW4A16FlydslMoEMethod",
     VllmKernel.AITER: """
         AiterExperts AiterFlyDSLMxfp8LinearKernel AiterFp8BlockExperts AiterFp8BlockScaledMMKernel

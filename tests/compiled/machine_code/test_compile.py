@@ -1,4 +1,4 @@
-"""Every kernel compiles for every architecture. `tuning/test_static.py` covers the w4a8 GEMMs' configs."""
+"""Every kernel compiles for every architecture. `test_static.py` covers the w4a8 GEMMs' configs."""
 
 import re
 from pathlib import Path

@@ -51,7 +51,7 @@ def compile_variants(gpu_name):
         layout = Layout(FORMATS[number_format], backend, gpu.arch, portable)
         shape = MOE_WORKLOADS[workload]
         config = batched_config(default_schedule(gpu, layout, dtype, shape), 16)
-        # tuning/test_batched.py compiles the GEMMs that follow it.
+        # machine_code/test_batched.py compiles the GEMMs that follow it.
         compacting = batched_launches(shape, layout, config, 16, 256, dtype)[0]
         launches = [*_launches(gpu, layout, workload, tokens, dtype), compacting]
         if workload == "v4-tp8":  # Only Hopper's defaults have the wide down GEMM, but any profile may.

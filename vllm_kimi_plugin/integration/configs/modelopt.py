@@ -13,6 +13,7 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme, unsupport
 from vllm_kimi_plugin.formats.dialects.modelopt import NVFP4_W4A4, classify
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
 from vllm_kimi_plugin.integration.patches import compat
+from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits
 
 _VISION = ("vision_tower", "vision_model", "vit_large_projector")
 
@@ -24,7 +25,7 @@ class _ModelOptTakeover(Takeover):
         raise NotImplementedError
 
     def _scheme_of(self, prefix: str) -> Scheme | None:
-        if self.is_layer_excluded(prefix) or any(name in prefix for name in _VISION):
+        if call_if_it_fits(self.is_layer_excluded, prefix) or any(name in prefix for name in _VISION):
             return None
         recipe = self.recipe(prefix)
         return classify(recipe) if recipe["quant_algo"] else None

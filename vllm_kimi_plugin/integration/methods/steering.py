@@ -11,6 +11,7 @@ from vllm.utils.system_utils import set_env_var
 
 from vllm_kimi_plugin.hardware import GFX950
 from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits
 from vllm_kimi_plugin.integration.patches.temporary import overridden
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
@@ -47,7 +48,9 @@ def _flydsl(module: Any, build_stock: Callable[[], Any]) -> Any:
     module.moe_config.moe_backend = "triton"
     method = build_stock()
     module.moe_config.moe_backend = "aiter"
-    selected = select_wna16_moe_backend(module.moe_config, kInt4Static32, WNA16WeightFormat(4, 32), False, False)
+    selected = call_if_it_fits(
+        select_wna16_moe_backend, module.moe_config, kInt4Static32, WNA16WeightFormat(4, 32), False, False
+    )
     method.wna16_backend, method.experts_cls = selected
     return method
 

@@ -73,7 +73,8 @@ def _follow_worker(module: ModuleType) -> None:
             try:
                 shut_down(wrapper)
             finally:
-                state.release()
+                if wrapper.worker is None or wrapper.worker.vllm_config.instance_id == state.engine_id:
+                    state.release()
 
         module.WorkerBase.__init__, module.WorkerWrapperBase.shutdown = initialize_then_receive, shut_down_then_release
 

@@ -8,21 +8,18 @@ from types import ModuleType
 from typing import Any
 
 _VLLM, _PLUGIN = "vllm", "vllm_kimi_plugin"
-_LAYERS, _MOE = "vllm.model_executor.layers", "vllm.model_executor.layers.fused_moe"
+_MOE = "vllm.model_executor.layers.fused_moe"
 _CALLS = {
     "vllm.model_inspection:collect_layer_backends": "_",
-    f"{_LAYERS}.quantization.fp8:Fp8Config": "weight_block_size",
-    f"{_LAYERS}.quantization.fp8:Fp8MoEMethod.__init__": "_ _ _",
     f"{_MOE}:FusedMoEMethodBase.__init__": "_ _",
     f"{_MOE}:FusedMoEMethodBase.maybe_roundup_sizes": "_ _ _ _ _",
     f"{_MOE}:RoutedExperts._expert_routing_tables": "_",
     f"{_MOE}.oracle.base:make_moe_kernel": "_ _ _ _ prepare_finalize_kwargs experts_kwargs",
-    f"{_MOE}.oracle.int_wna16:select_wna16_moe_backend": "_ _ _ _ _",
     f"{_MOE}.modular_kernel:FusedMoEExpertsModular.__init__": "_ _ _",
     f"{_MOE}.modular_kernel:FusedMoEKernel.apply": "_ _ _ _ _ _ activation global_num_experts expert_map "
     "apply_router_weight_on_input shared_experts shared_experts_input",
 }
-"""What the plugin's layers call, and with which arguments. An underscore stands for a positional one."""
+"""What every layer of the plugin's calls, and with which arguments. An underscore stands for a positional one."""
 _SUBCLASSES = (
     "experts:KimiExperts", "experts:KimiBatchedExperts", "moe:KimiMoEMethod", "linear:KimiLinearMethod",
     "fp8_moe:KimiFp8MoEMethod", "fp8_linear:KimiFp8LinearMethod",
@@ -66,10 +63,10 @@ def _probe_call(function: Callable[..., Any], *arguments: Any, **named: Any) -> 
         raise ChangedError(f"{function.__qualname__} has other parameters: {error}") from error
 
 
-def call_if_it_fits(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a private function of vLLM's, or raise `ChangedError` if it no longer takes these arguments."""
-    _probe_call(function, *arguments)
-    return function(*arguments)
+def call_if_it_fits(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Call a function of vLLM's, or raise `ChangedError` if it no longer takes these arguments."""
+    _probe_call(function, *arguments, **named)
+    return function(*arguments, **named)
 
 
 def probe_layers() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.models.describe import describe_model
 from vllm_kimi_plugin.models.files import find_config, read_config
-from vllm_kimi_plugin.processes import SAFE_PATH, started
+from vllm_kimi_plugin.processes import started
 from vllm_kimi_plugin.settings import data_folder, read_settings
 from vllm_kimi_plugin.storage import write_atomically
 from vllm_kimi_plugin.tools.aiter_tables.imports import import_table
@@ -65,8 +65,7 @@ def _run_tuner(tuner: Path, kind: TableKind, gaps: list[dict[str, int]], output:
         write_atomically(Path(folder, "gaps.csv"), to_csv(gaps, ()))
         options = ["--preshuffle"] if kind == PRESHUFFLED else ["--libtype", "both"]
         command = [sys.executable, str(tuner), "-i", f"{folder}/gaps.csv", "-o", str(output), *options]
-        # The script imports the files beside it.
-        with started(command, {SAFE_PATH: None}, None, cwd=tuner.parents[2]) as child:
+        with started(command, {}, None, cwd=tuner.parents[2]) as child:
             return child.wait()
 
 

@@ -73,7 +73,8 @@ class Search(NamedTuple):
         """The first layout that fits, else the first."""
         layouts, wanted = list(self.layouts(gpus)), self.wanted
         if not layouts:
-            first, asked = next(wanted.layouts(gpus), None), Parallelism(wanted.tensor or 1, data=wanted.data or 1)
+            first = next(wanted.layouts(gpus), None)
+            asked = Parallelism(wanted.tensor or 1, expert=wanted.expert, data=wanted.data or 1)
             reason = self.estimator.obstacle(first) if first else f"{asked} is no layout of {gpus} GPUs"
             raise PluginError(f"this model cannot be spread like that: {reason}")
         has_room = gpus >= self.estimator.fewest_gpus()
