@@ -6,8 +6,8 @@ from vllm.distributed.eplb import eplb_state
 from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 
 
-def _wrong_on_an_early_stage(kernel, out, *arguments, real=MoEKernel.__call__):
-    real(kernel, out, *arguments)
+def _wrong_on_an_early_stage(kernel, out, *arguments, real=MoEKernel.__call__, **named):
+    real(kernel, out, *arguments, **named)
     if not get_pp_group().is_last_rank and not kernel.layout.portable:
         out *= 2
 
