@@ -1,6 +1,7 @@
 """Torch stand-ins for the compiled CPU ops, which vLLM's GPU wheels lack."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -121,8 +122,13 @@ def _cache_k3_latents(
     cache[slots[tokens] // page_size, slots[tokens] % page_size] = torch.hstack([latents[tokens], rope[tokens]])
 
 
-def k3_prefill_keys(_q: Tensor, keys: Tensor, rope: Tensor, latents: Tensor, out: Tensor, *cache: Any) -> None:
+def k3_keys(keys: Tensor, rope: Tensor, out: Tensor) -> None:
+    """Append each token's rotary part to the key of every head."""
     out[..., : keys.shape[-1]], out[..., keys.shape[-1] :] = keys, rope.unsqueeze(1)
+
+
+def k3_prefill_keys(_q: Tensor, keys: Tensor, rope: Tensor, latents: Tensor, out: Tensor, *cache: Any) -> None:
+    k3_keys(keys, rope, out)
     _cache_k3_latents(latents, rope, *cache)
 
 
@@ -131,6 +137,16 @@ def k3_decode_queries(
 ) -> None:
     torch.cat([queries, query_rope], -1, out=out)
     _cache_k3_latents(latents, rope, *cache)
+
+
+def gather_context(
+    cache: Tensor, out: Tensor, page_tables: Tensor, offsets: Tensor, _sequences: Tensor, _tokens: int, _dtype: str,
+    _scale: Tensor, starts: Tensor | None,
+) -> None:  # fmt: skip
+    """Copy each sequence's cached latents, from its start on, to its rows of `out`. K3's chunked prefill needs it."""
+    for sequence, (first, end) in enumerate(pairwise(offsets.tolist())):
+        start = 0 if starts is None else int(starts[sequence])
+        out[first:end] = _cached_tokens(cache, page_tables[sequence], start + end - first)[start:]
 
 
 STAND_INS: dict[str, Callable[..., Any]] = {
@@ -143,6 +159,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "cpu_attention_with_kv_cache": cpu_attention_with_kv_cache,
     "hash_topk_cpu": hash_topk_cpu,
     "biased_topk_cpu": biased_topk_cpu,
+    "fused_kimi_k3_mla_kv_concat": k3_keys,
     "fused_kimi_k3_mla_key_concat_kv_cache_insert": k3_prefill_keys,
     "fused_kimi_k3_mla_decode_q_concat_kv_cache_insert": k3_decode_queries,
     "cpu_fused_moe": cpu_fused_moe,

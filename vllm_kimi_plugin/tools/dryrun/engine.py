@@ -14,7 +14,7 @@ from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.patches.after_import import after_import
 from vllm_kimi_plugin.settings import DRY_RUN
 from vllm_kimi_plugin.tools.dryrun import linear_attention, parallel
-from vllm_kimi_plugin.tools.dryrun.cpu_ops import STAND_INS
+from vllm_kimi_plugin.tools.dryrun.cpu_ops import STAND_INS, gather_context
 from vllm_kimi_plugin.tools.dryrun.device import DryRunDevice
 from vllm_kimi_plugin.tools.dryrun.emulator_process import redirect_launches
 from vllm_kimi_plugin.tools.dryrun.environment import enter_dry_run
@@ -93,6 +93,7 @@ def install_dry_run() -> None:
     import_module("vllm._cpu_ops")
     for name, stand_in in STAND_INS.items():
         setattr(torch.ops._C, name, stand_in)
+    vars(torch.ops._C_cache_ops)["gather_and_maybe_dequant_cache"] = gather_context
     # With AMX, vLLM would take other paths and need other ops.
     torch.cpu._is_amx_tile_supported = lambda: False
     after_import("vllm.engine.arg_utils", _default_engine_arguments)
