@@ -29,5 +29,5 @@ def test_the_table_of_kernels(cli, tmp_path, monkeypatch, row):
 
 def test_the_headline_follows_from_the_manuals_counts():
     rows = re.search(r"\| gfx942 \| 1 .*?(?=\| gfx950)", PAGES["docs/performance.md"], re.DOTALL)[0].splitlines()
-    ratios = [float(stock) / float(ours) for stock, ours, *_ in (re.findall(r"\d+\.\d", row) for row in rows)]
+    ratios = [float(stock) / float(ours) for stock, ours, *_ in (re.findall(r"\d+\.\d\d", row) for row in rows)]
     assert f"**{min(ratios):.1f} to {max(ratios):.1f} times" in README
