@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     options = {name: getattr(arguments, name) for name in _PASSED_ON}
     report = evaluate(arguments.model, text, arguments.backend, arguments.tokens, arguments.window, options)
-    dry_run, rows, failed, notes = report.values()
+    dry_run, rows, failed, notes = report["dry_run"], report["backends"], report["failed"], report["notes"]
     if arguments.json:
         print_json(report)
     else:

@@ -52,13 +52,9 @@ def _hopper_linear(layer: Layer) -> str:
         return REFUSES
     if layer.has_wide_groups:
         assert isinstance(layer.shape, LinearShape)
-        return (
-            VllmKernel.HUMMING
-            if layer.shape.outputs % STEP
-            else VllmKernel.CUTLASS
-            if _is_w4afp8(layer)
-            else VllmKernel.MACHETE
-        )
+        if layer.shape.outputs % STEP:
+            return VllmKernel.HUMMING
+        return VllmKernel.CUTLASS if _is_w4afp8(layer) else VllmKernel.MACHETE
     return {"fp8-block": VllmKernel.DEEP_GEMM, "fp8-channel": VllmKernel.CUTLASS}.get(layer.format, VllmKernel.HUMMING)
 
 
@@ -86,15 +82,11 @@ def _amd_linear(layer: Layer, arch: Architecture, aiter: bool) -> str:
     if layer.format == "int4":
         return REFUSES if layer.source == "quark" else VllmKernel.TRITON
     if layer.format in ("mxfp4", "mxfp8"):
-        return (
-            EMULATION
-            if arch == GFX942
-            else VllmKernel.AITER
-            if aiter
-            else VllmKernel.TRITON
-            if layer.format == "mxfp8"
-            else EMULATION
-        )
+        if arch == GFX942:
+            return EMULATION
+        if aiter:
+            return VllmKernel.AITER
+        return VllmKernel.TRITON if layer.format == "mxfp8" else EMULATION
     return VllmKernel.AITER if aiter else VllmKernel.TRITON if layer.format == "fp8-block" else VllmKernel.TORCH
 
 
