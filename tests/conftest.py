@@ -1,5 +1,6 @@
 """A process either interprets Triton or compiles it. It compiles for the folders in COMPILING."""
 
+import gc
 import json
 import os
 import sys
@@ -19,6 +20,8 @@ pytest.register_assert_rewrite("tests.helpers")
 
 
 def pytest_configure(config):
+    # torch and vLLM make millions of objects that stay, and looking through them takes a fifth of an import's time.
+    gc.set_threshold(200_000, 50, 50)
     # The plugin's children do not import from the working directory, and some of them run the tests' helpers.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     paths = [(config.invocation_params.dir / argument.split("::")[0]).resolve() for argument in config.args]
@@ -33,6 +36,10 @@ def pytest_configure(config):
     from vllm_kimi_plugin.tools.dryrun.interpreter import fix_interpreter
 
     fix_interpreter()
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # pytest and Python collect several times on their way out.
 
 
 @pytest.fixture(autouse=True)

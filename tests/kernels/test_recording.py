@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import host_time
-from tests.helpers.kernels.compiling import outside_the_interpreter
+from tests.helpers.forks import outside_the_interpreter
 from vllm_kimi_plugin.formats import NVFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels.config import config_for

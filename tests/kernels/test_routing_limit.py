@@ -1,6 +1,6 @@
 import torch
 
-from tests.helpers.kernels.compiling import outside_the_interpreter
+from tests.helpers.forks import outside_the_interpreter
 from vllm_kimi_plugin.hardware import ARCHITECTURES
 from vllm_kimi_plugin.kernels.launch.offline import compile_launch
 from vllm_kimi_plugin.kernels.launch.steps import record_launches

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.helpers.kernels.compiling import outside_the_interpreter
+from tests.helpers.forks import outside_the_interpreter
 from vllm_kimi_plugin.formats import INT4, MXFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels import linear

@@ -12,7 +12,7 @@ import triton
 
 from tests.helpers.fakes.clock import FakeClock
 from tests.helpers.fakes.hopper import HopperDriver
-from tests.helpers.kernels.compiling import outside_the_interpreter
+from tests.helpers.forks import outside_the_interpreter
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import INT4
 from vllm_kimi_plugin.hardware import SM90

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tests.helpers.fakes.hopper import HopperDriver, cuda_version
-from tests.helpers.kernels.compiling import outside_the_interpreter
+from tests.helpers.forks import outside_the_interpreter
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS, SM90

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from tests.helpers.kernels.compiling import outside_the_interpreter
+from tests.helpers.forks import outside_the_interpreter
 from tests.helpers.kernels.targets import assert_targets, each_arch
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES, NAMED_GPUS

@@ -1,10 +1,5 @@
 """Work for a process without TRITON_INTERPRET."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
-
 import torch
 
 from vllm_kimi_plugin.formats import FORMATS
@@ -22,12 +17,6 @@ from vllm_kimi_plugin.kernels.moe.batched import batched_config
 from vllm_kimi_plugin.kernels.shapes import STEP
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
-
-
-def outside_the_interpreter(function, *arguments):
-    spawn = multiprocessing.get_context("spawn")
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"), ProcessPoolExecutor(1, spawn) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def _launches(gpu, layout, workload, tokens, dtype=torch.bfloat16):
