@@ -2,18 +2,16 @@
 
 import inspect
 import linecache
-import logging
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.settings import DISABLED_OVERLAYS, read_settings
 
 APPLIED, NOT_NEEDED, OTHER_GPU, OFF, UNRECOGNIZED = "applied", "not needed", "not for this GPU", "off", "UNRECOGNIZED"
-
-logger = logging.getLogger("vllm.kimi_plugin")
 
 
 class UnrecognizedError(Exception):

@@ -20,10 +20,10 @@ pytest.register_assert_rewrite("tests.helpers")
 
 
 def pytest_configure(config):
-    # torch and vLLM make millions of objects that stay, and looking through them takes a fifth of an import's time.
-    gc.set_threshold(200_000, 50, 50)
+    import_module("tests.helpers.startup.sitecustomize")
     # The plugin's children do not import from the working directory, and some of them run the tests' helpers.
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+    ours = str(ROOT), str(ROOT / "tests" / "helpers" / "startup")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (*ours, os.environ.get("PYTHONPATH"))))
     paths = [(config.invocation_params.dir / argument.split("::")[0]).resolve() for argument in config.args]
     compiles = [any(path.is_relative_to(folder) for folder in COMPILING) for path in paths]
     if all(compiles):
@@ -39,7 +39,7 @@ def pytest_configure(config):
 
 
 def pytest_sessionfinish():
-    gc.freeze()  # pytest and Python collect several times on their way out.
+    gc.freeze()  # pytest collects several times on its way out.
 
 
 @pytest.fixture(autouse=True)

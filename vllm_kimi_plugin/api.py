@@ -1,6 +1,5 @@
 """The kernels without vLLM: pack a weight, run a linear or MoE layer, and get the reference. See docs/api.md."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.formats import FORMATS, INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
@@ -40,7 +39,6 @@ __all__ = [
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SWIGLU = Activation()
-_logger = logging.getLogger("vllm.kimi_plugin")
 
 
 def _require(condition: object, message: str) -> None:
@@ -115,7 +113,7 @@ class _Layer:
     def _keep_exact_if_distorted(self, *weights: QuantizedWeight) -> None:
         kernel = self._kernel
         if kernel.exact_tokens and (groups := sum(raised_groups(weight, kernel.layout) for weight in weights)):
-            _logger.warning("vllm-kimi: this layer stays exact, since FP8 would distort %d of its groups", groups)
+            logger.warning("vllm-kimi: this layer stays exact, since FP8 would distort %d of its groups", groups)
             self._kernel = kernel.always_exact()
 
     def check(self) -> float:

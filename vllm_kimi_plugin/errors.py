@@ -1,4 +1,9 @@
-"""The error that users are meant to read."""
+"""The errors and the log that users are meant to read."""
+
+import logging
+
+# Under vLLM's logger, for its handlers and format.
+logger = logging.getLogger("vllm.kimi_plugin")
 
 
 class PluginError(ValueError):

@@ -65,3 +65,8 @@ def detect_gpu() -> Gpu | None:
     name = device.gcnArchName.split(":")[0] if torch.version.hip else f"sm{device.major}{device.minor}"
     arch = ARCHITECTURES.get(name)
     return Gpu(arch, device.multi_processor_count) if arch else None
+
+
+def usual_gpu(arch: Architecture) -> Gpu:
+    """Return the commonest GPU of an architecture, for where the device cannot be asked for its units."""
+    return next(gpu for gpu in NAMED_GPUS.values() if gpu.arch == arch)

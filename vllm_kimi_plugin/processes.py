@@ -80,9 +80,13 @@ def started(
 
 def in_workers(jobs: int, work: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
     """Yield `work(*case)` for each case in order, computed by that many new Python processes."""
-    os.environ["PYTHONSAFEPATH"] = "1"  # multiprocessing takes no flags for them.
+    from unittest import mock  # It imports asyncio, which most commands can do without.
+
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
     try:
-        yield from pool.map(work, *zip(*cases, strict=True))
+        # multiprocessing takes no flags for them. They all start here.
+        with mock.patch.dict(os.environ, PYTHONSAFEPATH="1"):
+            results = pool.map(work, *zip(*cases, strict=True))
+        yield from results
     finally:
         pool.shutdown(cancel_futures=True)

@@ -41,14 +41,7 @@ TRITON_BACKENDS = (Backend.W4A8, Backend.W4A16, Backend.ADAPTIVE)
 """Those that run the plugin's own kernels."""
 OWN_BACKENDS = (*TRITON_BACKENDS, Backend.FP8_COMPUTE)
 BACKENDS = (AUTO, *Backend)
-STOCK_NVFP4_KERNELS = (
-    "marlin",
-    "cutlass",
-    "emulation",
-    "flashinfer-cutlass",
-    "flashinfer-cudnn",
-    "flashinfer-trtllm",
-)
+STOCK_NVFP4_KERNELS = ("marlin", "cutlass", "emulation", "flashinfer-cutlass", "flashinfer-cudnn", "flashinfer-trtllm")
 """What vLLM 0.20 took in VLLM_NVFP4_GEMM_BACKEND. They name a kernel for dense layers."""
 
 CHOICES: dict[str, tuple[str, ...]] = {

@@ -8,21 +8,20 @@ import sys
 import pytest
 import torch
 
+from tests.helpers.kernels.cases import PLAIN
 from vllm_kimi_plugin.formats import MXFP4
-from vllm_kimi_plugin.hardware import GFX942, NAMED_GPUS
+from vllm_kimi_plugin.hardware import GFX942
 from vllm_kimi_plugin.kernels import pack
 from vllm_kimi_plugin.kernels.gemm import lookup, step
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe import gate_up
 from vllm_kimi_plugin.kernels.selfcheck import layers as selfcheck
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
-from vllm_kimi_plugin.tuning.defaults import default_schedule
 
 
 def check(activation):
     layout, shape = Layout(MXFP4, "w4a8", GFX942), MoEShape(2, 2, 128, 128, activation)
-    configs = default_schedule(NAMED_GPUS["mi300x"], layout, torch.bfloat16, shape)[:1]
-    return selfcheck.check_layer(layout, shape, configs, torch.bfloat16, "cpu")
+    return selfcheck.check_layer(layout, shape, [PLAIN], torch.bfloat16, "cpu")
 
 
 def dropped_clamp(patch):

@@ -34,7 +34,7 @@ class Stage:
         }
 
     @contextlib.contextmanager
-    def serve(self, _model, _arguments, _variables, _watch, log_path):
+    def serve(self, _model, _arguments, _variables, _seconds, log_path):
         self.is_well = True
         log_path.write_text("OutOfMemoryError: planted\n")
         self.step("start")
@@ -55,7 +55,7 @@ class Stage:
             SavedResults.open(self.path, setup_of()),
             [CompareStep("", name, lambda _, n=name: self.step(n)) for name in "abc"],
         )
-        run.run_side("plugin", Side(Command.parse(["M"]), {}), steps, record, print, lambda items, _: items)
+        run.run_side("plugin", Side(Command.parse(["M"]), {}), steps, record)
         return {name: result.get("error") for name, result in record.results["plugin"].items() if "error" in result}
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 import socket
@@ -13,41 +12,17 @@ from pathlib import Path
 import pytest
 
 from tests.helpers.aiter_tables import HEADER, line
+from tests.helpers.commands import HUB, KINDS, SHOWN, kind_of, of_kind
 from tests.helpers.data import DATA, needs_data
-from tests.helpers.pages import PAGES, ROOT, commands
+from tests.helpers.pages import PAGES, ROOT
 from tests.helpers.profiles import GPU, MEASUREMENT, SHAPE
-from tests.helpers.rehearsal.configs import OWN, checkpoint, write
-from tests.helpers.rehearsal.stage import rehearse
+from tests.helpers.rehearsal.configs import OWN, write
 from vllm_kimi_plugin.cli.main import _parser, main
 from vllm_kimi_plugin.processes import started
 from vllm_kimi_plugin.settings import LOOPBACK, data_folder
 from vllm_kimi_plugin.tools.server import Server
 from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE
 from vllm_kimi_plugin.tuning.profile import record_measurement
-
-HUB = {"moonshotai/Kimi-K2.5": "k2-int4", "deepseek-ai/DeepSeek-V4-Flash": "v4-mxfp4"}
-# The first that matches decides.
-KINDS = {
-    "covered": r"vllm-kimi demo($| --chat )",  # By tests/engine/cli/test_demo.py and test_demo_chat.py.
-    "needs data": r"vllm-kimi tables predict",
-    "long": r"vllm-kimi (demo|eval|bench --static)|.*rehearse --gpu (h200|mi300x)|for format|python3 -m benchmarks",
-    "dry server": r"VLLM_KIMI_DRY_RUN=.* vllm serve",
-    "client": r"curl |vllm-kimi check --server",
-    "quick": r"vllm-kimi (plan|rehearse|check|profile|tables (coverage|import))",
-    "needs a GPU": r"vllm-kimi (bench|tune|compare|tables tune)",
-    "GPU server": r"vllm serve",
-    # These install, run the tests, or need a GPU, its results or a container runtime. Other tests cover their parts.
-    "not run": r"pip |uv |uvx |export |kubectl |(\S+ )?docker |benchmarks/on_gpu|\.ci/|(python -m )?pytest",
-}
-SHOWN = {re.sub(r"^uv run (?!--)", "", one): output for text in PAGES.values() for one, output in commands(text)}
-
-
-def kind_of(command):
-    return next((kind for kind, pattern in KINDS.items() if re.match(pattern, command)), None)
-
-
-def of_kind(kind, *marks):
-    return [pytest.param(command, marks=marks, id=command[:70]) for command in SHOWN if kind_of(command) == kind]
 
 
 def cache_on_the_hub(cache, repository, config):
@@ -63,7 +38,6 @@ def desk(tmp_path, monkeypatch):
     for name in ("TRITON_INTERPRET", "VLLM_TARGET_DEVICE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
     record_measurement(data_folder(), GPU, "mxfp4", SHAPE, 4, MEASUREMENT)
@@ -126,10 +100,3 @@ def test_a_dry_run_serves_the_clients(command, desk, tiny):
 def test_the_arguments_are_taken(command):
     words = shlex.split(command)
     assert _parser().parse_args(words[1:]).command == words[1]
-
-
-@pytest.mark.parametrize("command", of_kind("GPU server"))
-def test_the_server_builds(command, tmp_path):
-    _, _, repository, *flags = shlex.split(command)
-    report = rehearse("mi325x", checkpoint(HUB[repository], tmp_path), *flags)
-    assert report.starts, report.error

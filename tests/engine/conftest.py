@@ -10,3 +10,11 @@ def checkpoints(tiny, tmp_path_factory):
     from tests.helpers.engine.dialects import make
 
     return cache(lambda dialect: make(tiny, tmp_path_factory.mktemp(dialect), dialect))
+
+
+@pytest.fixture(scope="session")
+def granites(tmp_path_factory):
+    """The trained model's folder by format, with a text for `eval`."""
+    from benchmarks import granite
+
+    return cache(lambda name: granite.quantize(name, tmp_path_factory.mktemp(f"granite-{name}")))

@@ -37,9 +37,12 @@ from vllm_kimi_plugin.tuning.attempts import read_attempt
 from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 DELETED = {
-    "vllm_kimi_plugin.demo.server": ["parse_choices"],
-    "vllm_kimi_plugin.integration.decisions": ["forget"],
-    "vllm_kimi_plugin.integration.describe": ["left_to_auto"],
+    "comparison.run": "Progress",
+    "demo.quantize": "save_quantized",
+    "demo.server": "parse_choices",
+    "dryrun.parallel": "add_uneven_collectives allow_eplb route_to_replicas time_events",
+    "integration.decisions": "forget",
+    "integration.describe": "left_to_auto",
 }
 """No release promised these, and they have no successor."""
 
@@ -101,14 +104,11 @@ def test_functions_classes_and_arguments(release):
     } == {}
 
 
-def test_every_old_path_is_the_module_at_the_new_one(release):
+def test_every_old_path_is_the_module_at_the_new_one():
     """In a process of its own, where no module has been imported under its new path yet."""
-    result = subprocess.run(
-        [sys.executable, HERE / "old_paths.py", release / "modules.json"], stdout=subprocess.PIPE, check=True
-    )
-    assert {
-        name: lost for name, lost in json.loads(result.stdout.splitlines()[-1]).items() if lost != DELETED.get(name)
-    } == {}
+    command = [sys.executable, HERE / "old_paths.py", *(HERE / release / "modules.json" for release in RELEASES)]
+    lost = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+    assert lost == {f"vllm_kimi_plugin.{module}": sorted(names.split()) for module, names in DELETED.items()}
 
 
 def test_commands_and_flags(release):

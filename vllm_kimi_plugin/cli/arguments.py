@@ -1,12 +1,20 @@
 """The arguments that several commands share."""
 
 import argparse
+from typing import Any
 
 
 def positive(text: str) -> int:
     if not text.strip().isdecimal() or not 0 < int(text) <= 2**20:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**20}")
     return int(text)
+
+
+def add_command(commands: Any, name: str, summary: str | None) -> argparse.ArgumentParser:
+    """Add a command, or an action of one. Each takes `--json`, and an action's default must not undo its command's."""
+    command: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary)
+    command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the report as JSON")
+    return command
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

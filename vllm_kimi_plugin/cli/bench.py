@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_kimi_plugin.cli import bench_static
 from vllm_kimi_plugin.cli.arguments import positive
-from vllm_kimi_plugin.cli.output import print_json, print_table
+from vllm_kimi_plugin.cli.output import print_report, print_table
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
@@ -68,13 +68,10 @@ def run(arguments: argparse.Namespace) -> int:
     start = time.monotonic()
     if max(arguments.tokens) > TOKEN_BUCKETS[-1]:
         raise PluginError(f"--tokens goes up to {TOKEN_BUCKETS[-1]}; larger batches run in pieces of that size")
-    if arguments.static:
+    if arguments.static or arguments.executed:
         return bench_static.run(arguments)
-    from vllm_kimi_plugin.tools.bench.sweep import Sweep, time_cases
+    from vllm_kimi_plugin.tools.bench.sweep import time_cases
 
-    rows = time_cases(Sweep(*(getattr(arguments, name) for name in Sweep._fields)), start)
-    if arguments.json:
-        print_json(rows)
-    else:
-        _print_timed(rows)
+    rows = time_cases(arguments, start)
+    print_report(arguments.json, rows, _print_timed)
     return int(any(row["failure"] for row in rows))

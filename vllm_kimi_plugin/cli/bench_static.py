@@ -8,7 +8,7 @@ from itertools import chain, product
 from typing import Any
 
 from vllm_kimi_plugin.cli.arguments import positive
-from vllm_kimi_plugin.cli.output import print_json, print_table
+from vllm_kimi_plugin.cli.output import print_report, print_table
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES
@@ -16,37 +16,15 @@ from vllm_kimi_plugin.processes import in_workers
 from vllm_kimi_plugin.tools.progress import progress
 
 _COLUMNS = (
-    "arch",
-    "format",
-    "backend",
-    "reader",
-    "kernel",
-    "model",
-    "tokens",
-    "mma",
-    "alu_per_weight",
-    "integer_per_weight",
-    "rescale_per_weight",
-    "spills",
-    "wgmma_hazards",
-)
+    "arch", "format", "backend", "reader", "kernel", "model", "tokens", "mma", "alu_per_weight", "integer_per_weight",
+    "rescale_per_weight", "spills", "wgmma_hazards",
+)  # fmt: skip
 _EXECUTED_MODEL = "k2-tp8"
 _EXECUTED_TOKENS = [1, 64, 4096]
 _EXECUTED_COLUMNS = (
-    "arch",
-    "tokens",
-    "rows",
-    "backend",
-    "gemm_instructions",
-    "best_gemm_instructions",
-    "layer_instructions",
-)
-_EXECUTED_COUNTS = ("valu", "mfma", "lds", "vmem", "global_load_bytes")
-
-
-class _ImpliesStatic(argparse.Action):
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        namespace.static = namespace.executed = True
+    "arch", "tokens", "rows", "backend", "gemm_instructions", "best_gemm_instructions", "layer_instructions",
+    "valu", "mfma", "lds", "vmem", "global_load_bytes",
+)  # fmt: skip
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,9 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     static.add_argument("--static", action="store_true", help="compile the shipped configs and read their machine code")
     static.add_argument(
         "--executed",
-        action=_ImpliesStatic,
-        nargs=0,
-        default=False,
+        action="store_true",
         help=f"count what our kernels and vLLM's execute in our emulator, for {_EXECUTED_MODEL} in INT4 on AMD; "
         f"takes --tokens (default: {' '.join(map(str, _EXECUTED_TOKENS))})",
     )
@@ -95,10 +71,13 @@ def _inspect(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     return [*map(asdict, progress(in_workers(arguments.jobs, inspect_gemm, gemms), "Compiling", len(gemms)))]
 
 
+def _print_columns(columns: tuple[str, ...], rows: list[dict[str, Any]]) -> None:
+    print_table(columns, [[row[key] for key in columns] for row in rows])
+
+
 def _print_executed(rows: list[dict[str, Any]]) -> None:
-    headings = (*_EXECUTED_COLUMNS, *_EXECUTED_COUNTS)
-    cells = [{**row, **row["gemm_counts"]} for row in rows]
-    print_table((*headings, "error"), [[*(row[key] for key in headings), f"{row['error']:.2%}"] for row in cells])
+    cells = [{**row, **row["gemm_counts"], "error": f"{row['error']:.2%}"} for row in rows]
+    _print_columns((*_EXECUTED_COLUMNS, "error"), cells)
     print(f"\nCounts from our emulator, for {rows[0]['experts']} experts of {_EXECUTED_MODEL}. They are not times.")
 
 
@@ -106,10 +85,5 @@ def run(arguments: argparse.Namespace) -> int:
     """Run the command, print its report, and return the exit status."""
     os.environ.pop("TRITON_INTERPRET", None)
     rows = _count(arguments) if arguments.executed else _inspect(arguments)
-    if arguments.json:
-        print_json(rows)
-    elif arguments.executed:
-        _print_executed(rows)
-    else:
-        print_table(_COLUMNS, [[row[key] for key in _COLUMNS] for row in rows])
+    print_report(arguments.json, rows, _print_executed if arguments.executed else partial(_print_columns, _COLUMNS))
     return 0

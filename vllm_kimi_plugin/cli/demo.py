@@ -2,8 +2,9 @@
 
 import argparse
 from functools import partial
+from typing import Any
 
-from vllm_kimi_plugin.cli.output import print_json
+from vllm_kimi_plugin.cli.output import print_report
 from vllm_kimi_plugin.tools.demo.chat import check_text
 from vllm_kimi_plugin.tools.demo.place import REFERENCE, RUNNERS, find_place
 from vllm_kimi_plugin.tools.demo.tiny import run_tiny
@@ -32,36 +33,34 @@ def print_choices(choices: list[dict[str, str]]) -> None:
         print("{kind}: format={format} backend={backend} ({why})".format(**choice))
 
 
-def _chat(arguments: argparse.Namespace) -> int:
-    check_text(arguments.chat)
-    place = find_place(arguments.kernels, REFERENCE)
-    show = (lambda _piece: None) if arguments.json else partial(print, end="", flush=True)
-    report = run_chat(arguments.chat, arguments.format, place, show)
-    if arguments.json:
-        print_json(report)
-        return 0
+def _print_chat(where: str, report: dict[str, Any]) -> None:
     print("\n")
     if report["finish_reason"] == "length":
         print(f"The answer was cut off after {report['answer_tokens']} tokens.")
-    print(f"Computed by {report['model']} in vllm serve, {place.words}.")
+    print(f"Computed by {report['model']} in vllm serve, {where}.")
     print_choices(report["layers"])
     for kind, first in report["fp8_from_tokens"].items():
         how = "in FP8" if report["prompt_tokens"] >= first else "exactly"
         print(f"{kind} multiplied the prompt's {report['prompt_tokens']} tokens {how}, and each later token exactly.")
-    return 0
+
+
+def _print_tiny(where: str, count: int, report: dict[str, Any]) -> None:
+    print(f"Ran {where}.")
+    print_choices(report["layers"])
+    print("Median gap to transformers over {} logprobs: {gap:.4f} (allowed: {allowed_gap})".format(count, **report))
+    print("PASSED" if report["passed"] else "FAILED: the gap is too large")
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, print its report, and return the exit status."""
     if arguments.chat is not None:
-        return _chat(arguments)
+        check_text(arguments.chat)
+        place = find_place(arguments.kernels, REFERENCE)
+        show = (lambda _piece: None) if arguments.json else partial(print, end="", flush=True)
+        report = run_chat(arguments.chat, arguments.format, place, show)
+        print_report(arguments.json, report, partial(_print_chat, place.words))
+        return 0
     place = find_place(arguments.kernels)
     report, count = run_tiny(arguments.format, place)
-    if arguments.json:
-        print_json(report)
-    else:
-        print(f"Ran {place.words}.")
-        print_choices(report["layers"])
-        print("Median gap to transformers over {} logprobs: {gap:.4f} (allowed: {allowed_gap})".format(count, **report))
-        print("PASSED" if report["passed"] else "FAILED: the gap is too large")
+    print_report(arguments.json, report, partial(_print_tiny, place.words, count))
     return int(not report["passed"])

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.cli.arguments import positive
-from vllm_kimi_plugin.cli.output import print_json, print_table
+from vllm_kimi_plugin.cli.output import print_report, print_table
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.storage import MAX_FILE_BYTES, read_text
 from vllm_kimi_plugin.tools.evaluation.windows import DECODE_TOKENS, SHORTEST_WINDOW
@@ -45,6 +45,16 @@ def _cells(row: dict[str, Any]) -> list[str]:
     ]
 
 
+def _print(report: dict[str, Any]) -> None:
+    dry_run, rows = report["dry_run"], report["backends"]
+    where = f"on the CPU, by the torch reference for {dry_run}" if dry_run else "on the GPU"
+    print(f"{rows[0]['tokens']} tokens, {where}. Intervals are 95%.")
+    print(f"Answer KL is over {rows[0]['answer_tokens']} of them, in batches of up to {DECODE_TOKENS} after a prompt.")
+    print_table(_HEADINGS, list(map(_cells, rows)))
+    for note in report["notes"]:
+        print(note)
+
+
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, print its report, and return the exit status."""
     text = read_text(arguments.text)
@@ -56,18 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     options = {name: getattr(arguments, name) for name in _PASSED_ON}
     report = evaluate(arguments.model, text, arguments.backend, arguments.tokens, arguments.window, options)
-    dry_run, rows, failed, notes = report["dry_run"], report["backends"], report["failed"], report["notes"]
-    if arguments.json:
-        print_json(report)
-    else:
-        where = f"on the CPU, by the torch reference for {dry_run}" if dry_run else "on the GPU"
-        print(f"{rows[0]['tokens']} tokens, {where}. Intervals are 95%.")
-        print(
-            f"Answer KL is over {rows[0]['answer_tokens']} of them, in batches of up to {DECODE_TOKENS} after a prompt."
-        )
-        print_table(_HEADINGS, list(map(_cells, rows)))
-        for note in notes:
-            print(note)
-    for cause in failed.values():
+    print_report(arguments.json, report, _print)
+    for cause in report["failed"].values():
         print(f"vllm-kimi: {cause}", file=sys.stderr)
-    return int(bool(failed))
+    return int(bool(report["failed"]))

@@ -5,34 +5,23 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from vllm_kimi_plugin import __version__
-from vllm_kimi_plugin.cli import bench, check, compare, demo, plan, profile, rehearse, tables, tune
-from vllm_kimi_plugin.cli import eval as evaluate
+from vllm_kimi_plugin.cli.arguments import add_command
 from vllm_kimi_plugin.errors import PluginError
 
-_COMMANDS = {
-    "demo": demo,
-    "plan": plan,
-    "rehearse": rehearse,
-    "compare": compare,
-    "check": check,
-    "bench": bench,
-    "tune": tune,
-    "profile": profile,
-    "eval": evaluate,
-    "tables": tables,
-}
+_NAMES = ("demo", "plan", "rehearse", "compare", "check", "bench", "tune", "profile", "eval", "tables")
+_COMMANDS = {name: import_module(f"vllm_kimi_plugin.cli.{name}") for name in _NAMES}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="vllm-kimi", description="Tools of the vLLM plugin for Kimi and DeepSeek-V4.")
     parser.add_argument("--version", action="version", version=__version__)
+    parser.set_defaults(json=False)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.add_argument("--json", action="store_true", help="print the report as JSON")
-        module.add_arguments(command)
+        module.add_arguments(add_command(commands, name, module.__doc__))
     return parser
 
 

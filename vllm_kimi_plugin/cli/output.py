@@ -1,12 +1,17 @@
 """Print reports to standard output."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
 def print_json(report: Any) -> None:
     print(json.dumps(report, indent=2))
+
+
+def print_report(as_json: bool, report: Any, print_text: Callable[[Any], None]) -> None:
+    """Print a command's report as JSON, or for people."""
+    (print_json if as_json else print_text)(report)
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

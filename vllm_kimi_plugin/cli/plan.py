@@ -4,12 +4,11 @@ import argparse
 import re
 
 from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.cli import plan_text
 from vllm_kimi_plugin.cli.arguments import add_model_arguments, positive
-from vllm_kimi_plugin.cli.output import print_json
-from vllm_kimi_plugin.cli.plan_text import print_report
+from vllm_kimi_plugin.cli.output import print_report
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.selection.attention import KV_DTYPES
-from vllm_kimi_plugin.tools.planner.question import Question
 from vllm_kimi_plugin.tools.planner.report import make_report
 
 _UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
@@ -55,6 +54,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, print its report, and return the exit status."""
-    question = Question(*(getattr(arguments, name) for name in Question._fields))
-    (print_json if arguments.json else print_report)(make_report(question))
+    print_report(arguments.json, make_report(arguments), plan_text.print_report)
     return 0

@@ -30,12 +30,8 @@ def _print_verdict(report: dict[str, Any]) -> None:
 def _print_memory(report: dict[str, Any]) -> None:
     loaded, stored = report["weight_bytes"], report["stored_weight_bytes"]
     has_grown = stored and loaded > 1.03 * stored
-    growth = (
-        f", {loaded / stored - 1:.1%} more than the {_gigabytes(stored)} of the checkpoint's format"
-        if has_grown
-        else ""
-    )
-    print(f"Weights: {_gigabytes(loaded)} in all{growth}")
+    growth = has_grown and f", {loaded / stored - 1:.1%} more than the {_gigabytes(stored)} of the checkpoint's format"
+    print(f"Weights: {_gigabytes(loaded)} in all{growth or ''}")
     sizes = (_gigabytes(report[f"{name}_bytes_per_gpu"]) for name in ("weight", "peak", "memory"))
     print("Each GPU: {} of weights, {} at the peak of loading, out of {}".format(*sizes))
     if dense := report["fp8_dense"]:

@@ -4,29 +4,19 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vllm_kimi_plugin.cli.output import print_json, print_table
+from vllm_kimi_plugin.cli.arguments import add_command
+from vllm_kimi_plugin.cli.output import print_report, print_table
 from vllm_kimi_plugin.settings import data_folder
-from vllm_kimi_plugin.tools.profiles import (
-    Stored,
-    export_folder,
-    import_profile,
-    read_export,
-    stored_profiles,
-)
+from vllm_kimi_plugin.tools.profiles import Stored, export_folder, import_profile, read_export, stored_profiles
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     actions = parser.add_subparsers(dest="action", required=True)
-    for name, summary in {
-        "list": "the profiles in the data folder",
-        "export": "write them all to one file",
-        "import": "add those of an exported file, or a single profile",
-    }.items():
-        action = actions.add_parser(name, help=summary, description=summary)
-        action.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the report as JSON")
-        if name != "list":
-            action.add_argument("file", type=Path, metavar="FILE")
+    add_command(actions, "list", "the profiles in the data folder")
+    export = add_command(actions, "export", "write them all to one file")
+    for action in (export, add_command(actions, "import", "add those of an exported file, or a single profile")):
+        action.add_argument("file", type=Path, metavar="FILE")
 
 
 def _row(path: Path, stored: Stored | str) -> dict[str, Any]:
@@ -44,14 +34,6 @@ def _print(rows: list[dict[str, Any]]) -> None:
     print_table(("Profile", "Card", "Layers tuned", "Layers raced", "Note"), list(map(cells, rows)))
 
 
-def _import(folder: Path, source: Path) -> list[dict[str, Any]]:
-    rows = []
-    for stored in read_export(source):
-        path, outcome = import_profile(folder, stored)
-        rows.append({**_row(path, stored), "outcome": outcome})
-    return rows
-
-
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, print its report, and return the exit status."""
     folder = data_folder()
@@ -60,11 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.action == "export":
         rows = [_row(path, stored) for path, stored in export_folder(folder, arguments.file).items()]
     else:
-        rows = _import(folder, arguments.file)
-    if arguments.json:
-        print_json(rows)
-    elif rows:
-        _print(rows)
-    else:
-        print(f"{folder} has no profiles.")
+        imported = ((stored, *import_profile(folder, stored)) for stored in read_export(arguments.file))
+        rows = [{**_row(path, stored), "outcome": outcome} for stored, path, outcome in imported]
+    print_report(arguments.json, rows, _print if rows else lambda _: print(f"{folder} has no profiles."))
     return 0

@@ -2,11 +2,12 @@
 
 import argparse
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_kimi_plugin.cli.arguments import positive
-from vllm_kimi_plugin.cli.output import print_json, print_table
+from vllm_kimi_plugin.cli.arguments import add_command, positive
+from vllm_kimi_plugin.cli.output import print_report, print_table
 from vllm_kimi_plugin.storage import write_atomically
 from vllm_kimi_plugin.tools.aiter_tables.coverage import coverage, find_aiter, tune_gaps
 from vllm_kimi_plugin.tools.aiter_tables.imports import import_table
@@ -16,13 +17,7 @@ from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, imported_path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    actions = parser.add_subparsers(dest="action", required=True)
-
-    def action(name: str, summary: str) -> argparse.ArgumentParser:
-        command = actions.add_parser(name, help=summary, description=summary)
-        command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the report as JSON")
-        return command
-
+    action = partial(add_command, parser.add_subparsers(dest="action", required=True))
     coverage = action("coverage", "which of a model's FP8 GEMMs have measured rows, predicted rows, or none")
     tune = action("tune", "run AITER's tuner on what is not measured, and import the result")
     for command in (coverage, tune):
@@ -53,18 +48,17 @@ def _predict(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         yield {"rows": text.count("\n") - 1, "file": str(arguments.output / name)}
 
 
+def _print(rows: list[dict[str, Any]]) -> None:
+    if not rows:
+        return print("Nothing to do: there is no FP8 GEMM here that lacks a measured row.")
+    print_table(list(rows[0]), [[len(one) if isinstance(one, list) else one for one in row.values()] for row in rows])
+
+
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, print its report, and return the exit status."""
     if action := {"coverage": coverage, "tune": tune_gaps}.get(arguments.action):
         rows = list(action(arguments.model, arguments.gpu, arguments.tensor_parallel_size, arguments.aiter))
     else:
         rows = list((_import if arguments.action == "import" else _predict)(arguments))
-    if arguments.json:
-        print_json(rows)
-    elif not rows:
-        print("Nothing to do: there is no FP8 GEMM here that lacks a measured row.")
-    else:
-        print_table(
-            list(rows[0]), [[len(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows]
-        )
+    print_report(arguments.json, rows, _print)
     return int(any(row.get("failed") for row in rows))

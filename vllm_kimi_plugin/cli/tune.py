@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from vllm_kimi_plugin.cli.arguments import add_model_arguments
-from vllm_kimi_plugin.cli.output import print_json
+from vllm_kimi_plugin.cli.output import print_report
 from vllm_kimi_plugin.tools.bench.peers import SOURCES
 
 
@@ -16,14 +16,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--again", action="store_true", help="measure anew what the profile already has")
 
 
-def _print_result(result: dict[str, Any]) -> None:
-    ranking = ", then ".join(result["ranking"]) or "tuned, with no peer to race"
-    print(f"{result['format']} {result['kind']} {result['shape']}: {ranking}")
-    print(f"  `adaptive` multiplies in FP8 from {result['fp8_from_tokens']} tokens.")
-    if result["untimed"]:
-        print(f"  Not timed: {', '.join(result['untimed'])}. --again tries anew, and logs why a peer fails.")
-    if not result["decides"]:
-        print(f"  This decides nothing, so `auto` stays with {result['default']}.")
+def _print(report: dict[str, Any]) -> None:
+    for result in report["layers"]:
+        ranking = ", then ".join(result["ranking"]) or "tuned, with no peer to race"
+        print(f"{result['format']} {result['kind']} {result['shape']}: {ranking}")
+        print(f"  `adaptive` multiplies in FP8 from {result['fp8_from_tokens']} tokens.")
+        if result["untimed"]:
+            print(f"  Not timed: {', '.join(result['untimed'])}. --again tries anew, and logs why a peer fails.")
+        if not result["decides"]:
+            print(f"  This decides nothing, so `auto` stays with {result['default']}.")
+    print("Saved {profile}. `vllm serve` reads it with {layout}.".format(**report))
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,14 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     layout = arguments.gpus, arguments.tensor_parallel_size, arguments.enable_expert_parallel
     report = tune(arguments.model, *layout, arguments.peers, arguments.again)
-    results = report["layers"]
-    if arguments.json:
-        print_json(report)
-    else:
-        for result in results:
-            _print_result(result)
-        print("Saved {profile}. `vllm serve` reads it with {layout}.".format(**report))
-    missed = sorted({one["default"] for one in results if one["default"] in one["untimed"]})
+    print_report(arguments.json, report, _print)
+    missed = sorted({one["default"] for one in report["layers"] if one["default"] in one["untimed"]})
     if missed:
         print(f"vllm-kimi: {', '.join(missed)}, which `auto` runs, could not be timed", file=sys.stderr)
     return int(bool(missed))

@@ -14,7 +14,7 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_inspection import collect_layer_backends
 
-from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.integration.patches.probes import is_raised_by_plugin
 from vllm_kimi_plugin.integration.patches.temporary import overridden, undoer
 from vllm_kimi_plugin.kernels.shapes import LinearShape

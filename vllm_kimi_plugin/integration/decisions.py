@@ -1,15 +1,12 @@
 """Report what the engine chose: in the log, in the gauges, and in the key of vLLM's compile cache."""
 
 import hashlib
-import logging
 from collections.abc import Mapping
 
+from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.selection.gauges import DEFINITIONS, Gauges
 from vllm_kimi_plugin.settings import Backend
-
-# Under vLLM's logger, for its handlers and format.
-logger = logging.getLogger("vllm.kimi_plugin")
 
 
 def _keep_largest(gauge: str, labels: tuple[str, ...], value: float) -> None:
@@ -27,6 +24,7 @@ def announce(
     *,
     fallback: bool = False,
     speedup: float | None = None,
+    exact_tokens: int | None = None,
 ) -> None:
     """Log a choice the first time that it is made. vLLM's `info_once` would log on one rank only."""
     line = f"{kind}: format={number_format} backend={backend} kernel={kernel} ({reason})"
@@ -37,14 +35,12 @@ def announce(
     for gauge, value in {"choice": 1, "fallback": fallback, "measured_speedup": speedup}.items():
         if value is not None:
             _keep_largest(gauge, (kind, number_format, backend, kernel, reason), value)
+    if exact_tokens:
+        _keep_largest("fp8_from_tokens", (kind, number_format, backend), exact_tokens + 1)
 
 
 def record_self_check(kind: str, number_format: str, backend: str, error: float) -> None:
     _keep_largest("self_check_error", (kind, number_format, backend), error)
-
-
-def record_switch(kind: str, number_format: str, backend: str, fp8_from_tokens: int) -> None:
-    _keep_largest("fp8_from_tokens", (kind, number_format, backend), fp8_from_tokens)
 
 
 def announce_exact_layer(kind: str, number_format: str, backend: str, name: str, groups: int) -> None:

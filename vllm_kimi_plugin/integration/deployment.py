@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from vllm import envs
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.hardware import Gpu
-from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.models.describe import describe_model, is_known
 from vllm_kimi_plugin.models.parts import Parallelism

@@ -4,7 +4,7 @@ import os
 
 from vllm.config import get_current_vllm_config
 
-from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
 from vllm_kimi_plugin.selection.backend import Candidate
 from vllm_kimi_plugin.selection.request import Deployment, Layer
@@ -22,11 +22,8 @@ class PrecisionWarning:
         if not (self.is_due and chosen.lowers_precision):
             return
         # The selector does not know that the user has told AITER to keep 16 bits.
-        if (
-            layer.has_situ
-            and chosen.name == VllmKernel.AITER
-            and normalize(os.getenv(SITU_ACTIVATIONS, "")) in ("a16w4", "0")
-        ):
+        keeps_16_bits = normalize(os.getenv(SITU_ACTIVATIONS, "")) in ("a16w4", "0")
+        if layer.has_situ and chosen.name == VllmKernel.AITER and keeps_16_bits:
             return
         self.is_due = False
         advice = "cannot be met: nothing else may run them" if deployment.is_exact else "keeps the checkpoint's"

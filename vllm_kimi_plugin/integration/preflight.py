@@ -7,11 +7,10 @@ from typing import Any
 from vllm import envs
 from vllm.model_executor.layers.quantization import get_quantization_config
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
-from vllm_kimi_plugin.hardware import NAMED_GPUS, Architecture
+from vllm_kimi_plugin.hardware import Architecture, usual_gpu
 from vllm_kimi_plugin.integration.configs.base import Takeover
-from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.deployment import describe_deployment, note_size, parallelism_of, sizer_of
 from vllm_kimi_plugin.integration.describe import configured_layers
 from vllm_kimi_plugin.integration.device import Device
@@ -80,8 +79,7 @@ def _choose_attention(config: Any, arch: Architecture, sizer: Sizer, settings: S
 def _keep_aiter_accurate(config: Any, arch: Architecture, sizer: Sizer) -> dict[str, str]:
     """Returns the variables that it set."""
     # Counting this device's compute units would initialize it. A worker's choice still follows what is settled here.
-    gpu = next(gpu for gpu in NAMED_GPUS.values() if gpu.arch == arch)
-    deployment, layers = describe_deployment(config, gpu), configured_layers(config, sizer)
+    deployment, layers = describe_deployment(config, usual_gpu(arch)), configured_layers(config, sizer)
     passes = config.compilation_config.pass_config
     if config.parallel_config.tensor_parallel_size > 1 and runs_flydsl(layers, deployment):
         if passes.fuse_allreduce_rms is None:
@@ -108,15 +106,11 @@ def _check_that_fp8_fits(config: Any, sizer: Sizer, settings: Settings) -> None:
     offloads = config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size
     if needed > max(allowed, size_with(Backend.STOCK)) and not offloads:
         packed = size_with(Backend.ADAPTIVE)
-        advice = (
-            "which fits"
-            if packed < allowed
-            else "which is too much as well; `vllm-kimi plan` tells how many GPUs it takes"
-        )
+        too_much = "which is too much as well; `vllm-kimi plan` tells how many GPUs it takes"
         raise PluginError(
             f"fp8-compute does not fit: the weights would take {needed / 1e9:.1f} GB on each GPU, and vLLM may use "
             f"{allowed / 1e9:.1f} of its {memory / 1e9:.1f} GB. With the adaptive backend they take "
-            f"{packed / 1e9:.1f} GB, {advice}."
+            f"{packed / 1e9:.1f} GB, {'which fits' if packed < allowed else too_much}."
         )
 
 
@@ -179,12 +173,8 @@ def preflight(config: Any) -> None:
         note_size(config, sizer)
         variables = _choose_attention(config, arch, sizer, settings)
         # With AITER's switches set, and before the fusions are settled for the kernel that wins.
-        if (
-            is_covered
-            and settings.measure
-            and Device.current.racer
-            and _is_taken_over(config.model_config.quantization)
-        ):
+        may_measure = is_covered and settings.measure and Device.current.racer
+        if may_measure and _is_taken_over(config.model_config.quantization):
             measure_once(config, arch, sizer)
         if arch.is_amd:
             variables |= _keep_aiter_accurate(config, arch, sizer)

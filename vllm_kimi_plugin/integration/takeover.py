@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.integration import decisions
 from vllm_kimi_plugin.integration.asking import around_creation, read_back, try_building
@@ -163,8 +163,6 @@ class Takeovers:
             reason += f"; {choice.kernel.description}"
             if chosen.backend == Backend.ADAPTIVE:
                 reason += f"; {describe_switch(choice.kernel.exact_tokens)}"
-            if choice.kernel.exact_tokens:
-                decisions.record_switch(layer.kind, layer.format, chosen.backend, choice.kernel.exact_tokens + 1)
         elif not self.deployment.settings.dry_run:
             with compat.or_step_aside():
                 built = read_back(module)
@@ -172,15 +170,9 @@ class Takeovers:
                 # For INT4, Humming learns of its activations only when it converts the weights.
                 is_pending = chosen.steered and (kernel, built.kernel) == (VllmKernel.HUMMING_FP8, VllmKernel.HUMMING)
                 kernel, reason = kernel if is_pending else built.kernel, f"{reason}; {built.class_name}"
-        decisions.announce(
-            layer.kind,
-            layer.format,
-            chosen.backend,
-            kernel,
-            reason,
-            fallback=choice.is_fallback,
-            speedup=chosen.speedup,
-        )
+        gauges: dict[str, Any] = {"fallback": choice.is_fallback, "speedup": chosen.speedup}
+        switch = choice.kernel and choice.kernel.exact_tokens
+        decisions.announce(layer.kind, layer.format, chosen.backend, kernel, reason, exact_tokens=switch, **gauges)
         self.precision_warning.consider(layer, chosen, self.deployment)
 
     @contextmanager
@@ -227,7 +219,7 @@ class Takeovers:
 
 def _can_watch(load_format: str) -> bool:
     if load_format == "tensorizer":
-        decisions.logger.warning(
+        logger.warning(
             "vllm-kimi: the load checks cannot run with --load-format=tensorizer, which bypasses vLLM's weight loaders"
         )
     return load_format not in ("dummy", "tensorizer")

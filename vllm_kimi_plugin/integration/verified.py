@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.integration import decisions
-from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.ranks import Ranks
 from vllm_kimi_plugin.kernels.layout import Layout

@@ -22,12 +22,8 @@ def precision_variables(layers: Iterable[Layer], deployment: Deployment, users: 
     if deployment.gpu is None or deployment.gpu.arch != GFX950 or SITU_ACTIVATIONS in users:
         return {}
     for layer in _left_to_auto(layers, deployment):
-        if (
-            layer.has_situ
-            and layer.format == "mxfp4"
-            and isinstance(layer.scheme, Dialect)
-            and layer.scheme.weight_only
-        ):
+        is_weight_only = isinstance(layer.scheme, Dialect) and layer.scheme.weight_only
+        if layer.has_situ and layer.format == "mxfp4" and is_weight_only:
             return {SITU_ACTIVATIONS: "a16w4" if deployment.strict_precision or deployment.is_exact else "a8w4"}
     return {}
 

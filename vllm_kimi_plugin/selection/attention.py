@@ -80,11 +80,8 @@ class AttentionChoice:
 def _speculation_obstacle(request: AttentionRequest) -> str | None:
     if request.speculative_method and request.context_parallel:
         return "with context parallelism it verifies draft tokens for only some head counts"
-    if (
-        request.speculative_method in ("dspark", "dflash")
-        and request.speculative_tokens == 1
-        and request.kv_dtype in _FP8
-    ):
+    has_two_tokens = request.speculative_method in ("dspark", "dflash") and request.speculative_tokens == 1
+    if has_two_tokens and request.kv_dtype in _FP8:
         return "it has no FP8 kernel for a draft block of two tokens"
     return None
 
@@ -93,12 +90,8 @@ def _switches(request: AttentionRequest) -> dict[str, bool]:
     wanted = request.arch.is_amd and request.kind != "gqa" and request.is_moe
     if not (wanted and request.aiter_installed and request.may_switch) or AITER in request.switches:
         return {}
-    if (
-        request.kind == "mla"
-        and AITER_MLA not in request.switches
-        and not request.backend
-        and _speculation_obstacle(request)
-    ):
+    is_ours_to_say = request.kind == "mla" and AITER_MLA not in request.switches and not request.backend
+    if is_ours_to_say and _speculation_obstacle(request):
         return {AITER: True, AITER_MLA: False}
     return {AITER: True}
 
@@ -140,11 +133,8 @@ def select_attention(request: AttentionRequest) -> AttentionChoice:
         if reason := _obstacle(backend, request, {**switches, **request.switches}):
             rejected[backend] = reason
             continue
-        reason = (
-            "--attention-backend"
-            if request.backend
-            else f"the first that takes {request.heads} heads and this KV cache"
-        )
+        first = f"the first that takes {request.heads} heads and this KV cache"
+        reason = "--attention-backend" if request.backend else first
         block_size = request.block_size or max(_DEFAULT_BLOCK, _BACKENDS[backend][0])
         return AttentionChoice(backend, block_size, reason, rejected, switches)
     causes = "; ".join(f"{backend}: {reason}" for backend, reason in rejected.items())

@@ -196,12 +196,8 @@ def _named(options: _Options, variable: str, backend: str) -> Selection:
 def _requested_flydsl(options: _Options) -> Candidate | None:
     """vLLM would refuse this request on gfx942."""
     layer, gpu = options.layer, options.deployment.gpu
-    if (
-        layer.user_kernel not in (VllmKernel.FLYDSL, VllmKernel.AITER)
-        or layer.format != "int4"
-        or gpu is None
-        or gpu.arch != GFX942
-    ):
+    is_asked = layer.user_kernel in (VllmKernel.FLYDSL, VllmKernel.AITER) and layer.format == "int4"
+    if not is_asked or gpu is None or gpu.arch != GFX942:
         return None
     candidate = next(options.switched(str(layer.user_choice)), None)
     if candidate and not candidate.accepted:

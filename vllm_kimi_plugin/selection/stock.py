@@ -155,12 +155,8 @@ def is_tuned(kernel: str, layer: Layer, arch: Architecture) -> bool:
     if arch.is_amd and kernel == VllmKernel.MARLIN:
         return False  # vLLM may choose it, but ROCm builds lack it.
     # The last two multiply 8-bit weights in 16 bits.
-    fallbacks = (
-        EMULATION,
-        REFUSES,
-        *((VllmKernel.TRITON, VllmKernel.CONCH) if layer.scheme.four_bit else (VllmKernel.HUMMING, VllmKernel.MARLIN)),
-    )
-    return kernel not in fallbacks
+    slow = (VllmKernel.TRITON, VllmKernel.CONCH) if layer.scheme.four_bit else (VllmKernel.HUMMING, VllmKernel.MARLIN)
+    return kernel not in (EMULATION, REFUSES, *slow)
 
 
 def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | None] | None:
@@ -177,13 +173,8 @@ def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | 
             stock_kernel(layer, deployment), VllmKernel.HUMMING
         )
     else:
-        kernel = (
-            VllmKernel.FLYDSL
-            if is_plain_int4
-            else VllmKernel.AITER
-            if gpu.arch == GFX942 and layer.source == "deepseek-v4"
-            else None
-        )
+        for_v4 = VllmKernel.AITER if gpu.arch == GFX942 and layer.source == "deepseek-v4" else None
+        kernel = VllmKernel.FLYDSL if is_plain_int4 else for_v4
         obstacles["AITER is off or not installed"] = not deployment.aiter_moe
         obstacles["it needs bfloat16"] = not deployment.bfloat16
         if is_plain_int4:
@@ -206,8 +197,5 @@ def fp8_kernel(layer: Layer, deployment: Deployment) -> str:
         return VllmKernel.AITER if deployment.aiter_for(layer) else VllmKernel.TRITON
     if not layer.is_moe:
         return VllmKernel.CUTLASS
-    return (
-        VllmKernel.DEEP_GEMM
-        if deployment.deep_gemm and deployment.bfloat16 and not layer.has_situ
-        else VllmKernel.TRITON
-    )
+    takes_deep_gemm = deployment.deep_gemm and deployment.bfloat16 and not layer.has_situ
+    return VllmKernel.DEEP_GEMM if takes_deep_gemm else VllmKernel.TRITON

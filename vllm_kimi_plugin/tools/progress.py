@@ -9,11 +9,9 @@ _Item = TypeVar("_Item")
 
 def progress(items: Iterable[_Item], description: str, total: int | None = None) -> Iterable[_Item]:
     """Iterate over the items with a bar on a terminal, and with nothing elsewhere."""
-    if not sys.stderr.isatty():
-        return items
     from tqdm import tqdm
 
-    bar: Iterable[_Item] = tqdm(items, description, total, leave=False)
+    bar: Iterable[_Item] = tqdm(items, description, total, leave=False, disable=None)
     return bar
 
 
@@ -22,8 +20,3 @@ def say(line: str) -> None:
     from tqdm import tqdm
 
     tqdm.write(line, sys.stderr)
-
-
-def waiting_bar(seconds: range) -> Iterable[int]:
-    """Count the seconds for which a server is still waited for."""
-    return progress(seconds, "Seconds until giving up on vllm serve")

@@ -9,7 +9,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from vllm_kimi_plugin.processes import failure_of, python, started
 from vllm_kimi_plugin.selection.gauges import PREFIX, Gauges
 from vllm_kimi_plugin.settings import LOOPBACK
 from vllm_kimi_plugin.tools.gauges import choices_in, samples_of
+from vllm_kimi_plugin.tools.progress import progress
 
 HOST = "127.0.0.1"
 _PATIENCE_SECONDS = 900
@@ -121,7 +122,7 @@ def serve(
     model: Path | str,
     arguments: Sequence[str],
     environment: Mapping[str, str],
-    watch: Callable[[range], Iterable[int]] = iter,
+    seconds: int = _PATIENCE_SECONDS,
     log_path: Path | None = None,
 ) -> Iterator[Server]:
     """Start `vllm serve`, and yield it once it answers. However the block ends, none of its processes is left."""
@@ -133,5 +134,5 @@ def serve(
         log_path = log_path or Path(folder, "log")
         with started(command, {**LOOPBACK, **environment}, log_path) as process:
             server = Server(process, f"http://{HOST}:{port}", log_path)
-            server.wait_until_ready(watch(range(_PATIENCE_SECONDS)))
+            server.wait_until_ready(progress(range(seconds), "Seconds until giving up on vllm serve"))
             yield server

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vllm_kimi_plugin import __version__
+from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.kernels import REVISION
 from vllm_kimi_plugin.storage import read_bytes, write_atomically
-from vllm_kimi_plugin.tuning.profile import UNREADABLE, installed_versions, logger
+from vllm_kimi_plugin.tuning.profile import UNREADABLE, installed_versions
 
 FORMAT_VERSION = 1
 _VENDOR_LIBRARIES = ("amd-aiter", "aiter", "flydsl", "humming-kernels", "flashinfer-python")

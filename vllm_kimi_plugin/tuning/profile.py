@@ -2,7 +2,6 @@
 
 import glob
 import json
-import logging
 import math
 import os
 import re
@@ -10,10 +9,12 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels import REVISION
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, Config, MoEConfig, Tile, parse_config
@@ -36,7 +37,6 @@ REST_OF_A_LAYER = 120.0
 """Microseconds that a model's layer takes at least for its attention, dense GEMMs and all-reduces, by estimate."""
 SHIPPED = Path(str(resources.files("vllm_kimi_plugin.tuning_tables"))) / "profiles"
 
-logger = logging.getLogger("vllm.kimi_plugin")
 
 Times = dict[int, dict[str, float]]
 """Microseconds by token count, then by contender. Each contender has a time at each count."""
@@ -162,10 +162,16 @@ def card_of(device_name: str) -> str | None:
     return found[0].replace(" ", "-") if found else None
 
 
-def installed_versions() -> dict[str, str]:
+@cache
+def _versions() -> dict[str, str]:
     # ROCm builds of Triton go by other names, and a bare test machine has no vLLM.
     names = ("torch", "triton", "triton-rocm", "pytorch-triton-rocm", "vllm")
     return {name: found.version for name in names for found in metadata.distributions(name=name)}
+
+
+def installed_versions() -> dict[str, str]:
+    """Return the versions that a profile depends on. They are read once, since that takes tens of milliseconds."""
+    return dict(_versions())
 
 
 def _key(gpu: Gpu, device_name: str = "", revision: int = REVISION) -> dict[str, Any]:

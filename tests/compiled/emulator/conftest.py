@@ -3,10 +3,9 @@
 import pytest
 import torch
 
+from tests.helpers.cases.turns import is_emulated_by_default
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.tools.emulator import emulate
-
-_SLOW = ("batches_with_other_configs", "covers_the_batched_format", "in_groups_of_")
 
 
 @pytest.fixture(params=["gfx942", "gfx950"])
@@ -25,16 +24,8 @@ def emulator(gpu, request):
     torch.set_deterministic_debug_mode("default")
 
 
-def _is_slow(item):
-    """Each case compiles its own kernels, and the interpreter crosses them all by default."""
-    if item.path.name not in ("test_cases.py", "test_default_tiles.py"):
-        return False
-    # gfx950 differs most in MXFP4, which it multiplies natively.
-    is_usual = ("gfx950" in item.name) == ("mxfp4" in item.name)
-    return not is_usual or any(name in item.name for name in _SLOW)
-
-
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.startswith("tests/compiled/emulator/") and _is_slow(item):
+        is_shared = item.nodeid.startswith("tests/compiled/emulator/test_cases.py")
+        if is_shared and not is_emulated_by_default(item.name, item.callspec.params["gpu"]):
             item.add_marker(pytest.mark.slow)

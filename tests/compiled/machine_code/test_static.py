@@ -34,13 +34,10 @@ each_format = pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.slow
 @each_arch
 @each_format
-@pytest.mark.parametrize(
-    "options",
-    [[], ["--backend", "w4a16"], ["--backend", "w4a8", "w4a16", "--every-shape"]],
-    ids=["w4a8", "w4a16", "every-shape"],
-)
-def test_machine_code(arch, name, options):
-    command = ["vllm_kimi_plugin.cli.main", "bench", "--static", "--json", "--arch", arch, "--format", name, *options]
+@pytest.mark.parametrize("backend", ["w4a8", "w4a16"])
+def test_machine_code(arch, name, backend):
+    options = "--arch", arch, "--format", name, "--backend", backend
+    command = ["vllm_kimi_plugin.cli.main", "bench", "--static", "--json", *options]
     kernels = json.loads(subprocess.run([sys.executable, "-m", *command], stdout=subprocess.PIPE, check=True).stdout)
     assert len({kernel["function"] for kernel in kernels}) == (7 if arch == "sm90" else 6)
     for kernel in kernels:
@@ -48,10 +45,22 @@ def test_machine_code(arch, name, options):
         assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] <= 4
 
 
+@pytest.mark.slow
+@each_arch
+@pytest.mark.parametrize("backend", ["w4a8", "w4a16"])
+def test_tiles_at_their_other_shapes(arch, backend):
+    """One in 37 of them. All of `bench --static --every-shape` is nearly 5,000 GEMMs, and takes hours."""
+    layouts = [Layout(one, backend, ARCHITECTURES[arch]) for one in FORMATS.values()]
+    for gemm in shipped_gemms(layouts, every_shape=True)[::37]:
+        assert_targets(asdict(inspect_gemm(gemm)))
+
+
 def each_tile_once(arch):
-    """The formats take turns, since a GEMM takes seconds to compile."""
+    """The formats take turns, since a GEMM takes seconds to compile. gfx950 shares gfx942's tiles, so a few will do."""
     layouts = [Layout(one, "w4a8", ARCHITECTURES[arch]) for one in FORMATS.values()]
     gemms = [gemm for turn, one in enumerate(layouts) for gemm in shipped_gemms([one])[turn :: len(layouts)]]
+    if arch == "gfx950":
+        gemms = list({(gemm.layout, gemm.launch().kernel.__name__): gemm for gemm in reversed(gemms)}.values())
     in_process = mock.patch.object(bench_static, "in_workers", lambda _jobs, work, cases: starmap(work, cases))
     with (
         in_process,

@@ -12,7 +12,8 @@ from vllm_kimi_plugin.processes import failure_of
 COMMAND = [Path(sys.executable).with_name("vllm-kimi"), "demo", "--json"]
 
 
-def test_demo_passes():
+def test_demo_passes(monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")  # It need not import vLLM again.
     result = subprocess.run(COMMAND, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)

@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 
 from vllm_kimi_plugin.cli.main import main
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.formats.number_format import E2M1_VALUES
 from vllm_kimi_plugin.tools.demo import granite
 from vllm_kimi_plugin.tools.demo.chat import MOST_QUESTION_TOKENS, chat
@@ -185,7 +184,7 @@ def test_an_answer_that_breaks_off_is_an_error(tmp_path, last):
     ],
 )
 def test_it_says_what_computed_the_answer(downloads, monkeypatch, tmp_path, capsys, flags, prompt, kernels, words):
-    def serve(folder, _arguments, environment, _watch):
+    def serve(folder, _arguments, environment):
         assert folder == granite.cached_folder("int4")
         assert (environment["VLLM_KIMI_BACKEND"], environment["VLLM_KIMI_DRY_RUN_KERNELS"]) == ("adaptive", kernels)
         return scripted_server([piece("Par"), piece("is", "length"), *ending(prompt)], tmp_path / "log")
@@ -205,10 +204,10 @@ def test_it_says_what_computed_the_answer(downloads, monkeypatch, tmp_path, caps
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FORMATS)
-def test_granite_answers(capsys, name):
-    assert main(["demo", "--chat", QUESTION, f"--format={name}", "--json"]) == 0
+def test_granite_answers(capsys):
+    """serving/test_granite.py asks it in each format."""
+    assert main(["demo", "--chat", QUESTION, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert "Paris" in report["answer"]
-    assert [(layer["format"], layer["backend"]) for layer in report["layers"]] == [(name, "adaptive")]
+    assert [(layer["format"], layer["backend"]) for layer in report["layers"]] == [("nvfp4", "adaptive")]
     assert list(report["fp8_from_tokens"]) == ["MoE experts"]

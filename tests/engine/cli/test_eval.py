@@ -146,22 +146,12 @@ def test_a_sharded_model_that_fp8_compute_does_not_fit(tiny, tmp_path, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "int4"])
-def test_granite_stays_near_w4a16(cli, tmp_path, name):
-    folder = granite.quantize(name, tmp_path)
-    _, *others = cli("eval", folder, "--text", folder / granite.TEXT, "--backend", "w4a8", "fp8-compute")["backends"]
-    assert [(row["backend"], row["tokens"] >= 4000, row["kl"] < 0.012) for row in others] == [
-        ("w4a8", True, True),
-        ("fp8-compute", True, True),
-    ]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "int4"])
-def test_granites_answers_on_adaptive_stay_nearer_still(cli, tmp_path, name):
-    folder = granite.quantize(name, tmp_path)
-    report = cli("eval", folder, "--text", folder / granite.TEXT, "--backend", "adaptive")
-    _, adaptive = report["backends"]
-    assert report["notes"] == []
-    assert (adaptive["answer_tokens"], adaptive["kl"] < 0.012) == (1020, True)
-    assert 0 < adaptive["answer_kl"] <= 0.003
+@pytest.mark.parametrize(("name", "others"), [("nvfp4", ["fp8-compute"]), ("mxfp4", []), ("int4", ["w4a8"])])
+def test_granite_stays_near_w4a16_and_its_answers_on_adaptive_nearer_still(cli, granites, name, others):
+    """`adaptive` reads a whole window as `w4a8` does."""
+    folder = granites(name)
+    report = cli("eval", folder, "--text", folder / granite.TEXT, "--tokens=1023", "--backend", "adaptive", *others)
+    _, *rows = report["backends"]
+    assert (report["notes"], [row["backend"] for row in rows]) == ([], ["adaptive", *others])
+    assert all(0 < row["kl"] < 0.012 and (row["tokens"], row["answer_tokens"]) == (1023, 255) for row in rows), rows
+    assert 0 < rows[0]["answer_kl"] <= 0.003

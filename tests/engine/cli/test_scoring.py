@@ -7,7 +7,8 @@ from tests.helpers.engine import handmade
 from tests.helpers.engine.engines import EXACT, engine
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.tools.evaluation import scoring, windows
-from vllm_kimi_plugin.tools.evaluation.runs import paired_answers, paired_windows
+from vllm_kimi_plugin.tools.evaluation.runs import paired_windows
+from vllm_kimi_plugin.tools.evaluation.windows import ANSWERS
 
 
 def text(tokens):
@@ -18,8 +19,8 @@ def scoring_engine(folder, window, **options):
     return engine(folder, {**scoring.engine_options(window), **options}, backend="w4a16", kernels="reference")
 
 
-def joined(pairs):
-    targets, logits, _ = map(torch.cat, zip(*pairs, strict=True))
+def joined(folder):
+    targets, logits, _ = map(torch.cat, zip(*paired_windows(folder, folder), strict=True))
     return targets.tolist(), logits
 
 
@@ -34,10 +35,10 @@ def test_the_experts_see_a_whole_window_then_a_prompt_and_small_batches(tiny, tm
     assert seen == [132, 99, 16, 16, 1, 3, 1, 2]
 
     first, last = (checkpoint.model(torch.tensor([window])).logits[0, :-1] for window in (ids[:132], ids[131:]))
-    targets, logits = joined(paired_windows(tmp_path, tmp_path))
+    targets, logits = joined(tmp_path)
     assert targets == ids[1:]
     torch.testing.assert_close(logits, torch.cat([first, last]), atol=EXACT, rtol=0)
-    targets, logits = joined(paired_answers(tmp_path, tmp_path))
+    targets, logits = joined(tmp_path / ANSWERS)
     assert targets == [*ids[100:132], ids[133]]
     torch.testing.assert_close(logits, torch.cat([first[99:], last[1:]]), atol=EXACT, rtol=0)
 
@@ -49,8 +50,8 @@ def test_a_window_whose_logits_come_in_pieces(tiny, tmp_path):
     with scoring_engine(checkpoint.folder, 1366, hf_overrides={"max_position_embeddings": 2048}) as running:
         scoring.score_windows(running.llm, tmp_path, ids, 1366, answers=True)
     expected = checkpoint.model(torch.tensor([ids])).logits[0, :-1]
-    torch.testing.assert_close(joined(paired_windows(tmp_path, tmp_path))[1], expected, atol=EXACT, rtol=0)
-    torch.testing.assert_close(joined(paired_answers(tmp_path, tmp_path))[1], expected[1025:], atol=EXACT, rtol=0)
+    torch.testing.assert_close(joined(tmp_path)[1], expected, atol=EXACT, rtol=0)
+    torch.testing.assert_close(joined(tmp_path / ANSWERS)[1], expected[1025:], atol=EXACT, rtol=0)
 
 
 @pytest.mark.slow
@@ -58,7 +59,7 @@ def test_linear_attention_keeps_its_state_from_batch_to_batch(tmp_path):
     handmade.kimi_k3(tmp_path)
     with scoring_engine(tmp_path, 80, language_model_only=True) as running:
         scoring.score_windows(running.llm, tmp_path, text(80), 80, answers=True)
-    (_, whole), (_, answer) = joined(paired_windows(tmp_path, tmp_path)), joined(paired_answers(tmp_path, tmp_path))
+    (_, whole), (_, answer) = (joined(tmp_path), joined(tmp_path / ANSWERS))
     torch.testing.assert_close(answer, whole[60:], atol=EXACT, rtol=0)
 
 

@@ -112,7 +112,7 @@ def test_compose_file_with_the_real_config(name, tmp_path):
     assert run_compose_file(name, checkpoint(model, tmp_path, short=False))[1] == []
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("model", all_models())
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_cell(gpu, model, tmp_path):

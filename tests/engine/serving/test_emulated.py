@@ -1,14 +1,14 @@
-"""Over HTTP from the real `vllm serve`, with the kernels' AMD machine code on our emulator."""
+"""The real engine, with the kernels' AMD machine code on our emulator."""
 
 import pytest
 import torch
 
-from tests.helpers.engine.engines import PROMPT, backends, served, settings_for
+from tests.helpers.engine.engines import backends, engine, served, settings_for
 from tests.helpers.engine.rounding import with_w4a8_rounding
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels.gemm.sum_parts import sum_parts
-from vllm_kimi_plugin.tools.demo.compare import ask
+from vllm_kimi_plugin.tools.dryrun import emulator_process
 
 GEMMS = {"_gate_up_kernel", "_down_kernel", "_linear_kernel"}
 
@@ -25,8 +25,9 @@ GEMMS = {"_gate_up_kernel", "_down_kernel", "_linear_kernel"}
 def test_w4a8_has_the_references_rounding(tiny, tmp_path, number_format, gpu, instruction):
     checkpoint, arch = tiny(number_format), NAMED_GPUS[gpu].arch
     settings = {"gpu": gpu, "backend": "w4a8", "kernels": "emulator", "TRITON_CACHE_DIR": str(tmp_path)}
-    with served(checkpoint.folder, **settings) as server:
-        answer, choices, log = ask(server, PROMPT, new_tokens=2), server.choices(), server.log()
+    emulator_process._child.cache_clear()  # A new one takes this test's cache.
+    with engine(checkpoint.folder, **settings) as running:
+        answer, choices, log = running.ask(), running.choices(), running.log()
     assert backends(choices) == {(kind, number_format, "w4a8") for kind in ("MoE experts", "linear layers")}
     assert all(f"; Triton kernels for {arch.name}" in choice["why"] for choice in choices)
     assert f"{arch.name} machine code on our emulator" in log

@@ -101,9 +101,9 @@ def dequantized_model(folder, name):
 
 
 @pytest.mark.slow
-def test_the_whole_model_on_the_machine_code_continues_as_transformers_does(tmp_path):
+def test_the_whole_model_on_the_machine_code_continues_as_transformers_does(granites, tmp_path):
     """In bfloat16, because a float32 model would take the readers' slow way."""
-    folder, options = granite.quantize("int4", tmp_path / "model"), ["--dtype=bfloat16", "--max-num-batched-tokens=128"]
+    folder, options = granites("int4"), ["--dtype=bfloat16", "--max-num-batched-tokens=128"]
     settings = {"kernels": "emulator", "VLLM_KIMI_SELF_CHECK": "off", "TRITON_CACHE_DIR": str(tmp_path / "triton")}
     with served(folder, *options, "--max-num-seqs=1", **settings) as server:
         request = {"prompt": PROMPT, "max_tokens": 3, "temperature": 0, "return_token_ids": True}
@@ -118,8 +118,8 @@ def test_the_whole_model_on_the_machine_code_continues_as_transformers_does(tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
-def test_the_whole_model_answers(tmp_path, name):
-    with served(granite.quantize(name, tmp_path), kernels="reference") as server:
+def test_the_whole_model_answers(granites, name):
+    with served(granites(name), kernels="reference") as server:
         assert "Paris" in server.complete(prompt=PROMPT, max_tokens=2, temperature=0)["text"]
         assert backends(server.choices()) == {("MoE experts", name, "adaptive")}
         assert "exact_layers" not in server.gauges()

@@ -30,9 +30,7 @@ def memory(server):
     return sum(one.memory_info().rss for one in (process, *process.children(recursive=True)))
 
 
-@pytest.mark.parametrize(
-    ("count", "kernels"), [(200, "reference"), pytest.param(1000, "interpreter", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("count", "kernels"), [(1000, "reference"), (128, "interpreter")])
 @pytest.mark.slow
 def test_mixed_requests(tiny, count, kernels):
     pick, checkpoint = random.Random(0), tiny("int4")

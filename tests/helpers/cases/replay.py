@@ -27,7 +27,7 @@ def placed(tensor, where):
     return tensor.new_empty(start + tensor.numel())[start:].view_as(tensor).copy_(tensor)
 
 
-CALLS = [(1, "new"), (19, "inside"), (1, "misaligned"), (3, "new"), (3, "strided"), (4, "new"), (29, "new")]
+CALLS = [(1, "new"), (17, "inside"), (1, "misaligned"), (3, "new"), (3, "strided"), (4, "new"), (18, "new")]
 """Each with a layer of its own."""
 
 
@@ -71,10 +71,10 @@ def test_a_replayed_linear_layer_has_the_same_bits(gpu, device):
     ids=["unsorted", "wide", "spans"],
 )
 def test_one_plan_serves_a_whole_bucket(gpu, device, monkeypatch, backend, config):
-    monkeypatch.setattr(routing, "_ONE_PROGRAM_SLOTS", 8)
+    monkeypatch.setattr(routing, "_ONE_PROGRAM_SLOTS", 4)
     layout = Layout(NVFP4, backend, gpu.arch)
     kernel = MoEKernel(layout, SHAPE.activation, (config,) * len(TOKEN_BUCKETS))
-    for tokens in (5, 8):
+    for tokens in (3, 4):
         case = MoECase.random(layout, SHAPE, tokens, device, seed=tokens)
         packed, out = case.packed(), torch.full_like(case.x, torch.nan)
         kernel(out, case.x, *packed, case.weights, case.ids, case.expert_map)

@@ -21,6 +21,7 @@ def assert_right(case, config):
     # Hopper's sums tip a few hidden values to the next FP8 number.
     limit = 0.06 if result.is_cuda and case.layout.is_fp8 else 0.012
     assert max(map(relative_error, result[used], expected[used])) < limit
+    return result
 
 
 def with_rows(layout, counts, hidden, intermediate, device):
@@ -82,9 +83,8 @@ def test_unsorted_slots_that_go_elsewhere(gpu, device, down, dtype):
     case = MoECase.random(Layout(NVFP4, "w4a8", gpu.arch), MoEShape(6, 5, 256, 256, expert_parallel=2), 3, device)
     case.ids = torch.tensor([[5, 0, 3, -1, 5], [1, 2, -1, 0, 4], [0, 1, 2, -1, -1]], dtype=dtype, device=device)
     config = MoEConfig(TILE._replace(split_k=2), down, unsorted=True)
-    assert_right(case, config)
+    expected = assert_right(case, config)
     if dtype == torch.int64:
-        expected = case.run(config)
         case.ids[case.ids < 0] = torch.tensor([2**32 + 4, 6, 4 - 2**32, 2**31], device=device)
         assert torch.equal(case.run(config), expected)
 

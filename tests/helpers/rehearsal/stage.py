@@ -3,17 +3,15 @@
 import atexit
 import gc
 import os
-import tempfile
 from contextlib import ExitStack
 from functools import cache, partial
 from importlib import import_module
-from pathlib import Path
 from unittest import mock
 
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.tools.rehearsal.platform import pretend_card
-from vllm_kimi_plugin.tools.rehearsal.process import fork_server
+from vllm_kimi_plugin.tools.rehearsal.process import fork_server, rehearse_in_fork
 
 _PRELOADED = (
     "vllm_kimi_plugin.tools.rehearsal.run", "vllm_kimi_plugin.integration.takeover",
@@ -38,7 +36,7 @@ def _prepare(gpu_name):
     # Each fork loads the plugin for itself, or does not.
     with mock.patch("vllm.plugins.plugins_loaded", True):
         make_parser()
-    gc.freeze()
+    gc.collect = lambda *_generation: 0  # A fork is too short-lived to need it, and each would take a second.
 
 
 def _call(gpu_name, variables, function, arguments):
@@ -63,14 +61,6 @@ def on_stage(gpu_name, function, *arguments, **variables):
     return _stage(alike)(_call, gpu_name, inherited | variables, function, arguments)
 
 
-def _rehearse(gpu_name, arguments):
-    from vllm_kimi_plugin.tools.rehearsal.run import rehearse_here
-
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["VLLM_CACHE_ROOT"] = scratch
-        return rehearse_here(gpu_name, arguments, Path(scratch))
-
-
 def rehearse(gpu_name, *arguments, **variables):
     """The report of `vllm-kimi rehearse`. VLLM_PLUGINS="" leaves the plugin out."""
-    return on_stage(gpu_name, _rehearse, gpu_name, list(map(str, arguments)), **variables)
+    return on_stage(gpu_name, rehearse_in_fork, gpu_name, list(map(str, arguments)), **variables)

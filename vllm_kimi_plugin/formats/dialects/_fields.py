@@ -4,19 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_kimi_plugin.schema import (
-    FLAG,
-    OBJECT,
-    TEXT,
-    Check,
-    kind,
-    list_of,
-    map_of,
-    one_of,
-    pattern,
-    record,
-    whole,
-)
+from vllm_kimi_plugin.schema import FLAG, OBJECT, TEXT, Check, kind, list_of, map_of, one_of, pattern, record, whole
 
 _NAMES, _PATTERNS = list_of(TEXT), list_of(pattern)
 _GROUP_SIZE = whole(-1)

@@ -5,10 +5,10 @@ from typing import Any
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4Config
 
+from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.formats.dialects.compressed_tensors import KIMI_K3, kimi_k3_scheme
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme, Uncovered, unsupported
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
-from vllm_kimi_plugin.integration.decisions import logger
 
 
 @register_quantization_config("mxfp4")

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.formats.receipt import Receipt
-from vllm_kimi_plugin.integration.decisions import logger, warn_of_lost_groups
+from vllm_kimi_plugin.integration.decisions import warn_of_lost_groups
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.settings import RECEIPT, Backend
 from vllm_kimi_plugin.storage import write_atomically

@@ -7,8 +7,8 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.formats.dialects.read import read_weight
-from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.loading.parameters import packed_weight
 from vllm_kimi_plugin.integration.loading.spot_check import largest_batch, stop_on_mismatch

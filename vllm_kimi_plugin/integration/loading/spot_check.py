@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.dialects.read import read_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 from vllm_kimi_plugin.integration.asking import read_back
-from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.lone_layer import run_experts
 from vllm_kimi_plugin.integration.methods.fp8_moe import KimiFp8MoEMethod

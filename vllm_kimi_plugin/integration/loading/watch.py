@@ -13,9 +13,8 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
-from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.loading.linear_check import LinearCheck
 from vllm_kimi_plugin.integration.loading.spot_check import SpotCheck, local_experts
 from vllm_kimi_plugin.integration.loading.zeros import ADVICE, encodes_zeros, is_blank

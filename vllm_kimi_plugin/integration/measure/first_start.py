@@ -9,10 +9,9 @@ from typing import Any
 from vllm import envs
 from vllm.platforms import current_platform
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
-from vllm_kimi_plugin.hardware import NAMED_GPUS, Architecture, Gpu
-from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.hardware import NAMED_GPUS, Architecture, Gpu, usual_gpu
 from vllm_kimi_plugin.integration.deployment import configured_deployment
 from vllm_kimi_plugin.integration.describe import configured_layers
 from vllm_kimi_plugin.integration.device import Device
@@ -70,7 +69,7 @@ class _FirstStart:
         visible = {**os.environ, **self.variables}.get(current_platform.device_control_env_var) or ""
         self.place = f"{socket.gethostname()}:{visible.partition(',')[0] or 0}"
         # Counting this device's units would initialize it, so they are those of its name until a race has told.
-        self.usual = NAMED_GPUS.get(str(card_of(self.name))) or next(g for g in NAMED_GPUS.values() if g.arch == arch)
+        self.usual = NAMED_GPUS.get(str(card_of(self.name))) or usual_gpu(arch)
         self.deployment = configured_deployment(config, self.usual)
         # No measurement applies to a layer with more experts than its model has.
         has_copies = config.parallel_config.eplb_config.num_redundant_experts

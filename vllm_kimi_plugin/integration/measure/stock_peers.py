@@ -79,14 +79,11 @@ def _stock_config(problem: Problem, layer: Layer) -> Any:
     if layer.source == "kimi-k3":
         name = "mxfp4"
     elif layer.source == "deepseek-v4":
-        name, config = (
-            "deepseek_v4_fp8",
-            {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-        )
+        name = "deepseek_v4_fp8"
+        config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     # The plugin's subclass may be the one that is registered.
-    return next(cls for cls in get_quantization_config(name).__mro__ if cls.__module__.startswith("vllm.")).from_config(
-        config
-    )
+    stock = next(cls for cls in get_quantization_config(name).__mro__ if cls.__module__.startswith("vllm."))
+    return stock.from_config(config)
 
 
 def _tensors(weight: QuantizedWeight, dialect: Dialect) -> dict[str, Tensor]:
@@ -169,14 +166,9 @@ def stock_peers(
     """Return vLLM's kernels as contenders, with its own choice first. Use them within `lone_engine`."""
     layer, device = usual_layer(problem), Device.current
     # Whether the whole model's expanded weights fit is for the selector to say, later.
-    deployment = Deployment.of(
-        device.gpu(),
-        Settings(precision=precision),
-        device.has_aiter(),
-        vllm_switches(),
-        deep_gemm=device.has_deep_gemm(),
-        expanded_bytes=0,
-    )
+    facts = {"deep_gemm": device.has_deep_gemm(), "expanded_bytes": 0}
+    settings = Settings(precision=precision)
+    deployment = Deployment.of(device.gpu(), settings, device.has_aiter(), vllm_switches(), **facts)
     # As in an engine, or AITER would be timed with 4-bit activations and then serve with FP8 ones.
     if variables := precision_variables([layer], deployment, os.environ):
         os.environ.update(variables)

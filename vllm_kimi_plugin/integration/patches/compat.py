@@ -10,8 +10,7 @@ from typing import Any
 
 import vllm
 
-from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.integration.decisions import logger
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits, shows_a_change
 from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.settings import SELF_CHECK, read_settings

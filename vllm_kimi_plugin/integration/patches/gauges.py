@@ -11,9 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from vllm_kimi_plugin import __version__
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.integration import decisions
-from vllm_kimi_plugin.integration.decisions import logger
 from vllm_kimi_plugin.integration.patches import compat
 from vllm_kimi_plugin.integration.patches.overlays import OVERLAYS
 from vllm_kimi_plugin.overlays.overlay import APPLIED

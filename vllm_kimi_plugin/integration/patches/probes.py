@@ -49,11 +49,8 @@ def _is_vllms(thing: object) -> bool:
     if isinstance(thing, ModuleType):
         return _package(thing.__name__) == _VLLM
     classes = (thing if isinstance(thing, type) else type(thing)).__mro__
-    if _package(classes[0].__module__) == _PLUGIN and not classes[0].__module__.startswith(
-        f"{_PLUGIN}.integration.configs"
-    ):
-        return False
-    return any(_package(cls.__module__) == _VLLM for cls in classes)
+    is_ours = _package(module := classes[0].__module__) == _PLUGIN and ".integration.configs." not in module
+    return not is_ours and any(_package(cls.__module__) == _VLLM for cls in classes)
 
 
 def _probe_call(function: Callable[..., Any], *arguments: Any, **named: Any) -> None:

@@ -16,12 +16,10 @@ from triton import knobs
 from triton.compiler import CompiledKernel
 from triton.runtime.cache import get_cache_manager
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.kernels.hopper.assemblers import fixed_ptxas, version_of
 from vllm_kimi_plugin.kernels.hopper.sass import UnreadableCodeError, listing, parse
 from vllm_kimi_plugin.kernels.hopper.wgmma_hazards import find_hazards
-
-logger = logging.getLogger("vllm.kimi_plugin")
 
 _COMMIT = "wgmma.commit_group.sync.aligned;"
 _WAIT_FOR_ALL = "wgmma.wait_group.sync.aligned 0;"

@@ -88,15 +88,9 @@ def _short_down_kernel(
 
 
 def short_down(
-    target: Tensor,
-    hidden: Operand,
-    weight: PackedWeight,
-    routing: Routing,
-    topk_weights: Tensor,
-    layout: Layout,
-    config: MoEConfig,
-    sums: dict[str, Any],
-) -> None:
+    target: Tensor, hidden: Operand, weight: PackedWeight, routing: Routing, topk_weights: Tensor, layout: Layout,
+    config: MoEConfig, sums: dict[str, Any],
+) -> None:  # fmt: skip
     """Launch the down GEMM that keeps its weights in registers."""
     if routing.spans is None or routing.span_count is None:
         spans, count, rows = routing.blocks, routing.block_count, config.gate_up.block_m

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape
 from vllm_kimi_plugin.models.parts import Experts, Family, Matrix, Model, Parallelism
-from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, POWERS_OF_TWO, PRESHUFFLED, TableKind
+from vllm_kimi_plugin.tuning.aiter_tables.table import POWERS_OF_TWO, PRESHUFFLED, TableKind
 
 TENSOR_SIZES = (1, 2, 4, 8)
 _V4_PRESHUFFLED = ("fused_wqa_wkv", "wo_b", "gate_up_proj")
@@ -27,14 +27,9 @@ def _matrices(model: Model) -> list[Matrix]:
 
 def fp8_shapes(model: Model, kind: TableKind, tensor_sizes: Iterable[int] = TENSOR_SIZES) -> list[LinearShape]:
     """Return the shapes that the model's dense layers would ask of this table, if they were block FP8."""
-    shapes = {
-        part.shape(Parallelism(ranks))
-        for ranks in tensor_sizes
-        for part in _matrices(model)
-        if part.name not in _NEVER_FP8_GEMMS
-        and kind
-        == (PRESHUFFLED if model.family == Family.DEEPSEEK_V4 and part.name in _V4_PRESHUFFLED else BLOCK_SCALE)
-    }
+    preshuffled = _V4_PRESHUFFLED if model.family == Family.DEEPSEEK_V4 else ()
+    parts = [part for part in _matrices(model) if (part.name in preshuffled) == (kind == PRESHUFFLED)]
+    shapes = {one.shape(Parallelism(n)) for n in tensor_sizes for one in parts if one.name not in _NEVER_FP8_GEMMS}
     return sorted(shape for shape in shapes if shape.inputs % STEP == 0)
 
 
@@ -58,11 +53,6 @@ def moe_inputs(models: Iterable[Model], fnuz: bool) -> list[dict[str, Any]]:
             "q_type": f"QuantType.{grain}", "use_g1u1": 1, "doweight_stage1": 0,
         }  # fmt: skip
         for shape in (experts.shape(Parallelism(ranks)) for ranks in TENSOR_SIZES):
-            sizes = {
-                "model_dim": shape.hidden,
-                "inter_dim": shape.intermediate,
-                "expert": shape.experts,
-                "topk": shape.top_k,
-            }
-            rows += [{"token": tokens, **sizes, **fixed} for tokens in POWERS_OF_TWO]
+            sizes = {"model_dim": shape.hidden, "inter_dim": shape.intermediate, "expert": shape.experts}
+            rows += [{"token": tokens, **sizes, "topk": shape.top_k, **fixed} for tokens in POWERS_OF_TWO]
     return rows

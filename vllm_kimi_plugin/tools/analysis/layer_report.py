@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu
+from vllm_kimi_plugin.hardware import usual_gpu
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, XCDS, MoEConfig, config_for
 from vllm_kimi_plugin.kernels.launch.offline import compile_launch, moe_steps
 from vllm_kimi_plugin.kernels.launch.steps import Launch, Offer, Step
@@ -45,12 +45,8 @@ class LayerReport:
     """At one token: all the waves of the down GEMM, over the GPU's SIMDs."""
 
 
-def _gpu(layout: Layout) -> Gpu:
-    return next(gpu for gpu in NAMED_GPUS.values() if gpu.arch == layout.arch)
-
-
 def _schedule(layout: Layout, shape: MoEShape) -> tuple[MoEConfig, ...]:
-    return default_schedule(_gpu(layout), layout, torch.bfloat16, shape)
+    return default_schedule(usual_gpu(layout.arch), layout, torch.bfloat16, shape)
 
 
 def _launches(steps: list[Step], suffix: str) -> list[Launch]:
@@ -66,7 +62,7 @@ def report_layer(layout: Layout, shape: MoEShape) -> LayerReport:
     downs, gate_ups = _launches(large, "_down_kernel"), _launches(large, "_gate_up_kernel")
     launches = {tokens: sum(not isinstance(step, Offer) for step in steps) for tokens, (steps, _) in runs.items()}
     (first_down,) = _launches(runs[1][0], "_down_kernel")
-    waves = math.prod(first_down.grid) * first_down.kwargs["num_warps"] / (SIMDS * _gpu(layout).units)
+    waves = math.prod(first_down.grid) * first_down.kwargs["num_warps"] / (SIMDS * usual_gpu(layout.arch).units)
     # Only the short-K kernel has spans along its first axis and their tiles along the second.
     by_xcd = all("short" in one.kernel.__name__ and one.grid[0] == XCDS for one in downs)
     token_bytes = shape.top_k * shape.hidden * torch.bfloat16.itemsize // shape.expert_parallel

@@ -11,7 +11,7 @@ import torch
 from triton.compiler import CompiledKernel
 
 from vllm_kimi_plugin.formats import INT4
-from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.hardware import usual_gpu
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.hopper.assembly import hazard_count
 from vllm_kimi_plugin.kernels.launch.offline import compile_launch, linear_launches, moe_launches
@@ -151,10 +151,9 @@ class KernelReport:
 
 
 def _all_gemms(layout: Layout) -> Iterator[Gemm]:
-    gpu = next(gpu for gpu in NAMED_GPUS.values() if gpu.arch == layout.arch)
     for repeatable in (False, True):
         for name, shape in EVERY_LAYER.items():
-            schedule = default_schedule(gpu, layout, torch.bfloat16, shape, repeatable)
+            schedule = default_schedule(usual_gpu(layout.arch), layout, torch.bfloat16, shape, repeatable)
             switch = schedule[2] if layout.is_adaptive else None
             for tokens in sorted({*TOKEN_BUCKETS, switch or 1}):
                 reader, config = launch_choice(layout, schedule, tokens)

@@ -5,12 +5,13 @@ import statistics
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
+from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.profile import Profile, logger
+from vllm_kimi_plugin.tuning.profile import Profile
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Timing, plugin_contender

@@ -3,9 +3,9 @@
 import json
 import sys
 import time
-from collections.abc import Sequence
+from argparse import Namespace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.settings import Backend, data_folder
@@ -16,21 +16,6 @@ from vllm_kimi_plugin.tools.progress import progress
 from vllm_kimi_plugin.tuning.profile import load_profile
 from vllm_kimi_plugin.tuning.timing import clock as timing
 from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS, formats_of
-
-
-class Sweep(NamedTuple):
-    """Each field is the option of `vllm-kimi bench` with the same name."""
-
-    model: Sequence[str]
-    format: Sequence[str] | None
-    backend: Sequence[str]
-    tokens: Sequence[int]
-    routing: Sequence[str]
-    peers: str | None
-    output: Path | None
-    resume: bool
-    seconds: int | None
-
 
 _Case = tuple[str, str, str, int]
 
@@ -54,8 +39,8 @@ def _earlier_rows(path: Path | None, gpu: str) -> tuple[dict[_Case, dict[str, An
     return rows, rows.keys() - cut
 
 
-def time_cases(sweep: Sweep, start: float) -> list[dict[str, Any]]:
-    """Time each case that the output file still lacks, and return all rows. The time limit counts from `start`."""
+def time_cases(sweep: Namespace, start: float) -> list[dict[str, Any]]:
+    """Time the cases of `bench`'s options that its output lacks, and return all rows. Time counts from `start`."""
 
     def out_of_time() -> bool:
         return sweep.seconds is not None and time.monotonic() - start > sweep.seconds
@@ -71,17 +56,9 @@ def time_cases(sweep: Sweep, start: float) -> list[dict[str, Any]]:
     } - done
     total, profile = len(left), load_profile(data_folder(), clock.gpu, clock.name)
     with open_peers(sweep.peers or installed_source(), clock.device, all_kernels=True) as peers_of:
+        beside = {"with_w4a16": Backend.W4A16 in sweep.backend, "with_adaptive": Backend.ADAPTIVE in sweep.backend}
         cases = benchmark(
-            clock,
-            layers,
-            sweep.tokens,
-            sweep.routing,
-            peers_of,
-            profile,
-            done=done,
-            out_of_time=out_of_time,
-            with_w4a16=Backend.W4A16 in sweep.backend,
-            with_adaptive=Backend.ADAPTIVE in sweep.backend,
+            clock, layers, sweep.tokens, sweep.routing, peers_of, profile, done=done, out_of_time=out_of_time, **beside
         )
         for row in progress(cases, "Timing", total):
             rows[_case(row)] = row

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.kernels.config import SHORT_K, TOKEN_BUCKETS, Config, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.selfcheck.bounds import MismatchError
@@ -12,7 +12,7 @@ from vllm_kimi_plugin.kernels.selfcheck.layers import check_layer
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
 from vllm_kimi_plugin.settings import TRITON_BACKENDS, Backend
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.profile import Measurement, fewest_exact_tokens, logger, suits
+from vllm_kimi_plugin.tuning.profile import Measurement, fewest_exact_tokens, suits
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.precompile import precompile
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem

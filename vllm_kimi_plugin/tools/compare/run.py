@@ -1,7 +1,6 @@
 """Serve one side, and take the steps that it still lacks."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.processes import failure_of
@@ -9,14 +8,13 @@ from vllm_kimi_plugin.tools.compare.command import Side
 from vllm_kimi_plugin.tools.compare.record import ELSEWHERE, ERROR, SERVER, SKIPPED, SavedResults
 from vllm_kimi_plugin.tools.compare.session import NotApplicableError, Result, Session
 from vllm_kimi_plugin.tools.compare.steps import CompareStep
+from vllm_kimi_plugin.tools.progress import progress, say
 from vllm_kimi_plugin.tools.server import serve
 
 START = "start"
 """Stands for a step's name where a server did not start."""
 _START_SECONDS = 4 * 3600
 """It may have a terabyte to download. A server that fails ends by itself."""
-
-Progress = Callable[[Iterable[Any], str], Iterable[Any]]
 
 
 def kernels_of(facts: Result) -> set[tuple[str, ...]]:
@@ -42,29 +40,18 @@ def _attempt(step: CompareStep, session: Session) -> Result:
         return {ERROR: str(error)}
 
 
-def run_side(
-    name: str,
-    side: Side,
-    steps: Sequence[CompareStep],
-    record: SavedResults,
-    say: Callable[[str], None],
-    progress: Progress,
-) -> None:
+def run_side(name: str, side: Side, steps: Sequence[CompareStep], record: SavedResults) -> None:
     """Serve one side, and take the steps that it lacks. If a step brings the server down, start another."""
     pending = [step for step in steps if not record.is_done(name, step.name)]
     record.results[name].pop(START, None)
     if kept := len(steps) - len(pending):
         say(f"{name}: {kept} of {len(steps)} steps are done already")
-
-    def wait(_seconds: range) -> Iterable[int]:
-        return progress(iter(range(_START_SECONDS)), "Seconds")
-
     while pending:
         log_path = record.path.with_name(f"{name}.log")
         say(f"{name}: starting vllm serve, with its log in {log_path}")
         command, variables = side.command, {**side.command.variables(), **side.variables}
         try:
-            with serve(command.model, command.arguments, variables, wait, log_path) as server:
+            with serve(command.model, command.arguments, variables, _START_SECONDS, log_path) as server:
                 session = Session.open(server, command)
                 _note_facts(name, session, record)
                 for step in progress(list(pending), name):

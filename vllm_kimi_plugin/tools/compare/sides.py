@@ -16,7 +16,6 @@ from vllm_kimi_plugin.tools.compare.report import CompareReport, make_report
 from vllm_kimi_plugin.tools.compare.run import run_side
 from vllm_kimi_plugin.tools.compare.steps import CompareStep
 from vllm_kimi_plugin.tools.planner.machine import Machine, find_machine
-from vllm_kimi_plugin.tools.progress import progress, say
 from vllm_kimi_plugin.tuning.profile import installed_versions
 
 
@@ -47,7 +46,7 @@ def compare_sides(
         record = SavedResults.open(folder / "results.json", _setup(machine, dry_run, sides))
         try:
             for name, side in sides.items():
-                run_side(name, side, steps, record, say, progress)
+                run_side(name, side, steps, record)
         finally:
             report = {"model": sides[PLUGIN].command.model, "lengths": lengths, **make_report(record, steps, notes)}
             write_atomically(folder / "report.json", json.dumps(report, indent=2))

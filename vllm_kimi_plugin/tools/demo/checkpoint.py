@@ -1,5 +1,6 @@
 """A random checkpoint with Kimi K2's architecture, small enough for Triton's interpreter."""
 
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import DeepseekV3Config, DeepseekV3ForCausalLM, PreTrainedTokenizerFast
 
-from vllm_kimi_plugin.tools.demo.quantize import decompress, save_quantized, scheme_for
+from vllm_kimi_plugin.tools.demo.quantize import compress, decompress, save_packed, scheme_for
 
 MLP_WEIGHTS = r"mlp\..*_proj\.weight$"
 
@@ -77,6 +78,8 @@ def make_checkpoint(folder: Path, scheme_name: str, quantized: str = MLP_WEIGHTS
     """`quantized` matches the names of the weights to pack."""
     tensors, scheme = random_tensors(folder), scheme_for(scheme_name)
     ignore = ["lm_head", r"re:.*mlp\.gate$", *(["re:.*self_attn.*"] if quantized == MLP_WEIGHTS else [])]
-    packed = save_quantized(folder, tensors, scheme, quantized, ignore)
+    names = filter(re.compile(quantized).search, tensors)
+    packed = {name.removesuffix(".weight"): compress(tensors[name], scheme) for name in names}
+    save_packed(folder, tensors, packed, scheme, ignore)
     tensors.update({f"{module}.weight": decompress(parts, scheme) for module, parts in packed.items()})
     return TinyCheckpoint(folder, reference_model(tensors), packed)

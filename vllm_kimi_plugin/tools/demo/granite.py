@@ -20,15 +20,9 @@ _VERSION = 1
 """Raise it whenever `quantize` writes something else, so that no older copy is served."""
 _WEIGHTS = "model.safetensors"
 _COPIED = (
-    "config.json",
-    "generation_config.json",
-    TOKENIZER,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-)
+    "config.json", "generation_config.json", TOKENIZER, "tokenizer_config.json", "special_tokens_map.json",
+    "added_tokens.json", "vocab.json", "merges.txt",
+)  # fmt: skip
 _PROJECTIONS = {"input_linear": ("gate_proj", "up_proj"), "output_linear": ("down_proj",)}
 _UNQUANTIZED = ["lm_head", "re:.*self_attn.*", r"re:.*\.gate$"]
 

@@ -1,7 +1,6 @@
 """Quantize to the nearest value, with the scales and the packing of compressed-tensors."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -81,22 +80,6 @@ def decompress(tensors: Mapping[str, Tensor], scheme: QuantizationScheme) -> Ten
         state["weight_scale"] = state["weight_scale"].float()
     weight: Tensor = BaseCompressor.get_value_from_registry(scheme.format).decompress(state, scheme)["weight"]
     return weight.float() / global_scale
-
-
-def save_quantized(
-    folder: Path, tensors: Mapping[str, Tensor], scheme: QuantizationScheme, quantized: str, ignore: list[str]
-) -> dict[str, dict[str, Tensor]]:
-    """Write the weights beside an existing config.json, packing those whose names match `quantized`.
-
-    Returns the packed modules' tensors.
-    """
-    packed = {
-        name.removesuffix(".weight"): compress(weight, scheme)
-        for name, weight in tensors.items()
-        if re.search(quantized, name)
-    }
-    save_packed(folder, tensors, packed, scheme, ignore)
-    return packed
 
 
 def save_packed(

@@ -7,7 +7,6 @@ from typing import Any
 
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.tools.demo.place import Place, plugin_choices
-from vllm_kimi_plugin.tools.progress import waiting_bar
 
 _PROMPT = "Keep it 4-bit, multiply in FP8."
 # FP8 and bfloat16 rounding each give 0.07 on this model, and swapping its experts' gate and up gives 0.4.
@@ -30,7 +29,7 @@ def run_tiny(number_format: str, place: Place) -> tuple[dict[str, Any], int]:
     print(f"Serving {what} {place.words} ...", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = make_checkpoint(Path(folder), number_format)
-        with serve(checkpoint.folder, [*_SERVE_ARGUMENTS, *place.serve_options], environment, waiting_bar) as server:
+        with serve(checkpoint.folder, [*_SERVE_ARGUMENTS, *place.serve_options], environment) as server:
             answer, choices = ask(server, _PROMPT, new_tokens=4), plugin_choices(server.gauges())
 
     gaps = answer.gaps(checkpoint.model)

@@ -11,7 +11,7 @@ from vllm_kimi_plugin.tools.demo import granite
 from vllm_kimi_plugin.tools.demo.chat import CONTEXT_TOKENS, chat, check_length
 from vllm_kimi_plugin.tools.demo.place import RUNNERS, Place, plugin_choices
 from vllm_kimi_plugin.tools.gauges import fp8_switches
-from vllm_kimi_plugin.tools.progress import progress, say, waiting_bar
+from vllm_kimi_plugin.tools.progress import progress, say
 from vllm_kimi_plugin.tools.server import serve
 
 _SERVE_ARGUMENTS = (
@@ -41,7 +41,7 @@ def run_chat(question: str, number_format: str, place: Place, show: Callable[[st
     say(f"Serving {granite.MODEL} with {number_format} experts {place.words} ...")
     if place.kernels in RUNNERS:
         say(f"The {place.kernels} is far slower than the torch reference on a whole trained model.")
-    with serve(folder, [*_SERVE_ARGUMENTS, *place.serve_options], environment, waiting_bar) as server:
+    with serve(folder, [*_SERVE_ARGUMENTS, *place.serve_options], environment) as server:
         gauges = server.gauges()
         choices = plugin_choices(gauges)
         reply = chat(server, question, show)

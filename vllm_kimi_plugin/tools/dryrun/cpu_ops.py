@@ -35,22 +35,10 @@ def cpu_attn_reshape_and_cache(
 
 
 def cpu_attention_with_kv_cache(
-    queries: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    out: Tensor,
-    query_starts: Tensor,
-    lengths: Tensor,
-    scale: float,
-    causal: bool,
-    alibi_slopes: Tensor | None,
-    window: int,
-    page_tables: Tensor,
-    softcap: float,
-    _schedule: Tensor,
-    sinks: Tensor | None,
-    *_options: Any,
-) -> None:
+    queries: Tensor, key_cache: Tensor, value_cache: Tensor, out: Tensor, query_starts: Tensor, lengths: Tensor,
+    scale: float, causal: bool, alibi_slopes: Tensor | None, window: int, page_tables: Tensor, softcap: float,
+    _schedule: Tensor, sinks: Tensor | None, *_options: Any,
+) -> None:  # fmt: skip
     if not causal or alibi_slopes is not None or window != -1 or softcap or sinks is not None:
         raise NotImplementedError("the dry run has plain causal attention only")
     for sequence, length in enumerate(lengths.tolist()):
@@ -67,18 +55,9 @@ def cpu_attention_with_kv_cache(
 
 
 def cpu_fused_moe(
-    out: Tensor,
-    x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    w13_bias: Tensor | None,
-    w2_bias: Tensor | None,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    weights_applied: bool,
-    activation: str,
-    _isa: str,
-) -> None:
+    out: Tensor, x: Tensor, w13: Tensor, w2: Tensor, w13_bias: Tensor | None, w2_bias: Tensor | None,
+    topk_weights: Tensor, topk_ids: Tensor, weights_applied: bool, activation: str, _isa: str,
+) -> None:  # fmt: skip
     """For the MoE layers that a checkpoint leaves unquantized."""
     if activation != "silu" or w13_bias is not None or w2_bias is not None or weights_applied:
         raise NotImplementedError("the dry run's unquantized experts are plain SwiGLU only")
@@ -163,4 +142,6 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "fused_kimi_k3_mla_key_concat_kv_cache_insert": k3_prefill_keys,
     "fused_kimi_k3_mla_decode_q_concat_kv_cache_insert": k3_decode_queries,
     "cpu_fused_moe": cpu_fused_moe,
+    "_C_cache_ops.gather_and_maybe_dequant_cache": gather_context,
 }
+"""By the op's name in `torch.ops._C`, unless it starts with another library."""

@@ -4,7 +4,6 @@ A process either interprets or compiles, and vLLM's own kernels need the interpr
 sent to a child, with the memory that they are given.
 """
 
-import logging
 import os
 import pickle
 import sys
@@ -18,12 +17,10 @@ from typing import IO, Any
 
 import torch
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.processes import python, start
 from vllm_kimi_plugin.settings import read_settings
-
-logger = logging.getLogger("vllm.kimi_plugin")
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -14,20 +14,36 @@ from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.patches.after_import import after_import
 from vllm_kimi_plugin.settings import DRY_RUN
 from vllm_kimi_plugin.tools.dryrun import linear_attention, parallel
-from vllm_kimi_plugin.tools.dryrun.cpu_ops import STAND_INS, gather_context
+from vllm_kimi_plugin.tools.dryrun.cpu_ops import STAND_INS
 from vllm_kimi_plugin.tools.dryrun.device import DryRunDevice
 from vllm_kimi_plugin.tools.dryrun.emulator_process import redirect_launches
 from vllm_kimi_plugin.tools.dryrun.environment import enter_dry_run
 
 _KV_CACHE_BYTES = 2**28
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
-_KDA_FUNCTIONS = {
-    "vllm.models.kimi_k3.nvidia.ops.third_party.kda": (
-        "chunk_kda_with_fused_gate",
-        "fused_recurrent_kda_packed_decode",
-    ),
-    "vllm.models.kimi_k3.nvidia.kda": ("gather_initial_states", "causal_conv1d_update"),
+_REPLACEMENTS: dict[str, dict[str, Any]] = {
+    **parallel.REPLACEMENTS,
+    # vLLM starts a process for it so as not to initialize a GPU.
+    "vllm.model_executor.models.registry": {"_run_in_subprocess": lambda inspect: inspect()},
+    "vllm.v1.sample.ops.topk_topp_sampler": {"HAS_TRITON": False},
+    # K3's linear attention needs larger blocks, and vLLM cuts them into the kernel's own.
+    "vllm.v1.attention.backends.mla.cpu_mla": {
+        "CPUMLABackend.supports_block_size": staticmethod(lambda size: size is None or size % 16 == 0)
+    },
+    "vllm.models.kimi_k3.nvidia.ops.third_party.kda": linear_attention.SCANS,
+    "vllm.models.kimi_k3.nvidia.kda": linear_attention.STATE_OPS,
+    # In the interpreter, vLLM's kernel takes 0.1 seconds a token for a real vocabulary.
+    "vllm.v1.worker.gpu.sample.logprob": {
+        "compute_token_logprobs": lambda logits, ids: logits.float().log_softmax(-1).gather(1, ids.long())
+    },
 }
+"""By module of vLLM's: each name or class attribute, and what takes its place."""
+
+
+def _replace(values: dict[str, Any], module: ModuleType) -> None:
+    for path, value in values.items():
+        owner, _, name = path.rpartition(".")
+        setattr(getattr(module, owner) if owner else module, name, value)
 
 
 def _default_engine_arguments(module: ModuleType) -> None:
@@ -60,30 +76,6 @@ def _keep_process_layout(module: Any) -> None:
     module.CpuPlatform.check_and_update_config = staticmethod(update_but_for_processes)
 
 
-def _inspect_models_in_process(module: Any) -> None:
-    # vLLM starts a process for it so as not to initialize a GPU.
-    module._run_in_subprocess = lambda inspect: inspect()
-
-
-def _allow_larger_blocks(module: ModuleType) -> None:
-    # K3's linear attention needs them, and vLLM cuts them into the kernel's own.
-    module.CPUMLABackend.supports_block_size = staticmethod(lambda size: size is None or size % 16 == 0)
-
-
-def _use_torch_kda(names: tuple[str, ...], module: ModuleType) -> None:
-    for name in names:
-        setattr(module, name, getattr(linear_attention, name))
-
-
-def _use_torch_logprobs(module: Any) -> None:
-    # In the interpreter, vLLM's kernel takes 0.1 seconds a token for a real vocabulary.
-    module.compute_token_logprobs = lambda logits, ids: logits.float().log_softmax(-1).gather(1, ids.long())
-
-
-def _use_fp8_references(_module: ModuleType) -> None:
-    import_module("vllm_kimi_plugin.tools.dryrun.fp8_kernels").register_fp8_references()
-
-
 @cache
 def install_dry_run() -> None:
     if not current_platform.is_cpu():
@@ -92,23 +84,16 @@ def install_dry_run() -> None:
     # First, because it would try to register the ops that it finds with torch.
     import_module("vllm._cpu_ops")
     for name, stand_in in STAND_INS.items():
-        setattr(torch.ops._C, name, stand_in)
-    vars(torch.ops._C_cache_ops)["gather_and_maybe_dequant_cache"] = gather_context
+        library, _, op = name.rpartition(".")
+        setattr(getattr(torch.ops, library or "_C"), op, stand_in)
     # With AMX, vLLM would take other paths and need other ops.
     torch.cpu._is_amx_tile_supported = lambda: False
     after_import("vllm.engine.arg_utils", _default_engine_arguments)
     after_import("vllm.platforms.cpu", _keep_process_layout)
-    after_import("vllm.platforms.cpu", parallel.allow_eplb)
     after_import("vllm.v1.worker.cpu_worker", parallel.share_memory_nodes)
-    after_import("vllm.v1.worker.cpu.shm", parallel.time_events)
-    after_import("vllm.distributed.device_communicators.cpu_communicator", parallel.add_uneven_collectives)
-    after_import("vllm.model_executor.layers.fused_moe.router.base_router", parallel.route_to_replicas)
-    after_import("vllm.model_executor.models.registry", _inspect_models_in_process)
-    after_import("vllm.v1.sample.ops.topk_topp_sampler", lambda module: setattr(module, "HAS_TRITON", False))
+    for target, values in _REPLACEMENTS.items():
+        after_import(target, partial(_replace, values))
     Device.current = DryRunDevice()
     after_import("triton.runtime.interpreter", redirect_launches)
-    after_import("vllm.v1.attention.backends.mla.cpu_mla", _allow_larger_blocks)
-    for target, names in _KDA_FUNCTIONS.items():
-        after_import(target, partial(_use_torch_kda, names))
-    after_import("vllm.v1.worker.gpu.sample.logprob", _use_torch_logprobs)
-    after_import("vllm.model_executor.model_loader", _use_fp8_references)
+    references = "vllm_kimi_plugin.tools.dryrun.fp8_kernels"
+    after_import("vllm.model_executor.model_loader", lambda _: import_module(references).register_fp8_references())

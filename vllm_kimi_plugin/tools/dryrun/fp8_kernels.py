@@ -45,9 +45,8 @@ class ReferenceFp8Experts(WholeLayerExperts):
         ids = ids.long() if expert_map is None else torch.where(ids >= 0, expert_map[ids], -1)
         for expert in ids[ids >= 0].unique().tolist():
             tokens, choices = torch.where(ids == expert)
-            gate, up = _multiply(x[tokens], w13[expert], config.w1_scale[expert], config.is_block_quantized).chunk(
-                2, -1
-            )
+            gate_up = _multiply(x[tokens], w13[expert], config.w1_scale[expert], config.is_block_quantized)
+            gate, up = gate_up.chunk(2, -1)
             hidden = activate_reference(gate, up, activation).to(x.dtype)
             result = _multiply(hidden, w2[expert], config.w2_scale[expert], config.is_block_quantized)
             total.index_add_(0, tokens, result * weights[tokens, choices, None])

@@ -21,7 +21,8 @@ def _bytes(*words: np.ndarray) -> np.ndarray:
 
 
 def _pick(choices: np.ndarray, selectors: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(np.take_along_axis(choices, selectors, axis=-1)).view(np.uint32)[..., 0]
+    starts = np.arange(0, choices.size, choices.shape[-1]).reshape(*choices.shape[:-1], 1)
+    return choices.take(starts + selectors).view(np.uint32)[..., 0]
 
 
 def prmt(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:

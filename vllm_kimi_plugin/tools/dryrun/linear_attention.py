@@ -8,18 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def _scan(
-    state: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gate: Tensor,
-    beta: Tensor,
-    rates: Tensor,
-    bias: Tensor,
-    floor: float | None,
-) -> Tensor:
+def _scan(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor, *constants: Any) -> Tensor:
     """Advances `state` [heads, values, keys] in place over [tokens, heads, ...]."""
+    rates, bias, floor = constants
     q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q.float(), k.float()))
     gate, rates = gate + bias.view_as(gate[0]), rates.exp().view(-1, 1)
     decays = (-rates * functional.softplus(gate) if floor is None else floor * (rates * gate).sigmoid()).exp()
@@ -73,3 +64,7 @@ def causal_conv1d_update(x: Tensor, states: Tensor, weight: Tensor, bias: Tensor
     return functional.silu(
         torch.einsum("tcw,cw->tc", window.float(), weight.float()) + (0 if bias is None else bias)
     ).to(x.dtype)
+
+
+SCANS = {function.__name__: function for function in (chunk_kda_with_fused_gate, fused_recurrent_kda_packed_decode)}
+STATE_OPS = {function.__name__: function for function in (gather_initial_states, causal_conv1d_update)}

@@ -19,11 +19,6 @@ def _reduce_scatterv(group: Any, tensor: Tensor, dim: int = -1, sizes: list[int]
     return (total.split(sizes, dim) if sizes else total.chunk(group.world_size, dim))[group.rank_in_group]
 
 
-def add_uneven_collectives(module: Any) -> None:
-    module.CpuCommunicator.all_gatherv = _all_gatherv
-    module.CpuCommunicator.reduce_scatterv = _reduce_scatterv
-
-
 def share_memory_nodes(module: Any) -> None:
     # vLLM gives each replica a NUMA node of its own, and most machines have one.
     module.get_worker_memory_nodes = lambda _assigned, nodes=module.get_worker_memory_nodes: nodes(None)
@@ -45,15 +40,13 @@ def _to_physical(
     return physical.to(topk_ids.dtype)
 
 
-def route_to_replicas(module: Any) -> None:
+REPLACEMENTS: dict[str, dict[str, Any]] = {
+    "vllm.distributed.device_communicators.cpu_communicator": {
+        "CpuCommunicator.all_gatherv": _all_gatherv, "CpuCommunicator.reduce_scatterv": _reduce_scatterv,
+    },
     # Off a GPU vLLM keeps the logical ids, which are wrong once an expert has moved.
-    module.eplb_map_to_physical_and_record = _to_physical
-
-
-def allow_eplb(module: Any) -> None:
-    module.CpuPlatform.supports_eplb = staticmethod(lambda: True)
-
-
-def time_events(module: Any) -> None:
+    "vllm.model_executor.layers.fused_moe.router.base_router": {"eplb_map_to_physical_and_record": _to_physical},
+    "vllm.platforms.cpu": {"CpuPlatform.supports_eplb": staticmethod(lambda: True)},
     # EPLB logs how long it took.
-    module._EventPlaceholder.elapsed_time = lambda *_events: 0.0
+    "vllm.v1.worker.cpu.shm": {"_EventPlaceholder.elapsed_time": lambda *_events: 0.0},
+}  # fmt: skip

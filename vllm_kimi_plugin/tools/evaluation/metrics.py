@@ -26,18 +26,6 @@ class Comparison:
     top1_agreement: float
 
 
-@dataclass(frozen=True)
-class AnswerComparison:
-    answer_kl: float
-    """As `Comparison.kl`, for the tokens that decode-sized batches predicted."""
-    answer_tokens: int
-
-
-def _kl(baseline: Tensor, other: Tensor) -> Tensor:
-    """For each row of logprobs."""
-    return torch.where(baseline.isfinite(), baseline.exp() * (baseline - other), 0).sum(-1)
-
-
 def _interval(values: Tensor) -> tuple[float, float]:
     """95%, for the mean."""
     runs = torch.stack([run.mean() for run in values.tensor_split(max(2, len(values) // _RUN))])
@@ -51,7 +39,7 @@ def compare(windows: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Comparison:
     for targets, baseline_logits, logits in windows:
         baseline, other = baseline_logits.float().log_softmax(-1), logits.float().log_softmax(-1)
         loss, baseline_loss = (-one.gather(1, targets[:, None])[:, 0] for one in (other, baseline))
-        kl = _kl(baseline, other)
+        kl = torch.where(baseline.isfinite(), baseline.exp() * (baseline - other), 0).sum(-1)
         columns.append(torch.stack([loss, loss - baseline_loss, kl, other.argmax(-1) == baseline.argmax(-1)]))
     loss, change, kl, agrees = torch.cat(columns, 1).double()
     (low, high), (change_low, change_high) = _interval(loss), _interval(change)
@@ -64,9 +52,3 @@ def compare(windows: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Comparison:
         kl=kl.mean().item(),
         top1_agreement=agrees.mean().item(),
     )
-
-
-def compare_answers(answers: Iterable[tuple[Tensor, Tensor, Tensor]]) -> AnswerComparison:
-    """Each answer is as a window is for `compare`."""
-    kl = torch.cat([_kl(base.float().log_softmax(-1), other.float().log_softmax(-1)) for _, base, other in answers])
-    return AnswerComparison(kl.double().mean().item(), len(kl))

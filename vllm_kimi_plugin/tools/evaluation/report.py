@@ -10,9 +10,10 @@ from typing import Any
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import detect_gpu
-from vllm_kimi_plugin.tools.evaluation.metrics import compare, compare_answers
+from vllm_kimi_plugin.tools.evaluation.metrics import compare
 from vllm_kimi_plugin.tools.evaluation.notes import short_prompt_notes, stand_in_notes
-from vllm_kimi_plugin.tools.evaluation.runs import gauges_of, paired_answers, paired_windows, score
+from vllm_kimi_plugin.tools.evaluation.runs import gauges_of, paired_windows, score
+from vllm_kimi_plugin.tools.evaluation.windows import ANSWERS
 from vllm_kimi_plugin.tools.gauges import fp8_switches
 from vllm_kimi_plugin.tools.progress import progress
 
@@ -41,8 +42,9 @@ def evaluate(
                 failed[backend] = str(error)
                 continue
             comparison = compare(paired_windows(baseline, scores))
-            answers = compare_answers(paired_answers(baseline, scores))
-            rows.append({"backend": backend, **asdict(comparison), **asdict(answers), "layers": choices})
+            answers = compare(paired_windows(baseline / ANSWERS, scores / ANSWERS))
+            answered = {"answer_kl": answers.kl, "answer_tokens": answers.tokens}
+            rows.append({"backend": backend, **asdict(comparison), **answered, "layers": choices})
             notes += short_prompt_notes(rows[-1], window, fp8_switches(gauges_of(scores)))
             if backend != _BASELINE:
                 shutil.rmtree(scores)

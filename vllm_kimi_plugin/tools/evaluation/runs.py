@@ -13,7 +13,7 @@ from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.processes import failure_of, python, started
 from vllm_kimi_plugin.selection.gauges import Gauges
-from vllm_kimi_plugin.tools.evaluation.windows import ANSWERS, ROWS_AT_ONCE
+from vllm_kimi_plugin.tools.evaluation.windows import ROWS_AT_ONCE
 from vllm_kimi_plugin.tools.gauges import choices_in
 
 
@@ -52,7 +52,3 @@ def paired_windows(baseline: Path, other: Path) -> Iterator[tuple[Tensor, Tensor
     for path in sorted(baseline.glob("*.pt")):
         tensors = *torch.load(path, mmap=True), torch.load(other / path.name, mmap=True)[1]
         yield from zip(*(tensor.split(ROWS_AT_ONCE) for tensor in tensors), strict=True)
-
-
-def paired_answers(baseline: Path, other: Path) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    return paired_windows(baseline / ANSWERS, other / ANSWERS)

@@ -1,6 +1,6 @@
 """The work of `vllm-kimi plan`.
 
-`report` answers a `question` for a `machine`. It has `search` try the `layouts`, each of which one of the `sources`
+`report` answers a question for a `machine`. It has `search` try the `layouts`, each of which one of the `sources`
 turns into a `fit`: the `planner` from the config alone, with `kv_cache` and `drafts`, or else a rehearsal.
 `combinations` rules out what vLLM cannot run, and `command` writes the `vllm serve` command.
 """

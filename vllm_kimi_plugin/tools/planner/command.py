@@ -19,12 +19,8 @@ def serve_arguments(
     location: str, model: Model | None, layout: Parallelism, options: Sequence[str], node: int = 0
 ) -> list[str]:
     """What follows `vllm serve` on that node."""
-    sizes = {
-        "tensor": layout.tensor,
-        "pipeline": layout.pipeline,
-        "data": layout.data,
-        "decode-context": layout.context,
-    }
+    sizes = {"tensor": layout.tensor, "pipeline": layout.pipeline, "data": layout.data}
+    sizes["decode-context"] = layout.context
     words = [location, *(f"--{name}-parallel-size={size}" for name, size in sizes.items() if size > 1)]
     words += ["--enable-expert-parallel"] * layout.expert
     if (nodes := nodes_for(layout)) > 1:

@@ -22,11 +22,8 @@ def _can_split(part: Matrix | Experts, parallelism: Parallelism) -> bool:
     if isinstance(part, Experts):
         # vLLM can cut the experts' FP8 blocks as fine as 32.
         whole, ranks = part.whole, ranks * parallelism.data
-        return (
-            whole.experts >= ranks
-            if parallelism.expert
-            else whole.intermediate % (ranks * _group(part.scheme, 32)) == 0
-        )
+        is_whole = whole.intermediate % (ranks * _group(part.scheme, 32)) == 0
+        return whole.experts >= ranks if parallelism.expert else is_whole
     if part.split == "columns":
         return part.columns % (ranks * _group(part.scheme, STEP)) == 0
     if part.kv_heads:

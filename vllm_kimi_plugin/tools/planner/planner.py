@@ -59,12 +59,9 @@ class Planner:
         return select_attention(replace(self.attention_request, heads=heads, context_parallel=is_shared))
 
     def stock_attention(self, parallelism: Parallelism) -> str | None:
+        unswitched = replace(self, attention_request=replace(self.attention_request, may_switch=False))
         try:
-            return (
-                replace(self, attention_request=replace(self.attention_request, may_switch=False))
-                .attention(parallelism)
-                .backend
-            )
+            return unswitched.attention(parallelism).backend
         except PluginError:
             return "refuses"
 
@@ -75,11 +72,8 @@ class Planner:
         deployment = replace(self.deployment, expanded_bytes=sizes[0], stored_bytes=sizes[1])
         if self.attention(parallelism).switches.get(AITER):
             switches = self.attention_request.switches
-            return replace(
-                deployment,
-                aiter_moe=switches.get(f"{AITER}_MOE", True),
-                aiter_linear=switches.get(f"{AITER}_LINEAR", True),
-            )
+            moe, linear = (switches.get(f"{AITER}_{kind}", True) for kind in ("MOE", "LINEAR"))
+            return replace(deployment, aiter_moe=moe, aiter_linear=linear)
         return deployment
 
     def layers(self, parallelism: Parallelism) -> list[LayerPlan]:

@@ -1,5 +1,6 @@
-"""Answer a question to `plan` with the report that `--json` prints."""
+"""Answer a question to `plan`, which is the command's parsed options, with the report that `--json` prints."""
 
+from argparse import Namespace
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
@@ -9,14 +10,13 @@ from vllm_kimi_plugin.tools.planner.command import further_options, serve_comman
 from vllm_kimi_plugin.tools.planner.fit import Fit, Serving
 from vllm_kimi_plugin.tools.planner.layouts import GPUS_PER_NODE, Wanted, nodes_for
 from vllm_kimi_plugin.tools.planner.machine import Machine, find_machine
-from vllm_kimi_plugin.tools.planner.question import Question
 from vllm_kimi_plugin.tools.planner.search import GPU_COUNTS, Fleet, Search
 from vllm_kimi_plugin.tools.planner.sources import Source, open_source
 
 _MEMORY_ONLY = "This counts memory, not speed: that many requests fit in the KV cache at once, however slowly they run."
 
 
-def _serving(question: Question, longest: int) -> Serving:
+def _serving(question: Namespace, longest: int) -> Serving:
     serving = Serving(*(getattr(question, name) for name in Serving._fields))
     length, batch = serving.max_model_len, serving.max_num_batched_tokens
     if length and longest and length > longest:
@@ -61,7 +61,7 @@ def _fleet(fleet: Fleet) -> dict[str, Any]:
     return {"total_gpus": fleet.gpus, "replicas": fleet.replicas, "flags": flags, **_layout(fleet.fit)}
 
 
-def _gpus(search: Search, machine: Machine, question: Question) -> int:
+def _gpus(search: Search, machine: Machine, question: Namespace) -> int:
     wanted = search.wanted
     if gpus := question.gpus or (wanted.tensor and wanted.tensor * (wanted.data or 1)) or machine.gpus:
         return int(gpus)
@@ -83,7 +83,7 @@ def _options(source: Source, fit: Fit, others: list[Fit], is_speculative: bool) 
     return options
 
 
-def _answer(source: Source, machine: Machine, question: Question, serving: Serving) -> dict[str, Any]:
+def _answer(source: Source, machine: Machine, question: Namespace, serving: Serving) -> dict[str, Any]:
     wanted = Wanted(
         question.tensor_parallel_size, question.enable_expert_parallel, question.data_parallel_size,
         question.decode_context_parallel_size,
@@ -127,7 +127,7 @@ def _answer(source: Source, machine: Machine, question: Question, serving: Servi
     }
 
 
-def make_report(question: Question) -> dict[str, Any]:
+def make_report(question: Namespace) -> dict[str, Any]:
     """Read the model's config, search the layouts, and describe the best one with its command."""
     machine = find_machine(question.gpu)
     machine = machine._replace(has_aiter=machine.has_aiter and not question.no_aiter)

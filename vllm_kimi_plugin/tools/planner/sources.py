@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from abc import ABC, abstractmethod
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,6 @@ from vllm_kimi_plugin.tools.planner.drafts import published_draft
 from vllm_kimi_plugin.tools.planner.fit import Serving
 from vllm_kimi_plugin.tools.planner.machine import Machine, make_planner
 from vllm_kimi_plugin.tools.planner.planner import LayerPlan, Planner
-from vllm_kimi_plugin.tools.planner.question import Question
 from vllm_kimi_plugin.tools.planner.search import Estimator
 from vllm_kimi_plugin.tools.rehearsal.estimator import RehearsedSizes
 from vllm_kimi_plugin.tools.rehearsal.process import rehearsals
@@ -123,32 +123,21 @@ class _FromRehearsals(Source):
     def choices(self, layout: Parallelism, serving: Serving) -> dict[str, Any]:
         report, alone = self.estimator.report(layout, serving), self.estimator.alone
         built = report.layers or alone.layers
-        layers: list[dict[str, Any]] = [
-            {
-                "kind": _KINDS[layer["kind"]],
-                "format": None,
-                "stock": None,
-                "fp8_from_tokens": None,
-                "why": _AS_BUILT,
-                "rejected": {},
-            }
-            | {key: layer[key] for key in ("backend", "kernel")}
+        unknown: dict[str, Any] = dict.fromkeys(("format", "stock", "fp8_from_tokens"))
+        unknown |= {"why": _AS_BUILT, "rejected": {}}
+        layers = [
+            {"kind": _KINDS[layer["kind"]], **unknown, "backend": layer["backend"], "kernel": layer["kernel"]}
             for layer in built
             if layer["kind"] in _KINDS and layer["kernel"] != "unquantized"
         ]
         backends = dict.fromkeys(layer["kernel"] for layer in built if layer["kind"] == "attention")
+        attention = {"stock": None, "block_size": report.block_size, "why": _AS_BUILT}
         return {
             "weight_bytes": alone.weight_bytes_per_gpu,
             "stored_weight_bytes": None,
             **_kernels(layers, any(layer["kind"] == "moe" for layer in built)),
             "attention_backend": ", ".join(backends) or "stock",
-            "attention": {
-                "stock": None,
-                "block_size": report.block_size,
-                "why": _AS_BUILT,
-                "rejected": {},
-                "sets": report.environment,
-            },
+            "attention": {**attention, "rejected": {}, "sets": report.environment},
             "fp8_dense": None,
         }
 
@@ -180,7 +169,7 @@ def _rehearsed_gpu(machine: Machine) -> str:
 
 @contextmanager
 def open_source(
-    question: Question, path: Path, config: Mapping[str, Any], machine: Machine, serving: Serving
+    question: Namespace, path: Path, config: Mapping[str, Any], machine: Machine, serving: Serving
 ) -> Iterator[Source]:
     """Yield what sizes this model: its config if the family is known, or else a series of rehearsals."""
     location, variables = _location(question.model, path), _variables(question.backend)

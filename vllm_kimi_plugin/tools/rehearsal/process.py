@@ -71,7 +71,8 @@ def _preload() -> None:
     run.command.make_parser()
 
 
-def _rehearse_here(gpu_name: str, arguments: Sequence[str]) -> Report:
+def rehearse_in_fork(gpu_name: str, arguments: Sequence[str]) -> Report:
+    """Rehearse in this process, which a fork server has made. The server's folder takes the files."""
     from vllm_kimi_plugin.tools.rehearsal.run import rehearse_here
 
     return rehearse_here(gpu_name, arguments, Path(os.environ["VLLM_CACHE_ROOT"]))
@@ -81,14 +82,14 @@ def _rehearse_here(gpu_name: str, arguments: Sequence[str]) -> Report:
 def rehearsals(gpu_name: str, variables: Mapping[str, str]) -> Iterator[Rehearse]:
     """Yield a function that rehearses one command after another on that GPU, each within seconds."""
     with fork_server(gpu_name, variables, _preload) as call:
-        yield partial(call, _rehearse_here, gpu_name)
+        yield partial(call, rehearse_in_fork, gpu_name)
 
 
 def rehearse(gpu_name: str, arguments: Sequence[str], verbose: bool = False) -> Report:
     """Rehearse `vllm serve` with these arguments. With `verbose`, vLLM's log goes to standard error."""
     try:
         with fork_server(gpu_name, {}, verbose=verbose) as call:
-            report: Report = call(_rehearse_here, gpu_name, arguments)
+            report: Report = call(rehearse_in_fork, gpu_name, arguments)
             return report
     except CrashError as error:
         return Report(

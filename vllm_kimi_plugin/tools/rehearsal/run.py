@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from vllm.model_executor.models import registry
 
 from vllm_kimi_plugin import settings
+from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.integration.patches.after_import import after_import
 from vllm_kimi_plugin.tools.rehearsal import command
 from vllm_kimi_plugin.tools.rehearsal.checkpoint import spare_the_tokenizer
@@ -33,7 +34,6 @@ def _record_log(report: Report) -> None:
             report.warnings.append(entry.getMessage())
         return True
 
-    logger = logging.getLogger("vllm.kimi_plugin")
     logger.isEnabledFor = lambda level: level >= logging.INFO  # type: ignore[method-assign]
     logger.addFilter(record)
 
@@ -53,18 +53,15 @@ def _record_variables(names: set[str]) -> None:
     sys.addaudithook(audit)
 
 
-def _compile_nothing(module: Any) -> None:
-    """On Hopper, DeepSeek-V4.1 compiles kernels as it is built."""
-    module.prepare = lambda *_: None
-
-
 def _start(report: Report, arguments: Sequence[str], scratch: Path) -> None:
     parsed = command.parse(arguments)
     report.cannot_show += command.blind_spots(parsed)
     config = command.engine_config(parsed, scratch)
     pretend_cluster()
     after_import("vllm.models.deepseek_v41.common.engram", spare_the_tokenizer)
-    after_import("vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.mhc", _compile_nothing)
+    # On Hopper, DeepSeek-V4.1 compiles kernels as it is built.
+    mhc = "vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.mhc"
+    after_import(mhc, lambda module: setattr(module, "prepare", lambda *_: None))
     with on_meta():
         executor = StageExecutor(config)
         report.layers = describe_layers(pair for worker in executor.workers for pair in worker.models().items())

@@ -1,7 +1,7 @@
 """Whatever vLLM would put on the GPU goes to the meta device, where it has a shape and takes no memory."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -52,12 +52,11 @@ class _Idle:
 def on_meta() -> Iterator[None]:
     from vllm.v1.worker.gpu import buffer_utils
 
-    with ExitStack() as stack:
-        for module in (torch, torch.cuda):
-            stack.enter_context(mock.patch.multiple(module, Stream=_Idle, Event=_Idle))
-        stack.enter_context(
-            mock.patch.object(buffer_utils, "get_accelerator_view_from_cpu_tensor", lambda tensor: tensor.to(META))
-        )
-        stack.enter_context(mock.patch("gc.collect"))  # It would free nothing, and take seconds.
-        stack.enter_context(_OnMeta())
+    with (
+        mock.patch.multiple(torch, Stream=_Idle, Event=_Idle),
+        mock.patch.multiple(torch.cuda, Stream=_Idle, Event=_Idle),
+        mock.patch.object(buffer_utils, "get_accelerator_view_from_cpu_tensor", lambda tensor: tensor.to(META)),
+        mock.patch("gc.collect"),  # It would free nothing, and take seconds.
+        _OnMeta(),
+    ):
         yield

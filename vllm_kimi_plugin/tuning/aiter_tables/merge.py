@@ -5,7 +5,6 @@ merge into a file that all processes share.
 """
 
 import hashlib
-import logging
 import math
 import os
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.models.parts import Family
 from vllm_kimi_plugin.settings import cache_folder
 from vllm_kimi_plugin.storage import write_atomically
@@ -42,8 +41,6 @@ _LARGEST_M = {
     "predicted": {SAME_UNITS: math.inf, OTHER_UNITS: _LARGEST_DECODE},
     "all": {SAME_UNITS: math.inf, OTHER_UNITS: math.inf},
 }
-
-logger = logging.getLogger("vllm.kimi_plugin")
 
 
 def _falls_back(key: Key, fallback_from: int | None) -> bool:

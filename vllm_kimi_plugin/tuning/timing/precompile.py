@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from triton import knobs
 
+from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.kernels.config import Config, MoEConfig
 from vllm_kimi_plugin.kernels.launch.offline import compile_launch, linear_launches, moe_launches, specialize
 from vllm_kimi_plugin.kernels.launch.steps import Launch
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
-from vllm_kimi_plugin.tuning.profile import logger
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE
 
 _MOST_THREADS = 16
