@@ -19,7 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from vllm_kimi_plugin.cli.output import print_report, print_table
+from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.formats import NVFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -117,7 +117,7 @@ def main() -> None:
             launch_nothing(gpu)
         cases = product(LAYERS, TOKENS, ["cuda" if real else "cpu"])
         rows += [{"arch": gpu.arch.name, **measure(gpu, *case), "launched": bool(real)} for case in cases]
-    print_report(as_json, rows, lambda _: print_table(list(rows[0]), [list(row.values()) for row in rows]))
+    emit_report(as_json, rows, lambda _: print_table(list(rows[0]), [list(row.values()) for row in rows]))
 
 
 if __name__ == "__main__":

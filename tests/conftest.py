@@ -50,10 +50,10 @@ def _no_settings(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _no_plans():
-    """A plan would keep another test's planted fault, or hide this one's."""
-    if plan := sys.modules.get("vllm_kimi_plugin.kernels.launch.replay"):
-        plan.recording_for.cache_clear()
+def _no_recordings():
+    """A recording would keep another test's planted fault, or hide this one's."""
+    if replay := sys.modules.get("vllm_kimi_plugin.kernels.launch.replay"):
+        replay.recording_for.cache_clear()
 
 
 @pytest.fixture(params=["h100", "mi300x", "mi355x"])

@@ -62,6 +62,17 @@ def test_the_plugin_uses_no_old_path():
             assert old_names._new_module(module) == module, f"{path} names {module}"
 
 
+def test_nothing_imports_an_old_name():
+    """Only tests/release does, which holds the released programs."""
+    left = {f"{module}.{name}" for module, names in old_names._Finder().names.items() for name in names}
+    tests = [path for path in Path(__file__).parent.rglob("*.py") if "release" not in path.parts[-3:]]
+    for path in [*SOURCES, *tests, *(PACKAGE.parent / "benchmarks").glob("*.py")]:
+        for name in imported_modules(path):
+            module = name.removeprefix("vllm_kimi_plugin.")
+            assert name not in left, f"{path} imports {name}"
+            assert module == name or old_names._new_module(module) == module, f"{path} imports {name}"
+
+
 def test_no_test_file_imports_another():
     for path in Path(__file__).parent.rglob("*.py"):
         assert not [name for name in imported_modules(path) if re.match(r"tests\.(\w+\.)*test_\w+\.", name)], path

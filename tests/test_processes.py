@@ -1,12 +1,19 @@
 import os
 
 import psutil
+import pytest
 
 from vllm_kimi_plugin.processes import in_workers, python, started
 
 BUILD = """
 import os, subprocess, sys
 subprocess.run([sys.executable, sys.argv[1]], env={**os.environ, "PYTHONPATH": ""}, check=True)
+"""
+INSPECT = """
+import sys, vllm_kimi_plugin
+vllm_kimi_plugin.register()
+from vllm.model_executor.models import registry
+assert registry._run_in_subprocess(lambda: sys.flags.safe_path)
 """
 TRAP = "open('imported', 'w')"
 
@@ -20,6 +27,14 @@ def test_no_child_imports_from_the_working_directory(tmp_path, monkeypatch):
         assert child.wait() == 0
     assert list(in_workers(1, pow, [(2, 3), (3, 2)])) == [8, 9]
     assert not (tmp_path / "imported").exists()
+
+
+@pytest.mark.slow
+def test_nor_does_the_python_in_which_vllm_inspects_a_model(tmp_path, monkeypatch):
+    (tmp_path / "child.py").write_text(INSPECT)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with started(python("child"), {}, None) as child:
+        assert child.wait() == 0
 
 
 def test_a_script_that_a_child_runs_imports_the_files_beside_it(tmp_path, monkeypatch):

@@ -11,7 +11,6 @@ import re
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -38,15 +37,10 @@ def python(module: str, *arguments: object) -> list[str]:
 
 
 def start(command: Sequence[str], variables: Variables, **options: Any) -> subprocess.Popen[bytes]:
-    """Start a program in a process group of its own. It gets a SIGTERM if this process is killed."""
-    environment = {**os.environ, **variables}
-    # Linux sends the signal when the parent's thread ends, and only the main thread lasts as long as the process.
-    is_main = threading.current_thread() is threading.main_thread()
-    return subprocess.Popen(
-        command, env={name: value for name, value in environment.items() if value is not None}, start_new_session=True,
-        preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM) if is_main else None,
-        **{"stdin": subprocess.DEVNULL, **options},
-    )  # fmt: skip
+    """Start a program in a process group of its own."""
+    environment = {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
+    options = {"stdin": subprocess.DEVNULL, **options}
+    return subprocess.Popen(command, env=environment, start_new_session=True, **options)
 
 
 def stop(process: subprocess.Popen[bytes], seconds: float = 15) -> None:
@@ -70,6 +64,8 @@ def started(
     command: Sequence[str], variables: Variables, log_path: Path | None, grace: float = 15, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run a program for the length of the block. Its output goes to the log, or else to standard error."""
+    # Linux signals the program when this thread ends, which within the block means that this process was killed.
+    options["preexec_fn"] = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
     with log_path.open("wb") if log_path else contextlib.nullcontext(2) as log:
         process = start(command, variables, **{"stdout": log, "stderr": log, **options})
     try:

@@ -14,6 +14,6 @@ def _call(variables, function, arguments):
         return function(*arguments)
 
 
-def outside_the_interpreter(function, *arguments):
+def in_compiling_process(function, *arguments):
     with mock.patch.dict(os.environ, TRITON_INTERPRET="0"), ProcessPoolExecutor(1, _FORKS) as pool:
         return pool.submit(_call, dict(os.environ), function, arguments).result()

@@ -1,4 +1,4 @@
-"""What a plan refuses, where it puts scratch, and what a call allocates."""
+"""What a recording refuses, where it puts scratch, and what a call allocates."""
 
 import random
 from functools import partial
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import host_time
-from tests.helpers.forks import outside_the_interpreter
+from tests.helpers.forks import in_compiling_process
 from vllm_kimi_plugin.formats import NVFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels.config import config_for
@@ -118,7 +118,7 @@ def allocations():
 
 
 def test_a_call_allocates_its_workspace_and_its_result():
-    assert outside_the_interpreter(allocations) == {"k2-tp8": {1}, "k2-mlp-down-tp8": {2}}
+    assert in_compiling_process(allocations) == {"k2-tp8": {1}, "k2-mlp-down-tp8": {2}}
 
 
 def grids_and_scratch(name):
@@ -140,8 +140,8 @@ def grids_and_scratch(name):
 
 @pytest.mark.parametrize("name", ["h100", "mi300x"])
 def test_a_smaller_batch_gets_its_own_grids_and_little_more_than_its_own_scratch(name):
-    results, plans = outside_the_interpreter(grids_and_scratch, name)
-    assert plans == 4
+    results, recordings = in_compiling_process(grids_and_scratch, name)
+    assert recordings == 4
     # Only the routing's tables keep the size of the bucket's largest batch.
     assert all(same_grids and 0 <= surplus < 2**17 for same_grids, surplus in results), results
 

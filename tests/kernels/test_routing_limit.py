@@ -1,6 +1,6 @@
 import torch
 
-from tests.helpers.forks import outside_the_interpreter
+from tests.helpers.forks import in_compiling_process
 from vllm_kimi_plugin.hardware import ARCHITECTURES
 from vllm_kimi_plugin.kernels.launch.offline import compile_launch
 from vllm_kimi_plugin.kernels.launch.steps import record_launches
@@ -15,5 +15,5 @@ def shared_memory_at_the_limit():
 
 
 def test_routing_fits_shared_memory_at_its_limit():
-    for arch, used in outside_the_interpreter(shared_memory_at_the_limit).items():
+    for arch, used in in_compiling_process(shared_memory_at_the_limit).items():
         assert used <= arch.shared_memory_bytes, arch.name

@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 
-from tests.helpers.forks import outside_the_interpreter
+from tests.helpers.forks import in_compiling_process
 from vllm_kimi_plugin.formats import INT4, MXFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels import linear
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig
-from vllm_kimi_plugin.kernels.launch import replay as plan
+from vllm_kimi_plugin.kernels.launch import replay
 from vllm_kimi_plugin.kernels.launch.offline import specialize
 from vllm_kimi_plugin.kernels.launch.steps import record_launches
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -109,7 +109,7 @@ def late_compiles(gpu_name):
 
 @pytest.mark.parametrize("gpu_name", ["h100", "mi300x"])
 def test_start_up_launches_every_kernel_that_serves(gpu_name):
-    for late, after_one_token in outside_the_interpreter(late_compiles, gpu_name):
+    for late, after_one_token in in_compiling_process(late_compiles, gpu_name):
         assert late == []
         assert after_one_token >= 3
 
@@ -122,16 +122,16 @@ def k2_compiles(gpu_name, backend):
 @pytest.mark.parametrize("gpu_name", ["h100", "mi300x", "mi355x"])
 @pytest.mark.parametrize(("backend", "most"), [("adaptive", 36), ("w4a8", 30)])
 def test_k2s_start_up_compiles_few_kernels(gpu_name, backend, most):
-    assert 10 < max(outside_the_interpreter(k2_compiles, gpu_name, backend)) <= most
+    assert 10 < max(in_compiling_process(k2_compiles, gpu_name, backend)) <= most
 
 
 @pytest.mark.parametrize("workload", ["k2-tp8", "k2-ep8"])
 def test_a_batch_above_the_switch_allocates_as_much_as_any_smaller_one(gpu, workload, monkeypatch):
     """vLLM profiles memory with its largest batch alone."""
     layer, sizes = Layer(gpu, "adaptive", workload, False, INT4), []
-    allocate = plan.Plan.allocate
-    monkeypatch.setattr(plan.Plan, "allocate", lambda self, tensors: sizes.append(len(allocate(self, tensors))))
-    monkeypatch.setattr(plan.Plan, "run", lambda self, tensors, _: self.allocate(tensors))
+    allocate = replay.Recording.allocate
+    monkeypatch.setattr(replay.Recording, "allocate", lambda self, tensors: sizes.append(len(allocate(self, tensors))))
+    monkeypatch.setattr(replay.Recording, "run", lambda self, tensors, _: self.allocate(tensors))
 
     def peak(tokens):
         sizes.clear()

@@ -44,7 +44,7 @@ DELETED = {
     "integration.decisions": "forget",
     "integration.describe": "left_to_auto",
 }
-"""No release promised these, and they have no successor."""
+"""No release promised these. What does their work now has another shape, so the table cannot map them to it."""
 
 
 @pytest.fixture(params=RELEASES)

@@ -12,7 +12,7 @@ import triton
 
 from tests.helpers.fakes.clock import FakeClock
 from tests.helpers.fakes.hopper import HopperDriver
-from tests.helpers.forks import outside_the_interpreter
+from tests.helpers.forks import in_compiling_process
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import INT4
 from vllm_kimi_plugin.hardware import SM90
@@ -152,7 +152,7 @@ def compile_then_launch(cache):
 
 
 def test_launches_find_what_was_compiled_in_parallel(tmp_path):
-    threads, kernels, before, after = outside_the_interpreter(compile_then_launch, tmp_path)
+    threads, kernels, before, after = in_compiling_process(compile_then_launch, tmp_path)
     assert len(threads) == kernels > 2
     assert len(set(threads)) > 1
     assert before == after != set()

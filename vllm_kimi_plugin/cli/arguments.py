@@ -5,6 +5,7 @@ from typing import Any
 
 
 def positive(text: str) -> int:
+    """Parse a count that the user typed."""
     if not text.strip().isdecimal() or not 0 < int(text) <= 2**20:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**20}")
     return int(text)
@@ -18,6 +19,7 @@ def add_command(commands: Any, name: str, summary: str | None) -> argparse.Argum
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the model and its layout, as `plan` and `tune` take them."""
     parser.add_argument("model", metavar="MODEL", help="a folder, a config.json or a hub id")
     parser.add_argument(
         "--gpus", type=positive, help="how many; default: this machine's, or with --gpu the fewest that fit"

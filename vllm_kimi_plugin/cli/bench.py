@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_kimi_plugin.cli import bench_static
 from vllm_kimi_plugin.cli.arguments import positive
-from vllm_kimi_plugin.cli.output import print_report, print_table
+from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
@@ -66,12 +66,12 @@ def _print_timed(rows: list[dict[str, Any]]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, print its report, and return the exit status."""
     start = time.monotonic()
-    if max(arguments.tokens) > TOKEN_BUCKETS[-1]:
+    if (arguments.executed or not arguments.static) and max(arguments.tokens) > TOKEN_BUCKETS[-1]:
         raise PluginError(f"--tokens goes up to {TOKEN_BUCKETS[-1]}; larger batches run in pieces of that size")
     if arguments.static or arguments.executed:
         return bench_static.run(arguments)
     from vllm_kimi_plugin.tools.bench.sweep import time_cases
 
     rows = time_cases(arguments, start)
-    print_report(arguments.json, rows, _print_timed)
+    emit_report(arguments.json, rows, _print_timed)
     return int(any(row["failure"] for row in rows))

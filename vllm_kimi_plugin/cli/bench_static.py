@@ -8,7 +8,7 @@ from itertools import chain, product
 from typing import Any
 
 from vllm_kimi_plugin.cli.arguments import positive
-from vllm_kimi_plugin.cli.output import print_report, print_table
+from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES
@@ -85,5 +85,5 @@ def run(arguments: argparse.Namespace) -> int:
     """Run the command, print its report, and return the exit status."""
     os.environ.pop("TRITON_INTERPRET", None)
     rows = _count(arguments) if arguments.executed else _inspect(arguments)
-    print_report(arguments.json, rows, _print_executed if arguments.executed else partial(_print_columns, _COLUMNS))
+    emit_report(arguments.json, rows, _print_executed if arguments.executed else partial(_print_columns, _COLUMNS))
     return 0

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from vllm_kimi_plugin.cli.output import print_report, print_table
+from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.selection.gauges import PREFIX, Gauges
 from vllm_kimi_plugin.tools.check import check_machine
 
@@ -41,5 +41,5 @@ def _print(report: dict[str, Any]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, print its report, and return the exit status."""
     report = check_machine(arguments.portable, arguments.server)
-    print_report(arguments.json, report, _print)
+    emit_report(arguments.json, report, _print)
     return int(not report["passed"])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.cli.arguments import positive
-from vllm_kimi_plugin.cli.output import print_report, print_table
+from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.storage import expand_home
 from vllm_kimi_plugin.tools.compare.report import CompareReport
@@ -61,6 +61,6 @@ def run(arguments: argparse.Namespace) -> int:
     steps = plan_steps(arguments.users, arguments.input_len, arguments.output_len, task, arguments.limit)
     lengths = {"input_len": arguments.input_len, "output_len": arguments.output_len}
     report = compare_sides(arguments.serve, arguments.baseline_flags, steps, folder, lengths, notes)
-    print_report(arguments.json, report, _print)
+    emit_report(arguments.json, report, _print)
     print(f"The page is {folder / 'report.html'}", file=sys.stderr)
     return int(not report["complete"])

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from typing import Any
 
-from vllm_kimi_plugin.cli.output import print_report
+from vllm_kimi_plugin.cli.output import emit_report
 from vllm_kimi_plugin.tools.demo.chat import check_text
 from vllm_kimi_plugin.tools.demo.place import REFERENCE, RUNNERS, find_place
 from vllm_kimi_plugin.tools.demo.tiny import run_tiny
@@ -58,9 +58,9 @@ def run(arguments: argparse.Namespace) -> int:
         place = find_place(arguments.kernels, REFERENCE)
         show = (lambda _piece: None) if arguments.json else partial(print, end="", flush=True)
         report = run_chat(arguments.chat, arguments.format, place, show)
-        print_report(arguments.json, report, partial(_print_chat, place.words))
+        emit_report(arguments.json, report, partial(_print_chat, place.words))
         return 0
     place = find_place(arguments.kernels)
     report, count = run_tiny(arguments.format, place)
-    print_report(arguments.json, report, partial(_print_tiny, place.words, count))
+    emit_report(arguments.json, report, partial(_print_tiny, place.words, count))
     return int(not report["passed"])

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.cli.arguments import positive
-from vllm_kimi_plugin.cli.output import print_report, print_table
+from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.storage import MAX_FILE_BYTES, read_text
 from vllm_kimi_plugin.tools.evaluation.windows import DECODE_TOKENS, SHORTEST_WINDOW
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     options = {name: getattr(arguments, name) for name in _PASSED_ON}
     report = evaluate(arguments.model, text, arguments.backend, arguments.tokens, arguments.window, options)
-    print_report(arguments.json, report, _print)
+    emit_report(arguments.json, report, _print)
     for cause in report["failed"].values():
         print(f"vllm-kimi: {cause}", file=sys.stderr)
     return int(bool(report["failed"]))

@@ -9,7 +9,7 @@ def print_json(report: Any) -> None:
     print(json.dumps(report, indent=2))
 
 
-def print_report(as_json: bool, report: Any, print_text: Callable[[Any], None]) -> None:
+def emit_report(as_json: bool, report: Any, print_text: Callable[[Any], None]) -> None:
     """Print a command's report as JSON, or for people."""
     (print_json if as_json else print_text)(report)
 

@@ -6,7 +6,7 @@ import re
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.cli import plan_text
 from vllm_kimi_plugin.cli.arguments import add_model_arguments, positive
-from vllm_kimi_plugin.cli.output import print_report
+from vllm_kimi_plugin.cli.output import emit_report
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.selection.attention import KV_DTYPES
 from vllm_kimi_plugin.tools.planner.report import make_report
@@ -54,5 +54,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, print its report, and return the exit status."""
-    print_report(arguments.json, make_report(arguments), plan_text.print_report)
+    emit_report(arguments.json, make_report(arguments), plan_text.print_report)
     return 0

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin.cli.arguments import add_command
-from vllm_kimi_plugin.cli.output import print_report, print_table
+from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.settings import data_folder
 from vllm_kimi_plugin.tools.profiles import Stored, export_folder, import_profile, read_export, stored_profiles
 
@@ -44,5 +44,5 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         imported = ((stored, *import_profile(folder, stored)) for stored in read_export(arguments.file))
         rows = [{**_row(path, stored), "outcome": outcome} for stored, path, outcome in imported]
-    print_report(arguments.json, rows, _print if rows else lambda _: print(f"{folder} has no profiles."))
+    emit_report(arguments.json, rows, _print if rows else lambda _: print(f"{folder} has no profiles."))
     return 0

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 
 from vllm_kimi_plugin import settings
-from vllm_kimi_plugin.cli.output import print_report, print_table
+from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.tools.rehearsal.process import rehearse
 from vllm_kimi_plugin.tools.rehearsal.report import Report
@@ -52,5 +52,5 @@ def run(arguments: argparse.Namespace) -> int:
     """Run the command, print its report, and return the exit status."""
     words = arguments.serve[2:] if arguments.serve[:2] == ["vllm", "serve"] else arguments.serve
     report = rehearse(arguments.gpu, words, arguments.verbose)
-    print_report(arguments.json, asdict(report), lambda _: _print(report, arguments.verbose))
+    emit_report(arguments.json, asdict(report), lambda _: _print(report, arguments.verbose))
     return 0 if report.starts else 1

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin.cli.arguments import add_command, positive
-from vllm_kimi_plugin.cli.output import print_report, print_table
+from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.storage import write_atomically
 from vllm_kimi_plugin.tools.aiter_tables.coverage import coverage, find_aiter, tune_gaps
 from vllm_kimi_plugin.tools.aiter_tables.imports import import_table
@@ -60,5 +60,5 @@ def run(arguments: argparse.Namespace) -> int:
         rows = list(action(arguments.model, arguments.gpu, arguments.tensor_parallel_size, arguments.aiter))
     else:
         rows = list((_import if arguments.action == "import" else _predict)(arguments))
-    print_report(arguments.json, rows, _print)
+    emit_report(arguments.json, rows, _print)
     return int(any(row.get("failed") for row in rows))

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from vllm_kimi_plugin.cli.arguments import add_model_arguments
-from vllm_kimi_plugin.cli.output import print_report
+from vllm_kimi_plugin.cli.output import emit_report
 from vllm_kimi_plugin.tools.bench.peers import SOURCES
 
 
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     layout = arguments.gpus, arguments.tensor_parallel_size, arguments.enable_expert_parallel
     report = tune(arguments.model, *layout, arguments.peers, arguments.again)
-    print_report(arguments.json, report, _print)
+    emit_report(arguments.json, report, _print)
     missed = sorted({one["default"] for one in report["layers"] if one["default"] in one["untimed"]})
     if missed:
         print(f"vllm-kimi: {', '.join(missed)}, which `auto` runs, could not be timed", file=sys.stderr)

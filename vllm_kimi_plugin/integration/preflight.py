@@ -155,6 +155,7 @@ def _warn_if_not_taken_over(method: str | None) -> None:
 
 
 def preflight(config: Any) -> None:
+    """Check a new engine's config, and set the variables and options that its workers need."""
     if _is_a_drafts(config):
         return
     arch, settings = Device.current.arch(), read_settings()

@@ -73,15 +73,6 @@ def _refusal(choice: _Choice, layer: Layer, module: Any, build_stock: Callable[[
     return None
 
 
-@contextmanager
-def _announcing_refusal(choice: _Choice, layer: Layer) -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        decisions.announce(layer.kind, layer.format, choice.candidate.backend, REFUSES, choice.candidate.reason)
-        raise
-
-
 @dataclass
 class Takeovers:
     """Chooses and builds the quantization methods of one model's layers in this worker."""
@@ -170,16 +161,22 @@ class Takeovers:
                 # For INT4, Humming learns of its activations only when it converts the weights.
                 is_pending = chosen.steered and (kernel, built.kernel) == (VllmKernel.HUMMING_FP8, VllmKernel.HUMMING)
                 kernel, reason = kernel if is_pending else built.kernel, f"{reason}; {built.class_name}"
-        gauges: dict[str, Any] = {"fallback": choice.is_fallback, "speedup": chosen.speedup}
-        switch = choice.kernel and choice.kernel.exact_tokens
-        decisions.announce(layer.kind, layer.format, chosen.backend, kernel, reason, exact_tokens=switch, **gauges)
+        decisions.announce(
+            layer.kind, layer.format, chosen.backend, kernel, reason, fallback=choice.is_fallback,
+            speedup=chosen.speedup, exact_tokens=choice.kernel and choice.kernel.exact_tokens,
+        )  # fmt: skip
         self.precision_warning.consider(layer, chosen, self.deployment)
 
     @contextmanager
-    def _announcing(self, choice: _Choice, layer: Layer, module: Any) -> Iterator[None]:
-        with _announcing_refusal(choice, layer):
+    def _announcing(self, choice: _Choice, layer: Layer, module: Any = None) -> Iterator[None]:
+        """Log that vLLM refused the layer in this block, or else, given the module, what it built."""
+        try:
             yield
-        self._announce(choice, layer, module)
+        except Exception:
+            decisions.announce(layer.kind, layer.format, choice.candidate.backend, REFUSES, choice.candidate.reason)
+            raise
+        if module is not None:
+            self._announce(choice, layer, module)
 
     def _equip(self, method: Any, choice: _Choice, layer: Layer, module: Any) -> Any:
         chosen = choice.candidate
@@ -212,7 +209,7 @@ class Takeovers:
             undo()
             return build_stock()
         # Stock's own errors are no reason to step aside.
-        with _announcing_refusal(choice, layer):
+        with self._announcing(choice, layer):
             method = build_stock()
         return method and self._equip(method, choice, layer, module)
 

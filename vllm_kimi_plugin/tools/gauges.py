@@ -43,6 +43,5 @@ def fp8_switches(workers: Iterable[Gauges]) -> dict[str, int]:
     for gauges in workers:
         for sample in gauges.get("fp8_from_tokens", []):
             if sample["backend"] == Backend.ADAPTIVE:
-                first = int(sample["value"])
-                switches[sample["kind"]] = max(first, switches.get(sample["kind"], first))
+                switches[sample["kind"]] = max(int(sample["value"]), switches.get(sample["kind"], 0))
     return switches

@@ -9,9 +9,11 @@ _Item = TypeVar("_Item")
 
 def progress(items: Iterable[_Item], description: str, total: int | None = None) -> Iterable[_Item]:
     """Iterate over the items with a bar on a terminal, and with nothing elsewhere."""
+    if not sys.stderr.isatty():
+        return items
     from tqdm import tqdm
 
-    bar: Iterable[_Item] = tqdm(items, description, total, leave=False, disable=None)
+    bar: Iterable[_Item] = tqdm(items, description, total, leave=False)
     return bar
 
 

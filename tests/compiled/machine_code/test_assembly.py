@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tests.helpers.fakes.hopper import HopperDriver, cuda_version
-from tests.helpers.forks import outside_the_interpreter
+from tests.helpers.forks import in_compiling_process
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.hardware import NAMED_GPUS, SM90
@@ -64,7 +64,7 @@ def beside_tritons_own_launch():
 
 
 def test_tritons_own_code_has_the_race_and_is_left_as_it_is():
-    ours, theirs, same_launch = outside_the_interpreter(beside_tritons_own_launch)
+    ours, theirs, same_launch = in_compiling_process(beside_tritons_own_launch)
     assert theirs["hazards"] > 0
     assert theirs["cuda"] == 12
     assert ours["hazards"] == 0
@@ -91,7 +91,7 @@ def replayed_beside_launched():
 
 
 def test_a_replay_launches_the_same_safe_code():
-    assert outside_the_interpreter(replayed_beside_launched) == (0, True)
+    assert in_compiling_process(replayed_beside_launched) == (0, True)
 
 
 def hazards_of_every_kind(loads_cuda_13):
@@ -107,7 +107,7 @@ def hazards_of_every_kind(loads_cuda_13):
 
 @pytest.mark.parametrize("loads_cuda_13", [pytest.param(True, marks=needs_fixed_ptxas), False], ids=["new", "old"])
 def test_no_kind_of_gemm_has_the_race_with_either_driver(loads_cuda_13):
-    served = outside_the_interpreter(hazards_of_every_kind, loads_cuda_13)
+    served = in_compiling_process(hazards_of_every_kind, loads_cuda_13)
     assert [one["hazards"] for one in served] == [0] * 12
     assert {one["cuda"] for one in served} == {13 if loads_cuda_13 else 12}
 
@@ -118,7 +118,7 @@ def with_a_faulty_assembler_taken_for_fixed():
 
 
 def test_the_code_is_checked_whatever_the_assembler_calls_itself():
-    assert outside_the_interpreter(with_a_faulty_assembler_taken_for_fixed)["hazards"] == 0
+    assert in_compiling_process(with_a_faulty_assembler_taken_for_fixed)["hazards"] == 0
 
 
 def without_a_disassembler():
@@ -129,7 +129,7 @@ def without_a_disassembler():
 
 
 def test_code_that_cannot_be_read_waits_for_everything():
-    served, warnings = outside_the_interpreter(without_a_disassembler)
+    served, warnings = in_compiling_process(without_a_disassembler)
     assert served["hazards"] == 0
     assert served["cuda"] == 12
     assert len(warnings) == 1
@@ -143,7 +143,7 @@ def with_hazards_everywhere():
 
 def test_a_kernel_with_no_safe_variant_is_not_launched():
     with pytest.raises(PluginError, match="even the waiting variant"):
-        outside_the_interpreter(with_hazards_everywhere)
+        in_compiling_process(with_hazards_everywhere)
 
 
 def test_a_file_that_cuobjdump_refuses_is_unreadable():
@@ -168,7 +168,7 @@ def a_gemm_with_none_of_our_arguments():
 
 def test_any_kernel_that_has_a_wgmma_is_checked():
     with pytest.raises(PluginError, match="even the waiting variant of _strangers_gemm"):
-        outside_the_interpreter(a_gemm_with_none_of_our_arguments)
+        in_compiling_process(a_gemm_with_none_of_our_arguments)
 
 
 def served_and_named(variables, loads_cuda_13=True):
@@ -180,12 +180,12 @@ def served_and_named(variables, loads_cuda_13=True):
 def test_importing_flashinfer_changes_no_machine_code():
     """It points that variable at the system's ptxas, which may be older than Triton's own."""
     hidden = {"TRITON_PTXAS_BLACKWELL_PATH": triton.knobs.nvidia.ptxas.path}
-    assert outside_the_interpreter(served_and_named, {}) == outside_the_interpreter(served_and_named, hidden)
+    assert in_compiling_process(served_and_named, {}) == in_compiling_process(served_and_named, hidden)
 
 
 @pytest.mark.parametrize("loads_cuda_13", [True, False], ids=["new", "old"])
 def test_the_variants_name_is_that_of_the_code_that_is_served(loads_cuda_13):
-    cubin, name = outside_the_interpreter(served_and_named, {}, loads_cuda_13)
+    cubin, name = in_compiling_process(served_and_named, {}, loads_cuda_13)
     overlaps = loads_cuda_13 and HAS_FIXED_PTXAS
     assert name.startswith("overlapping, ptxas 13." if overlaps else "waiting after each step, ptxas 12.")
     assert cuda_version(cubin) == (13 if overlaps else 12)

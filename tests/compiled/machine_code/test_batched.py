@@ -5,7 +5,7 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from tests.helpers.forks import outside_the_interpreter
+from tests.helpers.forks import in_compiling_process
 from tests.helpers.kernels.targets import assert_targets, each_arch
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES, NAMED_GPUS
@@ -63,7 +63,7 @@ def count_new_gemms():
 
 
 def test_four_launches_and_no_spill():
-    assert all(outside_the_interpreter(count_new_gemms))
+    assert all(in_compiling_process(count_new_gemms))
 
 
 @pytest.mark.slow

@@ -56,11 +56,13 @@ def test_tiles_at_their_other_shapes(arch, backend):
 
 
 def each_tile_once(arch):
-    """The formats take turns, since a GEMM takes seconds to compile. gfx950 shares gfx942's tiles, so a few will do."""
+    """The formats take turns, since a GEMM takes seconds to compile."""
     layouts = [Layout(one, "w4a8", ARCHITECTURES[arch]) for one in FORMATS.values()]
     gemms = [gemm for turn, one in enumerate(layouts) for gemm in shipped_gemms([one])[turn :: len(layouts)]]
     if arch == "gfx950":
-        gemms = list({(gemm.layout, gemm.launch().kernel.__name__): gemm for gemm in reversed(gemms)}.values())
+        # Only MXFP4, which it multiplies natively, has other tiles than on gfx942. Of the rest, each kernel will do.
+        native = [gemm for gemm in gemms if Layout.parse(gemm.layout).is_native]
+        gemms = [*native, *{gemm.launch().kernel.__name__: gemm for gemm in gemms if gemm not in native}.values()]
     in_process = mock.patch.object(bench_static, "in_workers", lambda _jobs, work, cases: starmap(work, cases))
     with (
         in_process,

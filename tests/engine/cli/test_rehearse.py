@@ -13,6 +13,7 @@ from tests.helpers.rehearsal import stage
 from tests.helpers.rehearsal.configs import EAGLE3, checkpoint, write
 from vllm_kimi_plugin.cli import rehearse as command
 from vllm_kimi_plugin.cli.main import main
+from vllm_kimi_plugin.tools.rehearsal.process import rehearse_in_fork
 
 
 @pytest.fixture
@@ -59,7 +60,9 @@ def test_it_needs_no_cuda_toolkit_and_runs_none_of_the_checkpoints_code(tmp_path
 def test_a_process_that_dies_is_no_success(monkeypatch, capsys):
     monkeypatch.setenv("PYTHONHASHSEED", "not a number")
     assert main(["rehearse", "--gpu=mi300x", "--", "MODEL"]) == 1
-    assert "DOES NOT START on mi300x: the rehearsal itself ended with status 1" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "DOES NOT START on mi300x: the rehearsal itself ended with status 1" in text
+    assert "`vllm-kimi rehearse --verbose` shows why" in text
 
 
 def test_the_text(rehearse, tmp_path):
@@ -134,7 +137,7 @@ def _rehearse_watching_sockets(arguments):
     used, before = [], set(_sockets())
     events = ("socket.bind", "socket.connect", "socket.getaddrinfo")
     sys.addaudithook(lambda event, details: used.append((event, details[1:])) if event in events else None)
-    report = stage._rehearse("mi300x", arguments)
+    report = rehearse_in_fork("mi300x", arguments)
     return report.error, [*used, *(set(_sockets()) - before)]
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +14,7 @@ PLANTED = "--worker-extension-cls=tests.helpers.engine.workers.Planted"
 
 def exact_answers(checkpoint, *arguments, **settings):
     """Returns the log, and the gauges of the choices."""
-    with served(checkpoint.folder, *arguments, PYTHONPATH=str(Path(__file__).parents[3]), **settings) as server:
+    with served(checkpoint.folder, *arguments, **settings) as server:
         for prompt in ("a", "ab", PROMPT):
             assert ask(server, prompt, new_tokens=2).gaps(checkpoint.model).max() < EXACT
         log, choices = server.log(), server.gauges()["choice"]

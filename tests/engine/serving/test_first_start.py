@@ -6,7 +6,6 @@ import os
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -15,7 +14,7 @@ from tests.helpers.engine.engines import engine, served
 from tests.helpers.fakes.scripted_race import SCRIPT
 from vllm_kimi_plugin.settings import DATA_DIR, data_folder
 
-ROOT, RACER = Path(__file__).parents[3], "tests.helpers.fakes.scripted_race"
+RACER = "tests.helpers.fakes.scripted_race"
 VENDORS = {"humming": [120, 1200], "humming-fp8": [100, 1000], "fp8-compute": [300, 3000]}
 WIN = {**VENDORS, "adaptive": [60, 600]}
 RULED = {("MoE experts", "humming-fp8"), ("linear layers", "humming")}
@@ -38,7 +37,6 @@ class Script:
 @pytest.fixture
 def script(dry_run, monkeypatch, tmp_path):
     monkeypatch.setattr("vllm_kimi_plugin.tools.dryrun.device.DryRunDevice.racer", RACER)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv(SCRIPT, str(tmp_path / "script.json"))
     return Script(tmp_path)
 
@@ -267,7 +265,7 @@ def test_two_of_vllm_serve(tiny, script):
         f" lambda one: setattr(one.DryRunDevice, 'racer', {RACER!r}))\n"
     )
     script.write()
-    folder, path = tiny("int4").folder, os.pathsep.join(map(str, (script.folder, ROOT)))
+    folder, path = tiny("int4").folder, os.pathsep.join((str(script.folder), os.environ["PYTHONPATH"]))
 
     def choices(_):
         with served(folder, gpu="h100", kernels="reference", PYTHONPATH=path) as server:

@@ -100,7 +100,7 @@ def batches(gpu, device):
 
 
 def test_batches_follow_the_counts_on_the_device(batches):
-    """One plan serves them all. An expert with no token is not read, and a program may take several tokens."""
+    """One recording serves them all. An expert with no token is not read, and a program may take several tokens."""
     for weight in batches.packed:
         weight.row_scales[1:3] = torch.nan
     batches.dispatch([0] * 5).run(4, 8)

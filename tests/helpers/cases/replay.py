@@ -1,4 +1,4 @@
-"""The custom ops replay a plan, and give the bits that the layer's own Python gives."""
+"""The custom ops replay a recording, and give the bits that the layer's own Python gives."""
 
 import pytest
 import torch
@@ -70,7 +70,7 @@ def test_a_replayed_linear_layer_has_the_same_bits(gpu, device):
     ],
     ids=["unsorted", "wide", "spans"],
 )
-def test_one_plan_serves_a_whole_bucket(gpu, device, monkeypatch, backend, config):
+def test_one_recording_serves_a_whole_bucket(gpu, device, monkeypatch, backend, config):
     monkeypatch.setattr(routing, "_ONE_PROGRAM_SLOTS", 4)
     layout = Layout(NVFP4, backend, gpu.arch)
     kernel = MoEKernel(layout, SHAPE.activation, (config,) * len(TOKEN_BUCKETS))

@@ -32,7 +32,7 @@ def reference_for(layout):
 
 
 def after(monkeypatch, module, name, fault):
-    """Change a function's first argument once it has run, as a step that a plan replays."""
+    """Change a function's first argument once it has run, as a step that a recording replays."""
     real = getattr(module, name)
     monkeypatch.setattr(module, name, lambda out, *others: (real(out, *others), submit(Call(fault, (out,)))))
     recording_for.cache_clear()

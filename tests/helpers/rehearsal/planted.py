@@ -3,11 +3,12 @@
 import builtins
 
 from tests.helpers.rehearsal import stage
+from vllm_kimi_plugin.tools.rehearsal.process import rehearse_in_fork
 
 
 def _plant_then_rehearse(gpu, plant, arguments):
     plant()
-    return stage._rehearse(gpu, arguments)
+    return rehearse_in_fork(gpu, arguments)
 
 
 def rehearse_with(plant, gpu, *arguments, **variables):

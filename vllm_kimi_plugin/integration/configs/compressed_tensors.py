@@ -20,6 +20,8 @@ _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 @register_quantization_config("compressed-tensors")
 class KimiCompressedTensorsConfig(Takeover, CompressedTensorsConfig):
+    """Reads each layer's scheme from the config group that vLLM matches to the layer."""
+
     def get_scheme_dict(self, layer: Any, layer_name: str | None = None) -> Any:
         """V4's configs target its experts by transformers' names. vLLM looks those up on ROCm, but not on CUDA."""
         scheme = call_if_it_fits(super().get_scheme_dict, layer, layer_name)

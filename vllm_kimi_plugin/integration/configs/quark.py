@@ -16,6 +16,8 @@ from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits
 
 @register_quantization_config("quark")
 class KimiQuarkConfig(Takeover, QuarkConfig):
+    """Reads each layer's scheme from the part of Quark's config that vLLM matches to the layer."""
+
     def _scheme_of(self, layer: Any, prefix: str, is_moe: bool = False) -> Scheme | None:
         excluded = self.quant_config.get("exclude") or []
         if call_if_it_fits(should_ignore_layer, prefix, excluded, self.packed_modules_mapping, check_children=is_moe):

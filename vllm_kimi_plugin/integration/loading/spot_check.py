@@ -157,7 +157,7 @@ class SpotCheck:
         return sorted(counts)
 
     def _batched_errors(self, experts: ExpertSample, generator: torch.Generator) -> Iterator[float]:
-        """In buffers of dispatch's own size. The first layer runs each plan that a batch can get."""
+        """In buffers of dispatch's own size. The first layer runs each recording that a batch can get."""
         module, config, local = self.module, self.module.moe_config, local_experts(self.module)
         capacity, places = config.max_num_tokens * config.ep_size, [local.index(expert) for expert in self.sample]
         buffer = torch.empty(

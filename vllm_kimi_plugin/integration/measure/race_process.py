@@ -72,6 +72,7 @@ def race_apart(module: str, races: Sequence[Race], variables: Variables, log: Pa
 
 @contextlib.contextmanager
 def open_peers(device: str) -> Iterator[Callable[[Race, "Problem"], list["Contender"]]]:
+    """Yield a function that builds vLLM's contenders for a race."""
     from vllm_kimi_plugin.integration.measure.stock_peers import lone_engine, stock_peers
 
     with lone_engine(device):
@@ -116,7 +117,7 @@ def _run(races: Sequence[Race], outcome: Outcome, save: Callable[[], None]) -> N
 
 def main(scratch: str) -> None:
     """Run the races that `race_apart` left in the folder, and save the outcome there after each."""
-    # It must not outlive a server that is killed, and keep the GPU.
+    # A server that is killed sends the signal. The alarm frees the GPU even if a kernel hangs.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.alarm(SECONDS + 2 * _GRACE_SECONDS)
     outcome = Outcome()

@@ -166,9 +166,10 @@ def stock_peers(
     """Return vLLM's kernels as contenders, with its own choice first. Use them within `lone_engine`."""
     layer, device = usual_layer(problem), Device.current
     # Whether the whole model's expanded weights fit is for the selector to say, later.
-    facts = {"deep_gemm": device.has_deep_gemm(), "expanded_bytes": 0}
-    settings = Settings(precision=precision)
-    deployment = Deployment.of(device.gpu(), settings, device.has_aiter(), vllm_switches(), **facts)
+    deployment = Deployment.of(
+        device.gpu(), Settings(precision=precision), device.has_aiter(), vllm_switches(),
+        deep_gemm=device.has_deep_gemm(), expanded_bytes=0,
+    )  # fmt: skip
     # As in an engine, or AITER would be timed with 4-bit activations and then serve with FP8 ones.
     if variables := precision_variables([layer], deployment, os.environ):
         os.environ.update(variables)

@@ -1,6 +1,7 @@
 """Hook the plugin into vLLM. Runs in every process, so it imports nothing heavy."""
 
 import os
+import sys
 from functools import cache, partial, wraps
 from importlib import import_module
 from types import ModuleType
@@ -96,6 +97,12 @@ def _join_stages(module: ModuleType) -> None:
         module.BaseModelLoader.create_model = create_together
 
 
+def _keep_safe_path(registry: ModuleType) -> None:
+    """vLLM inspects a model's class in a new Python, which would import from the working directory again."""
+    with compat.or_step_aside():
+        registry._SUBPROCESS_COMMAND.insert(1, "-P")
+
+
 @cache
 def install() -> None:
     """Arrange for each patch to be applied as its module of vLLM's is imported."""
@@ -116,4 +123,6 @@ def install() -> None:
     after_import("vllm.model_executor.model_loader.base_loader", _join_stages)
     after_import("vllm.v1.engine.core", gauges.add_to_engine)
     after_import("vllm.v1.engine.core_client", gauges.add_to_client)
+    if sys.flags.safe_path:
+        after_import("vllm.model_executor.models.registry", _keep_safe_path)
     install_overlays()

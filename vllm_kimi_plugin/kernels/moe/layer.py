@@ -112,17 +112,17 @@ def _moe_op(
     batch = out, x, topk_weights.float(), topk_ids if topk_ids.dtype == torch.int32 else topk_ids.long()
     chunks = token_chunks(x.shape[0], topk_ids.shape[1] * x.element_size() * max(PackedWeight(*w2).size))
 
-    def planned(piece: Sequence[Tensor]) -> BatchLimit:
+    def limit_of(piece: Sequence[Tensor]) -> BatchLimit:
         return BatchLimit(len(piece), recorded_tokens(piece[0].shape[0], chunks[0].stop))
 
     if (switch := switch_of(key)) and switch < x.shape[0]:
         # vLLM profiles memory with its largest batch alone. An exact batch has no fused sum, and may need more.
         exact = [tensor[: min(switch, chunks[0].stop)] for tensor in batch]
-        reserve(_piece, reader_key(key, switch), *exact, expert_map, *w13, *w2, batch=planned(exact))
+        reserve(_piece, reader_key(key, switch), *exact, expert_map, *w13, *w2, batch=limit_of(exact))
     key = reader_key(key, x.shape[0] if tokens is None else tokens)
     for chunk in chunks:
         piece = batch if len(chunks) == 1 else [tensor[chunk] for tensor in batch]
-        run_recorded(_piece, key, *piece, expert_map, *w13, *w2, batch=planned(piece))
+        run_recorded(_piece, key, *piece, expert_map, *w13, *w2, batch=limit_of(piece))
 
 
 def _batched_piece(key: str, out: Tensor, x: Tensor, counts: Tensor, *packed: Tensor) -> None:

@@ -44,6 +44,7 @@ def bf16_inputs(models: Iterable[Model]) -> list[dict[str, Any]]:
 
 
 def moe_inputs(models: Iterable[Model], fnuz: bool) -> list[dict[str, Any]]:
+    """Return the rows that AITER's MoE tuner takes for these models' experts."""
     rows, fp8 = [], "torch.float8_e4m3fnuz" if fnuz else "torch.float8_e4m3fn"
     for model in models:
         experts = next(part for part in model.weights if isinstance(part, Experts))

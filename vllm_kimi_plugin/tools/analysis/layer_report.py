@@ -55,6 +55,7 @@ def _launches(steps: list[Step], suffix: str) -> list[Launch]:
 
 @cache
 def report_layer(layout: Layout, shape: MoEShape) -> LayerReport:
+    """Record the layer at every token bucket, and count its launches and its memory."""
     schedule = _schedule(layout, shape)
     runs = {tokens: moe_steps(shape, layout, config_for(schedule, tokens), tokens) for tokens in TOKEN_BUCKETS}
     prefill = {tokens: config_for(schedule, tokens) for tokens in _PREFILL_TOKENS}

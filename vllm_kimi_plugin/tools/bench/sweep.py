@@ -56,10 +56,10 @@ def time_cases(sweep: Namespace, start: float) -> list[dict[str, Any]]:
     } - done
     total, profile = len(left), load_profile(data_folder(), clock.gpu, clock.name)
     with open_peers(sweep.peers or installed_source(), clock.device, all_kernels=True) as peers_of:
-        beside = {"with_w4a16": Backend.W4A16 in sweep.backend, "with_adaptive": Backend.ADAPTIVE in sweep.backend}
         cases = benchmark(
-            clock, layers, sweep.tokens, sweep.routing, peers_of, profile, done=done, out_of_time=out_of_time, **beside
-        )
+            clock, layers, sweep.tokens, sweep.routing, peers_of, profile, done=done, out_of_time=out_of_time,
+            with_w4a16=Backend.W4A16 in sweep.backend, with_adaptive=Backend.ADAPTIVE in sweep.backend,
+        )  # fmt: skip
         for row in progress(cases, "Timing", total):
             rows[_case(row)] = row
             left.discard(_case(row))

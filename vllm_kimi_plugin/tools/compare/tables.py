@@ -128,7 +128,5 @@ def _setup_table(report: CompareReport) -> ReportTable:
 def make_tables(report: CompareReport) -> list[ReportTable]:
     """Return the report's tables in the order in which they are shown."""
     tables = [_load_table(report, kind) for kind in _LOADS]
-    tables += [
-        make(report) for make in (_capacity_table, _accuracy_table, _choices_table, _problems_table, _setup_table)
-    ]
-    return [table for table in tables if table.rows]
+    tables += [_capacity_table(report), _accuracy_table(report), _choices_table(report), _problems_table(report)]
+    return [table for table in (*tables, _setup_table(report)) if table.rows]

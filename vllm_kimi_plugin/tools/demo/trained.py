@@ -26,11 +26,10 @@ _SERVE_ARGUMENTS = (
 def _checkpoint(number_format: str, question: str) -> Path:
     """Refuses a long question before the slow part. Once the checkpoint is cached, the hub is not asked again."""
     folder = granite.cached_folder(number_format)
-    if folder.is_dir():
-        check_length(question, folder / granite.TOKENIZER)
-        return folder
-    check_length(question, granite.download(granite.TOKENIZER))
-    say(f"Downloading {granite.MODEL} if need be, and quantizing its experts once, into {folder} ...")
+    is_cached = folder.is_dir()
+    check_length(question, folder / granite.TOKENIZER if is_cached else granite.download(granite.TOKENIZER))
+    if not is_cached:
+        say(f"Downloading {granite.MODEL} if need be, and quantizing its experts once, into {folder} ...")
     return granite.quantize_once(number_format, partial(progress, description="Quantizing"))
 
 

@@ -39,6 +39,7 @@ def cpu_attention_with_kv_cache(
     scale: float, causal: bool, alibi_slopes: Tensor | None, window: int, page_tables: Tensor, softcap: float,
     _schedule: Tensor, sinks: Tensor | None, *_options: Any,
 ) -> None:  # fmt: skip
+    """Compute causal attention for each sequence over its cached keys and values."""
     if not causal or alibi_slopes is not None or window != -1 or softcap or sinks is not None:
         raise NotImplementedError("the dry run has plain causal attention only")
     for sequence, length in enumerate(lengths.tolist()):
@@ -107,6 +108,7 @@ def k3_keys(keys: Tensor, rope: Tensor, out: Tensor) -> None:
 
 
 def k3_prefill_keys(_q: Tensor, keys: Tensor, rope: Tensor, latents: Tensor, out: Tensor, *cache: Any) -> None:
+    """Build the keys of K3's prefill, and cache its latents."""
     k3_keys(keys, rope, out)
     _cache_k3_latents(latents, rope, *cache)
 

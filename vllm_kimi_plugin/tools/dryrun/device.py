@@ -23,6 +23,8 @@ def _prepare_kernels() -> None:
 
 
 class DryRunDevice(Device):
+    """Answers as the GPU that VLLM_KIMI_DRY_RUN names, and computes on the CPU."""
+
     torch_device = "cpu"
     # The interpreter is slow.
     checked_token_counts = (1, 5)

@@ -78,6 +78,7 @@ def _keep_process_layout(module: Any) -> None:
 
 @cache
 def install_dry_run() -> None:
+    """Arrange for the stand-ins to take effect as vLLM's modules are imported."""
     if not current_platform.is_cpu():
         raise PluginError(f"{DRY_RUN} was set after vLLM chose its device. Set it before importing vLLM.")
     enter_dry_run()

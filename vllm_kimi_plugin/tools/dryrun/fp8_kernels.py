@@ -33,6 +33,8 @@ class ReferenceFp8Linear(Fp8BlockScaledMMLinearKernel):
 
 
 class ReferenceFp8Experts(WholeLayerExperts):
+    """Runs FP8 experts in torch, and rounds their inputs as vLLM's kernels do."""
+
     @staticmethod
     def is_supported_config(*_arguments: Any) -> tuple[bool, None]:
         return True, None

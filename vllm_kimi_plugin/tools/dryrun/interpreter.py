@@ -124,6 +124,7 @@ def _remember_types() -> None:
 
 @cache
 def fix_interpreter() -> None:
+    """Patch this process's interpreter, once."""
     InterpreterBuilder.cast_impl = _cast
     InterpreterBuilder.create_fp_to_fp = _cast
     InterpreterBuilder.create_dot = _dot

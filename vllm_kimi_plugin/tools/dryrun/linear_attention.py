@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def _scan(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor, *constants: Any) -> Tensor:
+def _scan(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor, rates: Tensor, bias: Tensor,
+    floor: float | None,
+) -> Tensor:  # fmt: skip
     """Advances `state` [heads, values, keys] in place over [tokens, heads, ...]."""
-    rates, bias, floor = constants
     q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q.float(), k.float()))
     gate, rates = gate + bias.view_as(gate[0]), rates.exp().view(-1, 1)
     decays = (-rates * functional.softplus(gate) if floor is None else floor * (rates * gate).sigmoid()).exp()

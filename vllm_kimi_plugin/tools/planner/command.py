@@ -12,6 +12,7 @@ from vllm_kimi_plugin.tools.planner.layouts import nodes_for
 HEAD_NODE = "HEAD_NODE_IP"
 """Stands for the address of the first node."""
 _OFFLOAD_GIB = 64
+_SIZE_FLAGS = ("tensor", "pipeline", "data", "decode-context")
 _DENSE_PARENTS = ("self_attn", "shared_experts")
 
 
@@ -19,9 +20,8 @@ def serve_arguments(
     location: str, model: Model | None, layout: Parallelism, options: Sequence[str], node: int = 0
 ) -> list[str]:
     """What follows `vllm serve` on that node."""
-    sizes = {"tensor": layout.tensor, "pipeline": layout.pipeline, "data": layout.data}
-    sizes["decode-context"] = layout.context
-    words = [location, *(f"--{name}-parallel-size={size}" for name, size in sizes.items() if size > 1)]
+    sizes = zip(_SIZE_FLAGS, (layout.tensor, layout.pipeline, layout.data, layout.context), strict=True)
+    words = [location, *(f"--{name}-parallel-size={size}" for name, size in sizes if size > 1)]
     words += ["--enable-expert-parallel"] * layout.expert
     if (nodes := nodes_for(layout)) > 1:
         words += [f"--nnodes={nodes}", f"--node-rank={node}", f"--master-addr={HEAD_NODE}"]

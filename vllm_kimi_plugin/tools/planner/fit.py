@@ -32,6 +32,8 @@ class Serving(NamedTuple):
 
 
 class Fit(NamedTuple):
+    """What a model takes on one layout, and how many requests are left room."""
+
     parallelism: Parallelism
     fits: bool
     weight_bytes: int

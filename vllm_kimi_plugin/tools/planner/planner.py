@@ -80,12 +80,8 @@ class Planner:
         """Return the choice for every distinct quantized layer, with the experts first."""
         deployment = self.deployed(parallelism)
         layers = layers_of(self.sizer.weights, parallelism)
-        return [
-            LayerPlan(
-                one, select_backend(one, deployment), stock_kernel(one, self.deployment), deployment.exact_tokens(one)
-            )
-            for one in layers
-        ]
+        choices = ((one, select_backend(one, deployment), stock_kernel(one, self.deployment)) for one in layers)
+        return [LayerPlan(one, selection, stock, deployment.exact_tokens(one)) for one, selection, stock in choices]
 
     def variables(self, parallelism: Parallelism) -> dict[str, int | str]:
         """Those that the plugin would set."""
@@ -95,15 +91,9 @@ class Planner:
 
     def whole_bytes(self, parallelism: Parallelism) -> int:
         """With the backends of this layout, but with no copies and no padding of slices."""
-        deployment, parts = self.deployed(parallelism), self.sizer.weights
-        backends = {
-            (part.scheme, part.shape(Parallelism())): select_backend(
-                Layer(part.scheme, part.shape(parallelism)), deployment
-            )
-            for part in parts
-            if part.scheme
-        }
-        return self.sizer.fullest(Parallelism(), lambda scheme, shape: backends[scheme, shape].chosen.backend)
+        backend_of, parts = self.backends(parallelism), self.sizer.weights
+        sliced = {(part.scheme, part.shape(Parallelism())): part.shape(parallelism) for part in parts}
+        return self.sizer.fullest(Parallelism(), lambda scheme, shape: backend_of(scheme, sliced[scheme, shape]))
 
     def backends(self, parallelism: Parallelism) -> BackendOf:
         deployment = self.deployed(parallelism)

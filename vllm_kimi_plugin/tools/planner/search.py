@@ -43,6 +43,8 @@ class Fleet(NamedTuple):
 
 
 class Search(NamedTuple):
+    """Tries the layouts that the user has left open, with one estimator and one set of options."""
+
     estimator: Estimator
     serving: Serving
     wanted: Wanted = Wanted()

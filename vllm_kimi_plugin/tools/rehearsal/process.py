@@ -56,8 +56,10 @@ def fork_server(
                     requests.flush()
                     result, error = pickle.load(answers)
                 except (BrokenPipeError, EOFError):
-                    last_words = "".join(log.read_text(errors="replace").strip().splitlines()[-1:]) if log else ""
-                    raise CrashError(f"the rehearsal itself ended with status {child.wait()}. {last_words}") from None
+                    result, error = None, CrashError(f"the rehearsal itself ended with status {child.wait()}")
+                if isinstance(error, CrashError) and log:
+                    last_words = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])
+                    raise CrashError(f"{error}. `vllm-kimi rehearse --verbose` shows why. {last_words}")
                 if error:
                     raise error
                 return result
@@ -92,9 +94,7 @@ def rehearse(gpu_name: str, arguments: Sequence[str], verbose: bool = False) -> 
             report: Report = call(rehearse_in_fork, gpu_name, arguments)
             return report
     except CrashError as error:
-        return Report(
-            gpu_name, error=str(error), fix="--verbose shows why. This vLLM may be one that it does not know."
-        )
+        return Report(gpu_name, error=str(error), fix="This vLLM may be one that the rehearsal does not know.")
 
 
 def _call(pickled: bytes) -> Any:

@@ -50,6 +50,7 @@ class _Idle:
 
 @contextmanager
 def on_meta() -> Iterator[None]:
+    """Within the block, put every tensor for a GPU on the meta device, and make streams and events do nothing."""
     from vllm.v1.worker.gpu import buffer_utils
 
     with (
