@@ -103,7 +103,8 @@ def test_the_page_has_no_private_symbol_that_is_gone():
 
 
 def test_the_page_has_tritons_private_names():
-    sources = "".join(path.read_text() for path in (ROOT / "vllm_kimi_plugin").rglob("*.py"))
+    folders = ("kernels", "tools/dryrun", "tools/emulator")
+    sources = "".join(path.read_text() for one in folders for path in (ROOT / "vllm_kimi_plugin" / one).rglob("*.py"))
     used = set(re.findall(r"\b(?:triton|tl|core|knobs|kernel|compiled|driver|interpreter)\.(_[a-z]\w+)", sources))
     assert used == set(re.findall(r"\.(_\w+)`", TRITON))
 

@@ -78,11 +78,10 @@ def in_workers(jobs: int, work: Callable[..., Any], cases: Sequence[tuple[Any, .
     """Yield `work(*case)` for each case in order, computed by that many new Python processes."""
     from unittest import mock  # It imports asyncio, which most commands can do without.
 
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
-    try:
-        # multiprocessing takes no flags for them. They all start here.
+    with contextlib.ExitStack() as stack:
+        # multiprocessing takes no flags for the workers or for its resource tracker. They all start here.
         with mock.patch.dict(os.environ, PYTHONSAFEPATH="1"):
+            pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+            stack.callback(pool.shutdown, cancel_futures=True)
             results = pool.map(work, *zip(*cases, strict=True))
         yield from results
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -25,11 +25,24 @@ def families(backend):
     ]
 
 
+def assert_overlaps_and_asks_for_weights_before_it_waits(layer, launches):
+    assert all(launch.settled is not None for launch in launches), layer
+    last = [launch for launch in launches if launch.name.endswith(("_down_kernel", "_linear_kernel"))][-1]
+    assert last.prefetched.keys() == {"words_ptr", "scales_ptr"}, layer
+    if layer.tokens == 1:
+        # Both experts' weights, which at K2's width are all within the steps that are asked for.
+        (words,) = (buffer for buffer in last.memory.buffers if buffer.name == "words_ptr")
+        assert last.prefetched["words_ptr"] == set(range(words.nbytes // 128))
+
+
 @pytest.mark.parametrize("variant", ["fastest", "step", "group"], indirect=True)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_kernel(driver, backend, variant):
     for layer in families(backend):
+        earlier = len(driver.launches)
         layer.check()
+        if variant == "fastest" and layer.tokens <= 64:
+            assert_overlaps_and_asks_for_weights_before_it_waits(layer, driver.launches[earlier:])
     modules = [import_module(one.name) for one in walk_packages(kernels.__path__, f"{kernels.__name__}.")]
     every = {name for one in modules for name in vars(one) if name.startswith("_") and name.endswith("_kernel")}
     assert {launch.name for launch in driver.launches} == every
@@ -54,20 +67,6 @@ def test_every_kernel(driver, backend, variant):
 )
 def test_other_shapes_and_dtypes(layer):
     layer.check()
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_decode_overlaps_its_launches_and_asks_for_weights_before_it_waits(driver, backend):
-    for layer in [*families(backend)[:2], families(backend)[3], families(backend)[4]]:
-        driver.launches.clear()
-        layer.check()
-        assert all(launch.settled is not None for launch in driver.launches), layer
-        last = [launch for launch in driver.launches if launch.name.endswith(("_down_kernel", "_linear_kernel"))][-1]
-        assert last.prefetched.keys() == {"words_ptr", "scales_ptr"}, layer
-        if layer.tokens == 1:
-            # Both experts' weights, which at K2's width are all within the steps that are asked for.
-            (words,) = (buffer for buffer in last.memory.buffers if buffer.name == "words_ptr")
-            assert last.prefetched["words_ptr"] == set(range(words.nbytes // 128))
 
 
 @pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (64, 4)])
