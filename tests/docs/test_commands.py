@@ -14,6 +14,7 @@ import pytest
 from tests.helpers.aiter_tables import HEADER, line
 from tests.helpers.commands import HUB, KINDS, SHOWN, kind_of, of_kind
 from tests.helpers.data import DATA, needs_data
+from tests.helpers.engine.checkpoints import changed
 from tests.helpers.pages import PAGES, ROOT
 from tests.helpers.profiles import GPU, MEASUREMENT, SHAPE
 from tests.helpers.rehearsal.configs import OWN, write
@@ -73,7 +74,7 @@ def test_it_runs_and_prints_what_is_shown(command, desk, tiny, monkeypatch):
         for repository, model in HUB.items():
             cache_on_the_hub(desk / "hub", repository, OWN[model])
     if "MODEL" in command:
-        (desk / "MODEL").symlink_to(tiny("int4").folder)
+        changed(tiny("int4").folder, desk / "MODEL", lambda config, _: config.update(max_position_embeddings=4096))
     if "tables coverage" in command:
         monkeypatch.setenv("PYTHONPATH", str(desk / "AITER_CHECKOUT"), prepend=os.pathsep)
     if kind_of(command) == "needs data":
@@ -93,7 +94,7 @@ def test_a_dry_run_serves_the_clients(command, desk, tiny):
         server.wait_until_ready(range(900))
         assert server.complete(prompt=[1, 2, 3], max_tokens=2)["finish_reason"]
         for client in (one for one in SHOWN if kind_of(one) == "client"):
-            assert "w4a8" in shell(client.replace("127.0.0.1:8000", f"127.0.0.1:{port}"))
+            assert "adaptive" in shell(client.replace("127.0.0.1:8000", f"127.0.0.1:{port}"))
 
 
 @pytest.mark.parametrize("command", of_kind("needs a GPU"))

@@ -50,7 +50,7 @@ def new_gemms(arch, workloads, backend):
         compiled = compile_launch(launch, gpu.arch)
         assert disassemble(compiled, gpu.arch).spills == 0
         assert compiled.metadata.shared <= gpu.arch.shared_memory_bytes
-    assert most == 4
+    assert most == 4 - len(gathers)
     return list(found.values())
 
 

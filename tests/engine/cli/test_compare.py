@@ -133,6 +133,7 @@ def test_a_vision_model_gets_images_too(tiny, tmp_path, capsys):
     tokenizer.save_pretrained(model)
     config = json.loads((model / "config.json").read_text())
     config["text_config"]["vocab_size"], config["media_placeholder_token_id"] = 320, 256
+    config["use_unified_vision_chunk"] = True  # As in the published config. Without it, vLLM takes no image.
     (model / "config.json").write_text(json.dumps(config))
     arguments = ["--json", "--users=2", *LOAD, "--task=none", "--", model]
     arguments += ["--dtype=float32", "--load-format=dummy", "--max-model-len=512"]
