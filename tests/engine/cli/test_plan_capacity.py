@@ -100,6 +100,14 @@ def test_vllm_refuses_what_gets_no_command(plan, tmp_path, gpu, model, options, 
     assert re.search("DCP|pipeline parallelism", rehearse(gpu, tmp_path / model, *flags.split()).error)
 
 
+@pytest.mark.parametrize("gpu", ["mi325x", "mi355x"])
+def test_on_rocm_k3s_draft_needs_more_than_two_ranks(plan, tmp_path, gpu):
+    narrow, wide = (plan(gpu, "k3-mxfp4", f"{TP}={tp} {DP}=8 {EP} {LENGTH}=32K --speculative") for tp in (2, 4))
+    assert (narrow["is_refused"], narrow["command"]) == (True, None)
+    refused = rehearse_command(gpu, wide["commands"][0].replace(f"{TP}=4 {DP}=8", f"{TP}=2 {DP}=16"), tmp_path)
+    assert "page size is not divisible" in refused.error
+
+
 def test_fp8_dense_saves_what_vllm_saves(plan, tmp_path):
     plans = [plan("h200", "k3-mxfp4", f"--gpus=8 {flag}", short=True) for flag in ("", "--fp8-dense")]
     before, after = (rehearse_command("h200", one["command"], tmp_path) for one in plans)

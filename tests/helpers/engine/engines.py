@@ -76,8 +76,12 @@ def engine(folder, options=None, **settings):
     with mock.patch.dict(os.environ), pytest.MonkeyPatch.context() as patch:
         for name, value in settings_for(**settings, VLLM_ENABLE_V1_MULTIPROCESSING="0").items():
             patch.setenv(name, value)
-        # vLLM collects nine times in an engine's life, to measure GPU memory. Each takes a second.
-        patch.setattr(gc, "collect", lambda *_generation: 0)
+        # This frees the previous engine. It is quick, because what survives is frozen and not looked at again.
+        gc.collect()
+        gc.freeze()
+        # vLLM would freeze this engine too, and it collects nine times in an engine's life to measure GPU memory.
+        for name in ("collect", "freeze", "unfreeze"):
+            patch.setattr(gc, name, lambda *_generation: 0)
         from vllm import LLM, envs
         from vllm.distributed import cleanup_dist_env_and_memory
 

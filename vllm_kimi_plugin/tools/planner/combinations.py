@@ -1,7 +1,7 @@
 """Layouts and options that vLLM cannot run together. It finds some of them out only once it has loaded the weights."""
 
 from vllm_kimi_plugin.hardware import GFX950
-from vllm_kimi_plugin.models.parts import Family, Matrix, Model, Parallelism
+from vllm_kimi_plugin.models.parts import Block, Cache, Family, Matrix, Model, Parallelism
 from vllm_kimi_plugin.selection.attention import AttentionRequest
 
 _MOST_SPARSE_FP8_HEADS = 31
@@ -31,6 +31,11 @@ def context_obstacle(model: Model, request: AttentionRequest, layout: Parallelis
     return None
 
 
+def _widest_token(blocks: tuple[Block, ...], ranks: int) -> float:
+    caches = (part for block in blocks for part in block if isinstance(part, Cache))
+    return max((cache.bytes_per_token(ranks, 1) for cache in caches), default=0)
+
+
 def combination_obstacle(model: Model, request: AttentionRequest, layout: Parallelism) -> str | None:
     method, is_amd = request.speculative_method, request.arch.is_amd
     if model.family == Family.KIMI_K3 and not is_amd and request.kv_dtype.startswith("fp8"):
@@ -39,4 +44,8 @@ def combination_obstacle(model: Model, request: AttentionRequest, layout: Parall
         return "on ROCm, this KV cache dtype needs gfx950; use --kv-cache-dtype=fp8"
     if layout.pipeline > 1 and (method == "eagle3" or (method == "dspark" and is_amd)):
         return f"vLLM cannot run this model's {method} draft with pipeline parallelism"
+    # The draft's page is then the largest, and vLLM cannot pad an MLA page to it.
+    is_k3_draft = is_amd and (model.family, method) == (Family.KIMI_K3, "dspark")
+    if is_k3_draft and _widest_token(model.drafts, layout.tensor) > _widest_token(model.layers, layout.tensor):
+        return "on ROCm, vLLM cannot lay out the KV cache of K3's draft on so few ranks; use a larger TP size"
     return context_obstacle(model, request, layout)
