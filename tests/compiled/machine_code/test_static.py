@@ -60,9 +60,12 @@ def each_tile_once(arch):
     layouts = [Layout(one, "w4a8", ARCHITECTURES[arch]) for one in FORMATS.values()]
     gemms = [gemm for turn, one in enumerate(layouts) for gemm in shipped_gemms([one])[turn :: len(layouts)]]
     if arch == "gfx950":
-        # Only MXFP4, which it multiplies natively, has other tiles than on gfx942. Of the rest, each kernel will do.
+        # Only MXFP4, which it multiplies natively, has other tiles than on gfx942. The rest take turns.
         native = [gemm for gemm in gemms if Layout.parse(gemm.layout).is_native]
-        gemms = [*native, *{gemm.launch().kernel.__name__: gemm for gemm in gemms if gemm not in native}.values()]
+        rest = [gemm for gemm in gemms if gemm not in native]
+        by_kernel = {gemm.launch().kernel.__name__: gemm for gemm in rest}
+        by_format = {gemm.layout: gemm for gemm in reversed(rest)}
+        gemms = [*native, *by_kernel.values(), *by_format.values()]
     in_process = mock.patch.object(bench_static, "in_workers", lambda _jobs, work, cases: starmap(work, cases))
     with (
         in_process,
