@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import re
 from dataclasses import dataclass
@@ -77,7 +78,8 @@ def engine(folder, options=None, **settings):
         for name, value in settings_for(**settings, VLLM_ENABLE_V1_MULTIPROCESSING="0").items():
             patch.setenv(name, value)
         # This frees the previous engine. It is quick, because what survives is frozen and not looked at again.
-        gc.collect()
+        if not multiprocessing.parent_process():  # In a fork, freeing the parent's engine hangs.
+            gc.collect()
         gc.freeze()
         # vLLM would freeze this engine too, and it collects nine times in an engine's life to measure GPU memory.
         for name in ("collect", "freeze", "unfreeze"):
