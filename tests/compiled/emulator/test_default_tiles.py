@@ -47,8 +47,12 @@ def test_at_a_smaller_size(gpu, model, name, backend, tokens):
 def in_turns():
     """Every model, reader and kind of tile. The formats and the architectures take turns."""
     models, tokens = ("k2-tp8", "k3-tp8", "v4-tp8", "k2-mlp-down-tp8"), (1, 16, 512, 1024, 8192)
-    turns = zip(cycle(("gfx942", "gfx950")), cycle(FORMATS), product(models, BACKENDS, tokens))
-    return [(arch, model, name, *rest) for arch, name, (model, *rest) in turns]
+    turns = enumerate(zip(cycle(FORMATS), product(models, BACKENDS, tokens)))
+    # Each model starts with the other architecture, so that both get every reader and token count.
+    return [
+        (("gfx942", "gfx950")[(turn + models.index(model)) % 2], model, name, *rest)
+        for turn, (name, (model, *rest)) in turns
+    ]
 
 
 @pytest.mark.slow
