@@ -34,7 +34,7 @@ def check(gpu, model, name, backend, tokens, is_real=False):
 
 @each(
     [
-        ("gfx942", "k2-tp8", "nvfp4", "w4a8", 1),
+        ("gfx942", "v4-tp8", "nvfp4", "w4a8", 1),
         ("gfx942", "k2-tp8", "int4", "w4a8", 8192),
         ("gfx950", "v4-tp8", "mxfp4", "w4a8", 8192),
         ("gfx942", "k2-mlp-gate-up-tp8", "nvfp4", "w4a16", 1),

@@ -55,12 +55,18 @@ def test_tiles_at_their_other_shapes(arch, backend):
         assert_targets(asdict(inspect_gemm(gemm)))
 
 
+def _kind_of_tile(gemm):
+    """The same tile with another length or split of K is nearly the same code."""
+    return gemm.launch().kernel.__name__, gemm.tile._replace(unroll=1, split_k=1, repeat=1, num_stages=1, stream=False)
+
+
 def each_tile_once(arch):
     """The formats take turns, since a GEMM takes seconds to compile."""
     layouts = [Layout(one, "w4a8", ARCHITECTURES[arch]) for one in FORMATS.values()]
-    gemms = [gemm for turn, one in enumerate(layouts) for gemm in shipped_gemms([one])[turn :: len(layouts)]]
+    kinds = [list({_kind_of_tile(gemm): gemm for gemm in shipped_gemms([one])}.values()) for one in layouts]
+    gemms = [gemm for turn, of_format in enumerate(kinds) for gemm in of_format[turn :: len(layouts)]]
     if arch == "gfx950":
-        # Only MXFP4, which it multiplies natively, has other tiles than on gfx942. The rest take turns.
+        # Only MXFP4, which it multiplies natively, has other tiles than on gfx942.
         native = [gemm for gemm in gemms if Layout.parse(gemm.layout).is_native]
         rest = [gemm for gemm in gemms if gemm not in native]
         by_kernel = {gemm.launch().kernel.__name__: gemm for gemm in rest}

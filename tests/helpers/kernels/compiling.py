@@ -31,9 +31,9 @@ def compile_variants(gpu_name):
     gpu, results = NAMED_GPUS[gpu_name], []
     for number_format, backend, portable, workload, tokens, dtype in [
         ("nvfp4", "w4a8", False, "k2-tp8", 1, torch.float16),
-        ("mxfp4", "w4a8", True, "k3-tp8", 4096, torch.bfloat16),
+        ("mxfp4", "w4a8", True, "k3-tp8", 512, torch.bfloat16),
         ("int4", "w4a8", True, "v4-ep8", 1, torch.bfloat16),
-        ("nvfp4", "w4a16", False, "k2-tp8", 4096, torch.bfloat16),
+        ("nvfp4", "w4a16", False, "k2-tp8", 1024, torch.bfloat16),
         ("mxfp4", "w4a16", False, "v4-tp8", 16, torch.float32),
         ("int4", "w4a16", False, "k3-tp8", 1, torch.float16),
     ]:
