@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from enum import EnumType
 from importlib import import_module, metadata
 
 import pytest
@@ -92,7 +93,8 @@ def objection_to(name, released):
     if not hasattr(owner, last):
         # A field without a default is no attribute of the class.
         return None if owners and last in inspect.get_annotations(owner) else "is gone"
-    if released is None:
+    # An enum's parameters are Python's own, and differ between its versions.
+    if released is None or isinstance(getattr(owner, last), EnumType):
         return None
     now = surface.parameters(getattr(owner, last))
     return None if now is not None and takes_the_same_calls(released, now) else f"took ({released}), and takes ({now})"
