@@ -17,16 +17,19 @@ def _probe(module: ModuleType) -> bool:
     return True
 
 
-def _to_fnuz(_method: Any, layer: Any) -> None:
+def _fix(module: ModuleType) -> None:
     from vllm.model_executor.layers.quantization.utils.w8a8_utils import normalize_e4m3fn_to_e4m3fnuz
     from vllm.model_executor.utils import replace_parameter
 
-    for prefix in ("w13", "w2"):
-        names = [f"{prefix}_{name}" for name in ("weight", "weight_scale", "input_scale")]
-        tensors = [getattr(layer, name).data for name in names]
-        if tensors[0].dtype == torch.float8_e4m3fn:
-            for name, tensor in zip(names, normalize_e4m3fn_to_e4m3fnuz(*tensors), strict=True):
-                replace_parameter(layer, name, tensor)
+    def to_fnuz(_method: Any, layer: Any) -> None:
+        for prefix in ("w13", "w2"):
+            names = [f"{prefix}_{name}" for name in ("weight", "weight_scale", "input_scale")]
+            tensors = [getattr(layer, name).data for name in names]
+            if tensors[0].dtype == torch.float8_e4m3fn:
+                for name, tensor in zip(names, normalize_e4m3fn_to_e4m3fnuz(*tensors), strict=True):
+                    replace_parameter(layer, name, tensor)
+
+    before_processing(module.ModelOptFp8MoEMethod, to_fnuz)
 
 
 OVERLAY = Overlay(
@@ -36,6 +39,6 @@ OVERLAY = Overlay(
     upstream="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/model_executor/layers/quantization/modelopt.py",
     delete_when="the oldest supported vLLM converts in ModelOptFp8MoEMethod",
     probe=_probe,
-    fix=lambda module: before_processing(module.ModelOptFp8MoEMethod, _to_fnuz),
+    fix=_fix,
     fnuz_only=True,
 )

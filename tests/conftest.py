@@ -100,4 +100,4 @@ def dry_run(monkeypatch):
     monkeypatch.setenv(settings.DRY_RUN, "h100")
     vllm_kimi_plugin.register()
     import_module("vllm.envs").disable_envs_cache()
-    import_module("vllm.model_executor.model_loader")  # Brings the dry run's FP8 kernels.
+    import_module("vllm_kimi_plugin.tools.dryrun.fp8_kernels").register_fp8_references()

@@ -24,9 +24,16 @@ LISTED = {word for what, *_ in ROWS for code in re.findall(r"`([^`]+)`", what) f
 
 # Of the plugin's own objects, and of Python's named tuples.
 NOT_VLLMS = {"is_due", "current", "k3_scheme", "_kimi_overlays", "_replace", "_asdict"}
-NOT_VLLMS |= {"units", "left_out", "failure", "is_busy", *vars(EngineState())}
+NOT_VLLMS |= {"units", "left_out", "failure", "is_busy", "variables", *vars(EngineState())}
 # A function that changes something, and which of its arguments names that.
-SETTERS = {"setattr": 1, "delattr": 1, "overridden": 1, "set_env_var": 0, "register_quantization_config": 0}
+SETTERS = {
+    "setattr": 1,
+    "delattr": 1,
+    "overridden": 1,
+    "pinned_variable": 0,
+    "assign": 1,
+    "register_quantization_config": 0,
+}
 MUTATORS = {"insert", "append", "update", "setdefault", "pop"}
 PRIVATE = re.compile(r"_(?:[a-z]\w+|[A-Z][A-Z_\d]+|C)")
 

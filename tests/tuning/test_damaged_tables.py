@@ -84,7 +84,7 @@ def test_a_server_starts_on_aiters_own_table(aiter_with, load, tiny, tmp_path, m
     with mock.patch.object(merge, "logger") as logger, mock.patch.object(preflight, "hand_over") as hand_over:
         EngineArgs(str(tiny("int4").folder)).create_engine_config()
     assert os.environ.get(BLOCK_SCALE.variable) == named
-    assert hand_over.call_args.args[2] == {}
+    assert hand_over.call_args.args[1].tables == {}
     message, table, error = logger.warning.call_args.args
     assert ("AITER keeps its own" in message, table, str(tmp_path) in str(error)) == (True, "blockscale", True)
 

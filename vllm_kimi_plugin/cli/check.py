@@ -33,6 +33,12 @@ def _print(report: dict[str, Any]) -> None:
     print()
     rows = [(one["name"], one["target"].rpartition(".")[2], one["state"]) for one in report["overlays"]]
     print_table(("Overlay", "Target", "State"), rows)
+    if report["missing"]:
+        print()
+        print_table(
+            ("With this vLLM, the plugin does without", "Why"),
+            [(one["feature"], one["why"]) for one in report["missing"]],
+        )
     if report["server"]:
         _print_server(report["server"])
     print("\nPASSED" if report["passed"] else "\nFAILED")

@@ -7,7 +7,10 @@ from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.tools.rehearsal.process import rehearse
-from vllm_kimi_plugin.tools.rehearsal.report import Report
+from vllm_kimi_plugin.tools.rehearsal.report import COULD_NOT_REHEARSE, DOES_NOT_START, STARTS, Report
+
+_STATUS = {STARTS: 0, DOES_NOT_START: 1, COULD_NOT_REHEARSE: 3}
+"""argparse ends with 2."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +47,8 @@ def _print(report: Report, verbose: bool) -> None:
     if report.starts:
         print(f"It builds on {report.gpu}.")
     else:
-        print(f"It DOES NOT START on {report.gpu}: {(verbose and report.traceback) or report.error}")
+        verdict = "It DOES NOT START" if report.outcome == DOES_NOT_START else "It COULD NOT BE REHEARSED"
+        print(f"{verdict} on {report.gpu}: {(verbose and report.traceback) or report.error}")
         print(f"Fix: {report.fix}")
 
 
@@ -53,4 +57,4 @@ def run(arguments: argparse.Namespace) -> int:
     words = arguments.serve[2:] if arguments.serve[:2] == ["vllm", "serve"] else arguments.serve
     report = rehearse(arguments.gpu, words, arguments.verbose)
     emit_report(arguments.json, asdict(report), lambda _: _print(report, arguments.verbose))
-    return 0 if report.starts else 1
+    return _STATUS[report.outcome]

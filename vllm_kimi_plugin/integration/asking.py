@@ -10,17 +10,19 @@ from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
-from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
-from vllm.model_inspection import collect_layer_backends
 
 from vllm_kimi_plugin.errors import logger
-from vllm_kimi_plugin.integration.patches.probes import is_raised_by_plugin
+from vllm_kimi_plugin.integration.deployment import captures_routes
+from vllm_kimi_plugin.integration.patches.probes import gap, is_raised_by_plugin
 from vllm_kimi_plugin.integration.patches.temporary import overridden, undoer
+from vllm_kimi_plugin.integration.patches.versions import kernel_of_class, layer_kernels
 from vllm_kimi_plugin.kernels.shapes import LinearShape
+from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.selection.stock import REFUSES
-from vllm_kimi_plugin.selection.vllm_kernels import KERNEL_OF_CLASS, VllmKernel
+from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
 
 _NO_REFUSALS = (AttributeError, NameError, TypeError)
 """These come from a bug or from a changed vLLM. Only a steered choice may also have met a library that differs."""
@@ -32,12 +34,32 @@ class Built(NamedTuple):
     class_name: str
 
 
+def _has_fp8_activations(method: Any) -> bool:
+    if gap(Feature.HUMMING_FP8):
+        return False
+    from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
+
+    return isinstance(method, Mxfp4MoEMethod) and method.activation_key is not None
+
+
 def read_back(module: Any) -> Built:
     """Return the kernel of a layer whose weights have been created. Most linear methods choose it only then."""
-    name = next(entry.backend for entry in collect_layer_backends(module) if "" in entry.modules)
-    kernel, method = KERNEL_OF_CLASS.get(name, name), module.quant_method
-    with_fp8 = kernel == VllmKernel.HUMMING and isinstance(method, Mxfp4MoEMethod) and method.activation_key is not None
+    name = next(kernel for path, _, kernel in layer_kernels(module) if not path)
+    kernel = kernel_of_class(name)
+    with_fp8 = kernel == VllmKernel.HUMMING and _has_fp8_activations(module.quant_method)
     return Built(VllmKernel.HUMMING_FP8 if with_fp8 else kernel, name)
+
+
+def _late_refusal(module: Any) -> str | None:
+    """Say what vLLM would hold against these experts' method only later, or once the weights are loaded."""
+    method = module.quant_method
+    if module.moe_config.moe_parallel_config.enable_eplb and not method.supports_eplb:
+        return f"{type(method).__name__} does not support EPLB"
+    if captures_routes(get_current_vllm_config()) and method.is_monolithic:
+        experts = getattr(method, "experts_cls", None)
+        if not (experts and experts.__new__(experts).supports_routing_replay_capture()):
+            return "it routes by itself, and cannot serve --enable-return-routed-experts"
+    return None
 
 
 def around_creation(method: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
@@ -92,8 +114,8 @@ def try_building(module: Any, layer: Layer, build: Callable[[], Any], is_steered
     try:
         with overridden(logging.getLogger("vllm"), "handlers", [held]), torch.device("meta"):
             _create_weights(module, layer, build())
-        if layer.is_moe and module.moe_config.moe_parallel_config.enable_eplb and not module.quant_method.supports_eplb:
-            return Trial(REFUSES, f"{type(module.quant_method).__name__} does not support EPLB", held.buffer)
+        if layer.is_moe and (refusal := _late_refusal(module)):
+            return Trial(REFUSES, refusal, held.buffer)
         return Trial(read_back(module).kernel, records=held.buffer)
     except Exception as error:  # vLLM refuses with assertions, and with errors of many kinds.
         if is_raised_by_plugin(error) or (isinstance(error, _NO_REFUSALS) and not is_steered):

@@ -7,7 +7,6 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -15,9 +14,12 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.integration.deployment import parallelism_of
 from vllm_kimi_plugin.integration.methods.steering import HUMMING_INPUTS
-from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits
+from vllm_kimi_plugin.integration.patches import versions
+from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits, gap
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.selection.memory import Sizer
+from vllm_kimi_plugin.selection.obstacles import OTHER_VLLM
 from vllm_kimi_plugin.selection.request import Layer, layers_of
 from vllm_kimi_plugin.settings import AUTO
 
@@ -27,6 +29,8 @@ _COVERED_ALL2ALL = ("allgather_reducescatter", "deepep_high_throughput")
 _PADDING_ALL2ALL = (
     "deepep_v2", "flashinfer_nvlink_one_sided", "mori_high_throughput", "mori_low_latency", "deepep_low_latency"
 )  # fmt: skip
+# These patch or fill a layer's tensors as they lie in memory, or are kept outside vLLM and may.
+_WRITING_IN_PLACE = ("sparse_nccl", "sparse_disk", "sharded_rdt", "nccl_m2n", "modelexpress", "connex")
 
 
 def _first_present(features: dict[str, object]) -> str | None:
@@ -56,7 +60,7 @@ def _kernel_option(kernels: Any, scheme: Scheme, is_moe: bool) -> tuple[str, str
     """Return the option of vLLM's that names this layer's kernel, and its value."""
     if is_moe:
         return "--moe-backend", kernels.moe_backend
-    overrides = getattr(kernels, "linear_backend_per_quant", None) or {}
+    overrides = versions.kernel_option(kernels, "linear_backend_per_quant") or {}
     keys = {"nvfp4": ("nvfp4_w4a16", "nvfp4_w4a4"), "int4": ("mixed_precision",)}.get(scheme.name, (scheme.name,))
     found = ((f"linear_backend_per_quant.{key}", overrides[key]) for key in keys if overrides.get(key))
     return next(found, ("--linear-backend", kernels.linear_backend))
@@ -67,16 +71,25 @@ def _configured(
 ) -> Layer:
     """Describe a layer with what the engine's options say about it. `kernels` has the options that name a kernel."""
     is_moe, parallel = isinstance(shape, MoEShape), config.parallel_config
-    features = {
-        "LoRA": config.lora_config is not None,
-        "weight reload": config.weight_transfer_config is not None or envs.VLLM_RELOAD_MODE == "direct",
-        "--monokernel": getattr(config.kernel_config, "monokernel", False),
-        "weights saved in another kernel's layout": "sharded" in config.load_config.load_format,
-        "elastic expert parallelism": is_moe and parallel.enable_elastic_ep,
-        f"--all2all-backend={dispatch}": dispatch not in (None, *_COVERED_ALL2ALL, *_PADDING_ALL2ALL),
-    }
+    transfer = config.weight_transfer_config and config.weight_transfer_config.backend
+    is_direct, no_updates = versions.variable("VLLM_RELOAD_MODE") == "direct", transfer and gap(Feature.UPDATES)
+    # Each feature, whether it is in use, and the way out.
+    features = (
+        ("LoRA", config.lora_config is not None, "Merge the adapter into the checkpoint, and leave out --enable-lora"),
+        (f"weight updates through {transfer}", transfer in _WRITING_IN_PLACE,
+         "Name the nccl or ipc backend in --weight-transfer-config"),
+        ("VLLM_RELOAD_MODE=direct", is_direct, "Unset VLLM_RELOAD_MODE"),
+        (f"--weight-transfer-config where {no_updates}", no_updates, OTHER_VLLM),
+        ("--monokernel", versions.kernel_option(config.kernel_config, "monokernel"), "Leave out --monokernel"),
+        ("weights saved in another kernel's layout", "sharded" in config.load_config.load_format,
+         f"Serve the original checkpoint, without --load-format={config.load_config.load_format}"),
+        ("elastic expert parallelism", is_moe and parallel.enable_elastic_ep, "Leave out --enable-elastic-ep"),
+        (f"--all2all-backend={dispatch}", dispatch not in (None, *_COVERED_ALL2ALL, *_PADDING_ALL2ALL),
+         "Choose another --all2all-backend"),
+    )  # fmt: skip
+    feature, way_out = next(((name, way) for name, is_used, way in features if is_used), (None, None))
     layer = Layer(
-        scheme, shape, _first_present(features), padded_dispatch=dispatch if dispatch in _PADDING_ALL2ALL else None
+        scheme, shape, feature, padded_dispatch=dispatch if dispatch in _PADDING_ALL2ALL else None, way_out=way_out
     )
     options = getattr(config.model_config, "quantization_config", None)
     is_online = is_online or getattr(options, "moe" if is_moe else "linear", None) is not None
@@ -117,7 +130,14 @@ def describe_layer(quant_config: Any, layer: Any, prefix: str, scheme: Scheme) -
         f"the {moe.activation.value} activation": moe.activation not in (MoEActivation.SILU, MoEActivation.SITU),
         "swiglu_alpha or swiglu_beta": layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta not in (None, 0),
         "expert biases": moe.has_bias,
-        "batched expert dispatch": moe.use_batched_activation_format and not parallel.use_deepep_ll_kernels,
-        "shared experts fused with the routed ones": layer.expert_map_manager.num_fused_shared_experts,
     }
-    return replace(described, uncovered_feature=described.uncovered_feature or _first_present(features))
+    if described.uncovered_feature:
+        return described
+    if versions.is_batched(moe) and not parallel.use_deepep_ll_kernels:
+        return replace(
+            described, uncovered_feature="batched expert dispatch", way_out="Choose another --all2all-backend"
+        )
+    if layer.expert_map_manager.num_fused_shared_experts:
+        way_out = "Set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0"
+        return replace(described, uncovered_feature="shared experts fused with the routed ones", way_out=way_out)
+    return replace(described, uncovered_feature=_first_present(features))

@@ -6,7 +6,9 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from vllm_kimi_plugin.hardware import ARCHITECTURES, Architecture, Gpu, detect_gpu
+from vllm_kimi_plugin.integration.patches import compat, probes
 from vllm_kimi_plugin.kernels.shapes import Shape
+from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 
 
@@ -47,6 +49,10 @@ class Device:
         from vllm.utils.deep_gemm import is_deep_gemm_supported
 
         return bool(current_platform.is_cuda() and envs.VLLM_MOE_USE_DEEP_GEMM and is_deep_gemm_supported())
+
+    def aiter_verifies_drafts(self, ranks: int, interleave: int, heads: int) -> bool:
+        """Say whether AITER's attention can verify draft tokens with this decode context parallelism."""
+        return not probes.gap(Feature.DCP_DRAFTS) and compat.aiter_verifies_drafts(ranks, interleave, heads)
 
     def vllm_backend(self, kernel: str) -> str:
         """The value of `--moe-backend` or `--linear-backend` for a kernel."""

@@ -4,93 +4,57 @@ import os
 from pathlib import Path
 from typing import Any
 
-from vllm import envs
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
-from vllm_kimi_plugin.hardware import Architecture, usual_gpu
+from vllm_kimi_plugin.hardware import GFX950, Architecture, usual_gpu
+from vllm_kimi_plugin.integration.attention import settle_attention
 from vllm_kimi_plugin.integration.configs.base import Takeover
-from vllm_kimi_plugin.integration.deployment import describe_deployment, note_size, parallelism_of, sizer_of
+from vllm_kimi_plugin.integration.deployment import (
+    architecture_of,
+    describe_deployment,
+    note_size,
+    parallelism_of,
+    sizer_of,
+)
 from vllm_kimi_plugin.integration.describe import configured_layers
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.measure.first_start import measure_once
-from vllm_kimi_plugin.integration.patches import compat
+from vllm_kimi_plugin.integration.patches import compat, probes, versions
 from vllm_kimi_plugin.integration.patches.ray_workers import hand_over
+from vllm_kimi_plugin.integration.pending import Changes
 from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.models.files import stored_bytes
-from vllm_kimi_plugin.selection.aiter import precision_variables, runs_flydsl
-from vllm_kimi_plugin.selection.attention import AITER_MLA, AttentionRequest, select_attention
-from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, Sizer, shared_page
+from vllm_kimi_plugin.models.parts import Family
+from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS, precision_variables, runs_flydsl, situ_activations
+from vllm_kimi_plugin.selection.features import FEATURE_OF_METHOD, SERVING, Feature, describe_gap
+from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, Sizer
 from vllm_kimi_plugin.selection.request import AITER
 from vllm_kimi_plugin.settings import AITER_TABLES, Backend, Settings, read_settings
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
-from vllm_kimi_plugin.tuning.aiter_tables.merge import COVERED_MODELS, merge, or_aiters_own
-from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, TableKind, imported_path
+from vllm_kimi_plugin.tuning.aiter_tables.merge import COVERED_MODELS, merge, or_aiters_own, write_table
+from vllm_kimi_plugin.tuning.aiter_tables.table import KINDS, imported_path
 
 
-def _set(variables: dict[str, str]) -> dict[str, str]:
-    for name, value in variables.items():
-        # Workers inherit it, and it keys the compile cache.
-        os.environ[name] = value
-        logger.info("vllm-kimi: set %s=%s for this model; set it yourself to override that", name, value)
-    if variables:
-        compat.refresh_aiter_flags()
-    return variables
-
-
-def _choose_attention(config: Any, arch: Architecture, sizer: Sizer, settings: Settings) -> dict[str, str]:
-    """Returns the variables that it set."""
-    model, cache, speculation = sizer.model, config.cache_config, config.speculative_config
-    backend = config.attention_config.backend
-    request = AttentionRequest(
-        arch,
-        model.attention,
-        model.heads // config.parallel_config.tensor_parallel_size,
-        model.is_moe,
-        cache.cache_dtype,
-        speculative_method=speculation and speculation.method,
-        speculative_tokens=speculation.num_speculative_tokens if speculation else 0,
-        context_parallel=config.parallel_config.decode_context_parallel_size > 1,
-        aiter_installed=Device.current.has_aiter(),
-        may_switch=settings.backend != Backend.STOCK and not envs.VLLM_BATCH_INVARIANT,
-        switches={name: getattr(envs, name) for name in (AITER, AITER_MLA) if name in os.environ},
-        backend=backend and backend.name,
-        block_size=cache.block_size if cache.user_specified_block_size else None,
-        repeatable=envs.VLLM_BATCH_INVARIANT,
-    )
-    try:
-        choice = select_attention(request)
-    except PluginError as error:
-        # With no setting to blame on Hopper, vLLM may know a backend that we do not, and it refuses in time.
-        if settings.backend != Backend.STOCK and (arch.is_amd or request.backend or request.block_size):
-            raise
-        logger.warning("vllm-kimi: vLLM is likely to fail: %s", error)
-        return {}
-    if choice.backend:
-        value_bytes = 1 if cache.cache_dtype.startswith("fp8") else sizer.itemsize
-        tensor = config.parallel_config.tensor_parallel_size
-        least, _ = shared_page(sizer.caches(1)[0], tensor, value_bytes, request.speculative_tokens)
-        block_size = max(least, choice.block_size or 0)
-        logger.info("vllm-kimi: attention: backend=%s block_size=%s (%s)", choice.backend, block_size, choice.reason)
-    return _set({name: str(int(value)) for name, value in choice.switches.items()})
-
-
-def _keep_aiter_accurate(config: Any, arch: Architecture, sizer: Sizer) -> dict[str, str]:
-    """Returns the variables that it set."""
+def _keep_aiter_accurate(config: Any, arch: Architecture, sizer: Sizer, changes: Changes) -> None:
     # Counting this device's compute units would initialize it. A worker's choice still follows what is settled here.
-    deployment, layers = describe_deployment(config, usual_gpu(arch)), configured_layers(config, sizer)
+    deployment, layers = describe_deployment(config, usual_gpu(arch), changes), configured_layers(config, sizer)
     passes = config.compilation_config.pass_config
     if config.parallel_config.tensor_parallel_size > 1 and runs_flydsl(layers, deployment):
         if passes.fuse_allreduce_rms is None:
-            passes.fuse_allreduce_rms = False
-            logger.info("vllm-kimi: turned fuse_allreduce_rms off: FlyDSL's results are reported to be wrong with it")
+            changes.assign(passes, "fuse_allreduce_rms", False)
+            changes.log_lines.append("turned fuse_allreduce_rms off: FlyDSL's results are reported to be wrong with it")
         elif passes.fuse_allreduce_rms:
             logger.warning("vllm-kimi: FlyDSL's results are reported to be wrong with fuse_allreduce_rms, which is on")
     # K3's specialized decode reads the weights as AITER's 4-bit kernel lays them out.
-    if config.kernel_config.monokernel:
-        return {}
-    return _set(precision_variables(layers, deployment, os.environ))
+    if versions.kernel_option(config.kernel_config, "monokernel") or probes.gap(Feature.AITER):
+        return
+    changes.variables |= precision_variables(layers, deployment, os.environ)
+    # Where the quantization could not be read, K3's experts may still be MXFP4.
+    is_unread_k3 = not layers and config.model_config.quantization and sizer.model.family == Family.KIMI_K3
+    if is_unread_k3 and arch == GFX950 and AITER in changes.variables and SITU_ACTIVATIONS not in os.environ:
+        changes.variables[SITU_ACTIVATIONS] = situ_activations(deployment)
 
 
 def _check_that_fp8_fits(config: Any, sizer: Sizer, settings: Settings) -> None:
@@ -114,10 +78,10 @@ def _check_that_fp8_fits(config: Any, sizer: Sizer, settings: Settings) -> None:
         )
 
 
-def _merge_aiter_tables(arch: Architecture, settings: Settings, is_covered: bool) -> dict[TableKind, Path]:
-    aiter, paths = Aiter.find(), dict[TableKind, Path]()
+def _merge_aiter_tables(arch: Architecture, settings: Settings, is_covered: bool, changes: Changes) -> None:
+    aiter = Aiter.find()
     if aiter is None or settings.aiter_tables == "off":
-        return paths
+        return
     mode = settings.aiter_tables if is_covered and settings.backend != Backend.STOCK else "measured"
     for kind in KINDS:
         with or_aiters_own(kind):
@@ -125,13 +89,11 @@ def _merge_aiter_tables(arch: Architecture, settings: Settings, is_covered: bool
                 continue
             merged = merge(kind, aiter, arch.name, mode)
             if merged.predicted or merged.users:
-                paths[kind] = merged.install()
-                logger.info(
-                    "vllm-kimi: AITER's %s table is %s, with %d rows of yours and %d predicted ones "
-                    "(%s=off leaves it alone)",
-                    kind.name, paths[kind], len(merged.users), len(merged.predicted), AITER_TABLES,
-                )  # fmt: skip
-    return paths
+                path = changes.tables[kind] = write_table(kind, merged.text())
+                changes.log_lines.append(
+                    f"AITER's {kind.name} table is {path}, with {len(merged.users)} rows of yours and "
+                    f"{len(merged.predicted)} predicted ones ({AITER_TABLES}=off leaves it alone)"
+                )
 
 
 def _is_a_drafts(config: Any) -> bool:
@@ -154,29 +116,49 @@ def _warn_if_not_taken_over(method: str | None) -> None:
         )
 
 
-def preflight(config: Any) -> None:
-    """Check a new engine's config, and set the variables and options that its workers need."""
-    if _is_a_drafts(config):
-        return
-    arch, settings = Device.current.arch(), read_settings()
-    if settings.names_a_backend:
-        _warn_if_not_taken_over(config.model_config.quantization)
-    if arch is None:
-        return
-    sizer, folder = sizer_of(config), Path(config.model_config.model)
-    has_tables = sizer is not None and sizer.model.family in COVERED_MODELS
-    tables, variables = _merge_aiter_tables(arch, settings, has_tables) if arch.is_amd else {}, {}
+def _report_gaps(method: str | None) -> None:
+    """Probe all that this checkpoint can need. DCP's probe imports an attention backend, so it waits for a need."""
+    needed = FEATURE_OF_METHOD.get(str(method))
+    unneeded = {*FEATURE_OF_METHOD.values(), Feature.DCP_DRAFTS} - {needed}
+    features = [one for one in SERVING if one not in unneeded] if needed else [Feature.AITER]
+    for feature, cause in probes.gaps(features).items():
+        if feature == needed:
+            compat.refuse_stock(describe_gap(feature, cause))
+        compat.warn_of_gap(feature, cause)
+
+
+def _work_out(config: Any, arch: Architecture, settings: Settings) -> Changes:
+    changes, sizer, folder = Changes(), sizer_of(config), Path(config.model_config.model)
+    architecture = sizer or architecture_of(config)
+    if arch.is_amd:
+        has_tables = architecture is not None and architecture.model.family in COVERED_MODELS
+        _merge_aiter_tables(arch, settings, has_tables, changes)
+    is_covered = sizer is not None and any(isinstance(part.scheme, Dialect) for part in sizer.weights)
     if sizer is not None:
-        is_covered = any(isinstance(part.scheme, Dialect) for part in sizer.weights)
         if is_covered and config.load_config.load_format in ("auto", "safetensors") and folder.is_dir():
             stored_bytes(folder)
         _check_that_fp8_fits(config, sizer, settings)
-        note_size(config, sizer)
-        variables = _choose_attention(config, arch, sizer, settings)
-        # With AITER's switches set, and before the fusions are settled for the kernel that wins.
-        may_measure = is_covered and settings.measure and Device.current.racer
+        note_size(config, sizer, changes)
+    if architecture is not None:
+        settle_attention(config, arch, architecture, settings, changes)
+        # With AITER's switches, and before the fusions are settled for the kernel that wins.
+        may_measure = is_covered and settings.measure and Device.current.racer and not probes.gap(Feature.LONE_LAYER)
         if may_measure and _is_taken_over(config.model_config.quantization):
-            measure_once(config, arch, sizer)
+            measure_once(config, arch, architecture, changes)
         if arch.is_amd:
-            variables |= _keep_aiter_accurate(config, arch, sizer)
-    hand_over(config, variables, tables)
+            _keep_aiter_accurate(config, arch, architecture, changes)
+    hand_over(config, changes)
+    return changes
+
+
+def preflight(config: Any) -> None:
+    """Check a new engine's config, and set the variables and options that its workers need: all of them, or none."""
+    if _is_a_drafts(config):
+        return
+    arch, settings = Device.current.arch(), read_settings()
+    if arch is not None:
+        _report_gaps(config.model_config.quantization)
+    if settings.names_a_backend:
+        _warn_if_not_taken_over(config.model_config.quantization)
+    if arch is not None:
+        _work_out(config, arch, settings).apply()

@@ -1,10 +1,13 @@
 """All that the plugin remembers about the engine of this process."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm_kimi_plugin.integration.loading.ledger import Ledger
+    from vllm_kimi_plugin.integration.loading.updates import Updates
     from vllm_kimi_plugin.integration.ranks import Stages
     from vllm_kimi_plugin.integration.takeover import Takeovers
 
@@ -29,9 +32,14 @@ class EngineState:
     ledger: "Ledger | None" = None
     checked_kernels: dict[int, object] = field(default_factory=dict)
     """The linear kernels, by identity, that some layer has already run against its weights."""
+    converted: dict[Any, list[Callable[[], None]]] = field(default_factory=dict)
+    """The layers that the plugin converts or steers, each with what prepares its checks for a weight update."""
+    updates: "list[Updates]" = field(default_factory=list)
+    until_release: ExitStack = field(default_factory=ExitStack)
 
     def release(self, engine_id: str | None = None) -> None:
         """Forget the engine, and with it every reference to its layers."""
+        self.until_release.close()
         vars(self).update(vars(EngineState(self.stepped_aside, engine_id)))
 
 

@@ -1,5 +1,6 @@
 """Give a layer our method or stock's."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,7 @@ from vllm_kimi_plugin.integration.loading.ledger import Ledger
 from vllm_kimi_plugin.integration.loading.spot_check import SpotChecks
 from vllm_kimi_plugin.integration.loading.watch import watch_experts, watch_linear
 from vllm_kimi_plugin.integration.methods.build import Recorder, fp8_method, plugin_method, stock_method
-from vllm_kimi_plugin.integration.patches import compat, probes
+from vllm_kimi_plugin.integration.patches import compat
 from vllm_kimi_plugin.integration.patches.temporary import undoer
 from vllm_kimi_plugin.integration.precision import PrecisionWarning
 from vllm_kimi_plugin.integration.ranks import Ranks
@@ -31,6 +32,7 @@ from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.integration.verified import refuse_fallback, times_that_hold, verified_kernel
 from vllm_kimi_plugin.kernels.schedule import describe_switch
 from vllm_kimi_plugin.selection.backend import Candidate, Selection, depends_on_stock, select_backend
+from vllm_kimi_plugin.selection.downgrades import downgrade, what_auto_would_run
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.selection.stock import REFUSES, stock_kernel
 from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel, is_same_library
@@ -73,19 +75,30 @@ def _refusal(choice: _Choice, layer: Layer, module: Any, build_stock: Callable[[
     return None
 
 
+def _say_once(level: int, cause: str, line: str) -> None:
+    """Log one line for a cause, from the first rank of each pipeline stage."""
+    parallel = get_current_vllm_config().parallel_config
+    is_first = parallel.rank % parallel.tensor_parallel_size == 0 and not parallel.data_parallel_rank_local
+    if is_first and cause not in state.log_lines:
+        state.log_lines.add(cause)
+        logger.log(level, "vllm-kimi: %s", line)
+
+
 @dataclass
 class Takeovers:
     """Chooses and builds the quantization methods of one model's layers in this worker."""
 
     model_config: Any
     deployment: Deployment
-    is_watching: bool
+    is_loaded: bool
+    """The first weights come through vLLM's loaders, where the checks see them."""
     ledger: Ledger
     exact_layers: ExactLayers
     spot_checks: SpotChecks = field(default_factory=SpotChecks)
     precision_warning: PrecisionWarning = field(default_factory=PrecisionWarning)
     _resolved: dict[tuple[object, ...], _Choice] = field(default_factory=dict)
     _verified: dict[tuple[Layer, str], Any] = field(default_factory=dict)
+    _explained: set[Layer] = field(default_factory=set)
 
     def _with_kernel(
         self, layer: Layer, module: Any, selection: Selection, deployment: Deployment, ranks: Ranks
@@ -161,10 +174,18 @@ class Takeovers:
                 # For INT4, Humming learns of its activations only when it converts the weights.
                 is_pending = chosen.steered and (kernel, built.kernel) == (VllmKernel.HUMMING_FP8, VllmKernel.HUMMING)
                 kernel, reason = kernel if is_pending else built.kernel, f"{reason}; {built.class_name}"
+        slow = downgrade(layer, self.deployment, kernel) if chosen.backend == Backend.STOCK else None
         decisions.announce(
-            layer.kind, layer.format, chosen.backend, kernel, reason, fallback=choice.is_fallback,
+            layer.kind, layer.format, chosen.backend, kernel, reason, fallback=choice.is_fallback or bool(slow),
             speedup=chosen.speedup, exact_tokens=choice.kernel and choice.kernel.exact_tokens,
         )  # fmt: skip
+        if slow:
+            refuse_fallback(self.deployment, slow[1])
+            _say_once(logging.WARNING, *slow)
+        elif layer.user_kernel and layer not in self._explained and chosen.backend == Backend.STOCK:
+            self._explained.add(layer)
+            if line := what_auto_would_run(layer, self.deployment):
+                _say_once(logging.INFO, line, line)
         self.precision_warning.consider(layer, chosen, self.deployment)
 
     @contextmanager
@@ -190,12 +211,24 @@ class Takeovers:
         is_steered = chosen.steered or (
             chosen.kernel == VllmKernel.AITER and layer.source in ("kimi-k3", "deepseek-v4")
         )
-        if self.is_watching and isinstance(layer.scheme, Dialect):
-            if layer.is_moe and (choice.is_ours or (is_steered and self.deployment.settings.backend != Backend.STOCK)):
-                watch_experts(method, module, layer, self.spot_checks.enroll(module, layer, choice.kernel))
-            elif choice.is_ours:
-                watch_linear(method, module, layer.scheme)
+        is_changed = choice.is_ours or (is_steered and self.deployment.settings.backend != Backend.STOCK)
+        if is_changed and isinstance(layer.scheme, Dialect):
+            self._watch(method, choice, layer, module)
         return method
+
+    def _watch(self, method: Any, choice: _Choice, layer: Layer, module: Any) -> None:
+        """Have the layer's first load and its updates checked."""
+        assert isinstance(layer.scheme, Dialect)
+        name = module.layer_name if layer.is_moe else module.prefix
+        steps: list[Callable[[], None]] = [partial(self.ledger.expect_again, name)]
+        if self.deployment.settings.self_check and layer.is_moe:
+            spot_check = self.spot_checks.enroll(module, layer, choice.kernel)
+            steps.append(watch_experts(method, module, layer, spot_check, self.is_loaded))
+        elif self.deployment.settings.self_check and choice.is_ours:
+            steps.append(watch_linear(method, module, layer.scheme, self.is_loaded))
+        # What vLLM chose by itself for a feature that we lack, it also updates by itself.
+        if not layer.uncovered_feature:
+            state.converted[module] = steps
 
     def build(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> Any:
         undo, choice = undoer(module), None
@@ -225,13 +258,12 @@ def _can_watch(load_format: str) -> bool:
 def _takeovers() -> Takeovers:
     config = get_current_vllm_config()
     if state.takeovers is None or state.takeovers.model_config is not config.model_config:
-        probes.probe_layers()
         deployment = describe_deployment(config, Device.current.gpu())
-        is_watching = deployment.settings.self_check and _can_watch(config.load_config.load_format)
+        is_loaded = deployment.settings.self_check and _can_watch(config.load_config.load_format)
         is_dummy = config.load_config.load_format == "dummy"
         exact_layers = ExactLayers(deployment.settings.self_check, is_dummy, config.model_config.enforce_eager)
         state.ledger = state.ledger or Ledger(deployment.settings.receipt)
-        state.takeovers = Takeovers(config.model_config, deployment, is_watching, state.ledger, exact_layers)
+        state.takeovers = Takeovers(config.model_config, deployment, is_loaded, state.ledger, exact_layers)
     return state.takeovers
 
 

@@ -17,6 +17,11 @@ def _left_to_auto(layers: Iterable[Layer], deployment: Deployment) -> list[Layer
     return [layer for layer in experts if deployment.settings.request_for(layer.format)[1] == AUTO]
 
 
+def situ_activations(deployment: Deployment) -> str:
+    """Return the value of SITU_ACTIVATIONS that keeps the precision that the user asked for."""
+    return "a16w4" if deployment.strict_precision or deployment.is_exact else "a8w4"
+
+
 def precision_variables(layers: Iterable[Layer], deployment: Deployment, users: Collection[str]) -> dict[str, str]:
     """AITER's SiTU kernel rounds activations to 4 bits unless told not to. `users` are the variables that are set."""
     if deployment.gpu is None or deployment.gpu.arch != GFX950 or SITU_ACTIVATIONS in users:
@@ -24,7 +29,7 @@ def precision_variables(layers: Iterable[Layer], deployment: Deployment, users: 
     for layer in _left_to_auto(layers, deployment):
         is_weight_only = isinstance(layer.scheme, Dialect) and layer.scheme.weight_only
         if layer.has_situ and layer.format == "mxfp4" and is_weight_only:
-            return {SITU_ACTIVATIONS: "a16w4" if deployment.strict_precision or deployment.is_exact else "a8w4"}
+            return {SITU_ACTIVATIONS: situ_activations(deployment)}
     return {}
 
 

@@ -64,6 +64,8 @@ class AttentionRequest:
     """This and the last are the user's."""
     repeatable: bool = False
     """VLLM_BATCH_INVARIANT"""
+    verifies_with_context: bool = True
+    """vLLM has a way for AITER to verify draft tokens with context parallelism. By default it has."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,8 @@ class AttentionChoice:
 
 
 def _speculation_obstacle(request: AttentionRequest) -> str | None:
-    if request.speculative_method and request.context_parallel:
-        return "with context parallelism it verifies draft tokens for only some head counts"
+    if request.speculative_method and request.context_parallel and not request.verifies_with_context:
+        return "with this context parallelism, vLLM has no way for it to verify draft tokens"
     has_two_tokens = request.speculative_method in ("dspark", "dflash") and request.speculative_tokens == 1
     if has_two_tokens and request.kv_dtype in _FP8:
         return "it has no FP8 kernel for a draft block of two tokens"

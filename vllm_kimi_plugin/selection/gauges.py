@@ -19,7 +19,7 @@ _CHOICE = ("kind", "format", "backend", "kernel", "why")
 DEFINITIONS = {
     "active": Definition(("version", "dry_run"), "1, or 0 if the plugin stepped aside."),
     "choice": Definition(_CHOICE, "1 for what runs a kind of layer."),
-    "fallback": Definition(_CHOICE, "1 if a better choice failed its self-check, or vLLM refused it."),
+    "fallback": Definition(_CHOICE, "1 if a better choice failed its self-check, was refused, or was ruled out."),
     "measured_speedup": Definition(_CHOICE, "The speed of the chosen kernel over that of vLLM's own choice."),
     "self_check_error": Definition(
         ("kind", "format", "backend"), "The largest relative error against the reference at start-up."

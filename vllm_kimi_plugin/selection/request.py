@@ -8,6 +8,7 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
 from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
 from vllm_kimi_plugin.models.parts import Experts, Matrix, Parallelism
+from vllm_kimi_plugin.selection.features import Gaps
 from vllm_kimi_plugin.settings import EXACT, Settings
 from vllm_kimi_plugin.tuning.profile import Profile
 
@@ -31,6 +32,8 @@ class Layer:
     """The kernel that vLLM picked when it was asked. Without a GPU it cannot be, and the kernel is predicted."""
     padded_dispatch: str | None = None
     """The all-to-all backend, if it hands the experts padded buffers."""
+    way_out: str | None = None
+    """What the user can do about `uncovered_feature`."""
 
     @property
     def is_batched(self) -> bool:
@@ -95,6 +98,9 @@ class Deployment:
     """`--gpu-memory-utilization`, if it is not the default."""
     phase: str | None = None
     """PREFILL or DECODE, for a server that leaves the other to another."""
+    captures_routes: bool = False
+    """`--enable-return-routed-experts`"""
+    gaps: Gaps = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(

@@ -6,6 +6,7 @@ On a GPU the engine asks vLLM. The predictions here are for `plan` and the dry r
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
 from vllm_kimi_plugin.hardware import GFX942, GFX950, Architecture
 from vllm_kimi_plugin.kernels.shapes import STEP, Activation, LinearShape, MoEShape
+from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel, is_same_library
 
@@ -169,12 +170,14 @@ def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | 
     if not gpu.arch.is_amd:
         kernel = VllmKernel.HUMMING_FP8 if is_plain_int4 or layer.source == "kimi-k3" else None
         obstacles["VLLM_STRICT_QUANT_SCHEME=1 forbids FP8 activations"] = deployment.strict_precision
+        needed = Feature.HUMMING_FP8
         obstacles["vLLM does not choose Humming here"] = not is_same_library(
             stock_kernel(layer, deployment), VllmKernel.HUMMING
         )
     else:
         for_v4 = VllmKernel.AITER if gpu.arch == GFX942 and layer.source == "deepseek-v4" else None
         kernel = VllmKernel.FLYDSL if is_plain_int4 else for_v4
+        needed = Feature.FLYDSL if is_plain_int4 and gpu.arch == GFX942 else Feature.PLUGIN
         obstacles["AITER is off or not installed"] = not deployment.aiter_moe
         obstacles["it needs bfloat16"] = not deployment.bfloat16
         if is_plain_int4:
@@ -182,6 +185,10 @@ def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | 
             obstacles["it takes plain SwiGLU only"] = shape.activation != Activation()
             obstacles["it is not known to take expert parallelism"] = shape.expert_parallel > 1
             obstacles["its results are reported to be wrong with fuse_allreduce_rms on"] = deployment.fused_allreduce
+        else:
+            obstacles["it cannot serve --enable-return-routed-experts"] = deployment.captures_routes
+    if needed in deployment.gaps:
+        obstacles[deployment.gaps[needed]] = True
     obstacles[f"it needs widths that divide by {STEP}"] = bool(shape.hidden % STEP or shape.intermediate % STEP)
     return (kernel, next((reason for reason, holds in obstacles.items() if holds), None)) if kernel else None
 

@@ -10,7 +10,9 @@ from vllm_kimi_plugin import __version__, register, settings
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
+from vllm_kimi_plugin.integration.patches import probes, versions
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
+from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.selection.gauges import PREFIX, Gauges
 from vllm_kimi_plugin.tools.gauges import merge_workers, samples_of
 from vllm_kimi_plugin.tools.progress import progress
@@ -78,14 +80,19 @@ def _check(gpu: Gpu, layout: "Layout", workload: str, on_gpu: bool) -> dict[str,
         return {**result, "failure": f"{type(error).__name__}: {error}".replace(os.path.expanduser("~"), "~")}
 
 
-def _overlays(as_fnuz: bool) -> list[dict[str, str]]:
+def _in_vllm(as_fnuz: bool) -> tuple[list[dict[str, str]], list[dict[str, Any]]]:
+    """Return the overlays' states, and the features that this vLLM cannot give."""
     if not find_spec("vllm"):
-        return []
+        return [], []
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     register()
     from vllm_kimi_plugin.integration.patches.overlays import overlay_states
 
-    return overlay_states(as_fnuz)
+    known = versions.SUPPORTED.get(versions.release_of(installed_versions().get("vllm", "")), {})
+    # The rehearsal's names are those of a GPU platform, so `rehearse` probes them itself.
+    gaps = probes.gaps(one for one in Feature if one != Feature.REHEARSE)
+    missing = [{"feature": str(one), "why": cause, "expected": one in known} for one, cause in gaps.items()]
+    return overlay_states(as_fnuz), missing
 
 
 def check_machine(portable: bool, address: str | None) -> dict[str, Any]:
@@ -116,8 +123,9 @@ def check_machine(portable: bool, address: str | None) -> dict[str, Any]:
         for workload in workloads
     ]
     kernels = [_check(gpu, *case, on_gpu=real_gpu is not None) for case in progress(cases, "Checking")]
-    overlays = _overlays(as_fnuz=real_gpu is None and gpu.arch.fnuz)
+    overlays, missing = _in_vllm(as_fnuz=real_gpu is None and gpu.arch.fnuz)
     passed = not any(one["failure"] for one in kernels) and not any("UNRECOGNIZED" in one["state"] for one in overlays)
-    versions = {"vllm-kimi-plugin": __version__, "python": platform.python_version(), **installed_versions()}
-    facts = {"versions": versions, "gpu": where, "settings": chosen}
-    return {**facts, "kernels": kernels, "overlays": overlays, "server": server, "passed": passed}
+    passed &= all(one["expected"] for one in missing)
+    installed = {"vllm-kimi-plugin": __version__, "python": platform.python_version(), **installed_versions()}
+    facts = {"versions": installed, "gpu": where, "settings": chosen}
+    return {**facts, "kernels": kernels, "overlays": overlays, "missing": missing, "server": server, "passed": passed}

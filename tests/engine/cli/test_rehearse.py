@@ -13,6 +13,7 @@ from tests.helpers.rehearsal import stage
 from tests.helpers.rehearsal.configs import EAGLE3, checkpoint, write
 from vllm_kimi_plugin.cli import rehearse as command
 from vllm_kimi_plugin.cli.main import main
+from vllm_kimi_plugin.tools.rehearsal.fixes import UNSURE, fix_for
 from vllm_kimi_plugin.tools.rehearsal.process import rehearse_in_fork
 
 
@@ -59,9 +60,9 @@ def test_it_needs_no_cuda_toolkit_and_runs_none_of_the_checkpoints_code(tmp_path
 
 def test_a_process_that_dies_is_no_success(monkeypatch, capsys):
     monkeypatch.setenv("PYTHONHASHSEED", "not a number")
-    assert main(["rehearse", "--gpu=mi300x", "--", "MODEL"]) == 1
+    assert main(["rehearse", "--gpu=mi300x", "--", "MODEL"]) == 3
     text = capsys.readouterr().out
-    assert "DOES NOT START on mi300x: the rehearsal itself ended with status 1" in text
+    assert "COULD NOT BE REHEARSED on mi300x: the rehearsal itself ended with status 1" in text
     assert "`vllm-kimi rehearse --verbose` shows why" in text
 
 
@@ -123,6 +124,43 @@ def test_a_model_that_cannot_be_read(rehearse, tmp_path):
     status, text = rehearse(tmp_path, as_json=False)
     assert status == 1
     assert "config.json is not valid JSON" in text
+
+
+@pytest.mark.parametrize(
+    "text", [None, "", "tensor-parallel-size: [8", "- 8"], ids=["missing", "empty", "broken", "list"]
+)
+def test_a_bad_config_file_is_named(rehearse, tmp_path, text):
+    if text is not None:
+        (tmp_path / "serve.yaml").write_text(text)
+    status, report = rehearse(checkpoint("k2-int4", tmp_path), "--config", tmp_path / "serve.yaml")
+    assert (status, report["outcome"]) == (1, "does not start")
+    assert report["error"].startswith(f"PluginError: --config {tmp_path}/serve.yaml")
+
+
+@pytest.mark.parametrize(
+    ("line", "warnings"), [("enable-prefix-caching: false", 1), ("no-enable-prefix-caching: true", 0)]
+)
+def test_a_switch_that_vllm_ignores_in_a_config_file_is_a_warning(rehearse, tmp_path, line, warnings):
+    (tmp_path / "serve.yaml").write_text(f"tensor-parallel-size: 8\nenforce-eager: false\n{line}\n")
+    status, report = rehearse(checkpoint("k2-int4", tmp_path), "--config", tmp_path / "serve.yaml")
+    assert (status, report["outcome"]) == (0, "starts")
+    assert [one.split()[-2] for one in report["warnings"] if "ignores" in one] == [
+        "`no-enable-prefix-caching:"
+    ] * warnings
+
+
+@pytest.mark.parametrize(
+    ("error", "is_unsure"),
+    [
+        (RuntimeError("Found no NVIDIA driver on your system"), True),
+        (OSError("libcuda.so.1: cannot open shared object file"), True),
+        (KeyError("eagle"), True),
+        (ValueError("this feature is not supported"), False),
+    ],
+    ids=str,
+)
+def test_vllm_is_blamed_only_for_what_it_would_refuse_on_a_gpu(error, is_unsure):
+    assert (fix_for(error) == UNSURE) == is_unsure
 
 
 def _sockets():

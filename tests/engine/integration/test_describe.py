@@ -16,7 +16,9 @@ def _described(folder, flags):
     seen, predicted = [], []
     describe, note_size = takeover.describe_layer, preflight.note_size
     takeover.describe_layer = lambda *arguments: seen.append(describe(*arguments)) or seen[-1]
-    preflight.note_size = lambda *arguments: predicted.extend(configured_layers(*arguments)) or note_size(*arguments)
+    preflight.note_size = lambda *arguments: (
+        predicted.extend(configured_layers(*arguments[:2])) or note_size(*arguments)
+    )
     report = rehearse_here("h200", [str(folder), *flags], folder)
     assert seen, report.error
     return set(predicted), set(seen)

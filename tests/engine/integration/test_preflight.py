@@ -15,6 +15,7 @@ import pytest
 from tests.helpers.data import real_configs
 from tests.helpers.engine.engines import engine_config
 from tests.helpers.fakes.quantization import CONFIGS
+from tests.helpers.models.configs import K3_DSPARK
 from tests.helpers.rehearsal.configs import EAGLE3, OWN, checkpoint, files_of, write
 from tests.helpers.rehearsal.planted import experts, rehearse_with, said
 from tests.helpers.rehearsal.stage import on_stage, rehearse
@@ -175,13 +176,17 @@ def _install_aiter(parent):
     Aiter.find = lambda: Aiter(configs.parent)
 
 
-def _drive(folder):
+def _config_for_ray(folder):
     """Ray is not installed. Making the config only looks for it, and for its executor's class."""
     from vllm.v1.executor import Executor, ray_utils
 
     ray_utils.assert_ray_available, Executor.get_class = lambda: None, lambda _config: Executor
     _install_aiter(folder.parent)
-    config = engine_config(folder, "-tp", 8, "--distributed-executor-backend=ray")
+    return engine_config(folder, "-tp", 8, "--distributed-executor-backend=ray")
+
+
+def _drive(folder):
+    config = _config_for_ray(folder)
     table = os.environ[BLOCK_SCALE.variable]
     return pickle.dumps(config), config.parallel_config.ray_runtime_env, table, Path(table).read_text()
 
@@ -220,3 +225,94 @@ def test_a_drafts_config_settles_nothing(model, tmp_path):
     draft = write(tmp_path / "draft", {"config.json": {**EAGLE3, "architectures": ["LlamaForCausalLM"]}})
     speculation = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 1}
     assert on_stage("h200", _sizes_noted, model("k2-int4"), speculation) == [True, False]
+
+
+def _after_a_failure_in(step, folder):
+    """The environment and the config of a driver for Ray, when vLLM turns out to differ at the end of this step."""
+    from vllm._aiter_ops import rocm_aiter_ops
+
+    from vllm_kimi_plugin.integration import preflight
+    from vllm_kimi_plugin.integration.patches import compat, probes
+
+    def fail_once(*arguments):
+        setattr(owner, step, real)
+        real(*arguments)
+        raise probes.ChangedError("planted")
+
+    if step:
+        owner = compat if hasattr(compat, step) else preflight
+        real = getattr(owner, step)
+        setattr(owner, step, fail_once)
+    os.environ["VLLM_KIMI_MEASURE"] = "on" if step == "measure_once" else "off"
+    from vllm_kimi_plugin.integration.measure import first_start
+
+    first_start._FirstStart.run = lambda *_: None
+    config = _config_for_ray(folder)
+    environment = {name: value for name, value in os.environ.items() if "AITER" in name}
+    added = {name for name in vars(config.model_config) if name.startswith("kimi") and name != compat.STEPPED_ASIDE}
+    settings = repr(config.compilation_config), config.parallel_config.ray_runtime_env
+    return (
+        environment,
+        bool(rocm_aiter_ops.is_enabled()),
+        added,
+        settings,
+        hasattr(config.model_config, compat.STEPPED_ASIDE),
+    )
+
+
+@pytest.mark.parametrize("name", ["k2-int4", "k3-mxfp4"])
+def test_stepping_aside_leaves_the_environment_and_the_config_as_without_the_plugin(name, tmp_path):
+    def after(step, **variables):
+        folder = checkpoint(name, tmp_path / f"{step}{len(variables)}")
+        return on_stage("mi355x", _after_a_failure_in, step, folder, **variables)
+
+    *without, _ = after("", VLLM_PLUGINS="")
+    assert all(changed != stock for changed, stock in zip(after(""), without, strict=False))
+    steps = "sizer_of _merge_aiter_tables note_size settle_attention measure_once _keep_aiter_accurate hand_over"
+    for step in (*steps.split(), "refresh_aiter_flags"):
+        assert after(step) == (*without, True), step
+
+
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True, "data_type": "int"}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization", "gpu", "variables"),
+    [
+        ("v4-mxfp4", AUTO_ROUND, "mi300x", {AITER: "1"}),
+        ("k2-int4", AWQ, "mi300x", {AITER: "1"}),
+        ("k3-mxfp4", AUTO_ROUND, "mi355x", {AITER: "1", SITU_ACTIVATIONS: "a8w4"}),
+    ],
+)
+def test_attention_follows_the_architecture_whatever_the_quantization(name, quantization, gpu, variables, tmp_path):
+    config = files_of(name)["config.json"]
+    config.get("text_config", config)["quantization_config"] = quantization
+    config["quantization_config"] = quantization
+    assert on_stage(gpu, _settled, write(tmp_path / "model", {"config.json": config}), "-tp", 8).variables == variables
+
+
+@pytest.mark.parametrize(("interleave", "backend"), [(1, "ROCM_AITER_MLA"), (64, "TRITON_MLA")])
+def test_vllm_says_whether_aiter_verifies_a_draft_with_dcp(interleave, backend, model, tmp_path):
+    draft = {"method": "eagle3", "model": str(write(tmp_path / "draft", {"config.json": EAGLE3}))}
+    flags = ["-tp=8", "-dcp=8", f"--cp-kv-cache-interleave-size={interleave}", "--block-size=64"]
+    report = rehearse("mi300x", model("k2-int4"), *flags, "-sc", json.dumps({**draft, "num_speculative_tokens": 3}))
+    assert {layer["kernel"] for layer in report.layers if "self_attn" in layer["example"]} >= {backend}, report.error
+    assert said(report, f"attention: backend={backend}")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name", "flags", "reason"),
+    [
+        ("h200", "k3-mxfp4", "-tp=8 --kv-cache-dtype=fp8", "needs FP8 queries"),
+        ("mi300x", "v4-mxfp4", "-tp=8 -dcp=2", "no DCP for sliding windows"),
+        ("mi300x", "k3-mxfp4", "-tp=2 -sc DSPARK", "on so few ranks"),
+        ("h200", "k3-mxfp4", "-tp=8 -dcp=2 -sc DSPARK", "no DCP for this DSpark draft"),
+    ],
+)
+def test_what_plan_knows_to_be_fatal_is_refused_before_any_layer_is_built(gpu, name, flags, reason, model, tmp_path):
+    draft = {"method": "dspark", "model": str(write(tmp_path / "draft", {"config.json": K3_DSPARK}))}
+    words = [json.dumps({**draft, "num_speculative_tokens": 8}) if word == "DSPARK" else word for word in flags.split()]
+    report = rehearse(gpu, model(name), *words)
+    assert (report.outcome, report.layers) == ("does not start", [])
+    assert reason in report.error

@@ -21,40 +21,20 @@ def _new_constructor_argument():
     FusedMoEMethodBase.__init__ = changed
 
 
-def _moved_function():
-    from vllm.model_executor.layers.fused_moe.oracle import base, int_wna16  # noqa: F401
-    from vllm.model_executor.layers.quantization import get_quantization_config
-
-    # vLLM's own imports of it come first, for they would have changed too.
-    get_quantization_config("fp8")
-    del base.make_moe_kernel
-
-
-def _renamed_private_method():
-    from vllm.model_executor.layers.fused_moe import RoutedExperts
-
-    del RoutedExperts._expert_routing_tables
-
-
-CHANGES = {
-    _new_constructor_argument: "'device'",
-    new_abstract_method: "warm_up",
-    _moved_function: "make_moe_kernel",
-    _renamed_private_method: "_expert_routing_tables",
-}
-
-
-@pytest.mark.parametrize(("change", "name"), CHANGES.items())
-def test_a_changed_vllm_builds_stocks_layers(change, name, model):
+@pytest.mark.parametrize(
+    ("change", "name"), [(_new_constructor_argument, "'device'"), (new_abstract_method, "warm_up")]
+)
+def test_a_changed_class_costs_its_feature(change, name, model):
     report = rehearse_with(change, "mi300x", model("k2-int4"), "-tp", 8)
     assert experts(report) == {("stock", "TritonWNA16Experts")}
-    [warning] = said(report, "stepping aside")
+    [warning] = said(report, "does without its kernels for experts")
     assert name in warning
+    assert report.environment["VLLM_ROCM_USE_AITER"] == "1"
 
 
 def test_a_changed_vllm_stops_a_named_backend(model):
     report = rehearse_with(_new_constructor_argument, "mi300x", model("k2-int4"), "-tp", 8, VLLM_KIMI_BACKEND="w4a8")
-    assert "the backend that was asked for cannot run" in report.error
+    assert "VLLM_KIMI_BACKEND=w4a8 cannot be met" in report.error
 
 
 _BUGS = {
@@ -80,7 +60,7 @@ def _bug(module_name, function, statement, version):
 @pytest.mark.parametrize("error", _BUGS)
 @pytest.mark.parametrize(
     ("place", "version"),
-    [(("preflight", "sizer_of"), "0.35.0"), (("takeover", "plugin_method"), "0.36.0")],
+    [(("preflight", "sizer_of"), "0.35.0"), (("takeover", "plugin_method"), "0.99.0")],
     ids=["preflight", "trial"],
 )
 def test_a_bug_of_ours_is_raised(place, version, error, model):
@@ -95,7 +75,7 @@ def _version(version):
     vllm.__version__ = version
 
 
-@pytest.mark.parametrize(("version", "count"), [("0.36.0", 1), ("0.35.0+rocm720", 0)])
+@pytest.mark.parametrize(("version", "count"), [("0.99.0", 1), ("0.35.0+rocm720", 0)])
 def test_an_untested_version_is_named_once(version, count, model):
     report = rehearse_with(partial(_version, version), "mi300x", model("k2-int4"), "-tp", 8)
     assert experts(report) == {("adaptive", "plugin")}

@@ -131,7 +131,9 @@ def _features(builder):
 
     features = {
         "LoRA": mock.patch.object(builder.config, "lora_config", LoRAConfig()),
-        "weight reload": mock.patch.object(builder.config, "weight_transfer_config", WeightTransferConfig()),
+        "weight updates through sparse_nccl": mock.patch.object(
+            builder.config, "weight_transfer_config", WeightTransferConfig("sparse_nccl")
+        ),
         "batched expert dispatch": mock.patch(
             "vllm.model_executor.layers.fused_moe.config.FusedMoEConfig.use_batched_activation_format", True
         ),

@@ -8,13 +8,15 @@ import torch
 
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
-from vllm_kimi_plugin.integration.patches import compat
+from vllm_kimi_plugin.integration.patches import compat, probes
+from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.settings import dry_run_requested
 
 
 class Takeover:
     """Goes before a stock config among the bases."""
 
+    feature: Feature
     packed_modules_mapping: dict[str, list[str]]
 
     def linear_scheme(self, layer: Any, prefix: str) -> Scheme | None:
@@ -58,9 +60,11 @@ class Takeover:
         build: Callable[[], Any] = build_stock
         if compat.usable():
             with compat.or_step_aside():
-                from vllm_kimi_plugin.integration.takeover import method_builder
+                probes.probe_layers()
+                if not probes.gap(self.feature):
+                    from vllm_kimi_plugin.integration.takeover import method_builder
 
-                build = method_builder(self, layer, prefix, build_stock)
+                    build = method_builder(self, layer, prefix, build_stock)
         return build()
 
 

@@ -13,7 +13,7 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme, unsupport
 from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
 from vllm_kimi_plugin.integration.patches import compat
-from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits
+from vllm_kimi_plugin.selection.features import Feature
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
@@ -22,17 +22,17 @@ _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 class KimiCompressedTensorsConfig(Takeover, CompressedTensorsConfig):
     """Reads each layer's scheme from the config group that vLLM matches to the layer."""
 
+    feature = Feature.COMPRESSED_TENSORS
+
     def get_scheme_dict(self, layer: Any, layer_name: str | None = None) -> Any:
         """V4's configs target its experts by transformers' names. vLLM looks those up on ROCm, but not on CUDA."""
-        scheme = call_if_it_fits(super().get_scheme_dict, layer, layer_name)
+        scheme = super().get_scheme_dict(layer, layer_name)
         expert, _, name = (layer_name or "").rpartition(".")
         if scheme or name not in _PROJECTIONS or not expert.endswith(".experts.0") or model_type() not in MODEL_TYPES:
             return scheme
-        if call_if_it_fits(
-            should_ignore_layer, layer_name, ignore=self.ignore, fused_mapping=self.packed_modules_mapping
-        ):
+        if should_ignore_layer(layer_name, ignore=self.ignore, fused_mapping=self.packed_modules_mapping):
             return None
-        return call_if_it_fits(super().get_scheme_dict, layer, f"{expert}.{_PROJECTIONS[name]}")
+        return super().get_scheme_dict(layer, f"{expert}.{_PROJECTIONS[name]}")
 
     def _scheme_of(self, layer: Any, name: str) -> Scheme | None:
         scheme = self.get_scheme_dict(layer, name)

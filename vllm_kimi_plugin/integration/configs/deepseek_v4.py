@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 from vllm_kimi_plugin.formats.dialects.deepseek_v4 import MODEL_TYPES, experts_scheme
 from vllm_kimi_plugin.formats.dialects.dialect import FP8_BLOCK, Dialect, Scheme, unsupported
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
+from vllm_kimi_plugin.selection.features import Feature
 
 if TYPE_CHECKING or current_platform.is_cuda_alike():
     from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
@@ -20,6 +21,8 @@ else:
 
 @register_quantization_config("deepseek_v4_fp8")
 class KimiDeepseekV4Config(Takeover, DeepseekV4FP8Config):
+    feature = Feature.DEEPSEEK_V4
+
     def _is_skipped(self, prefix: str) -> bool:
         return bool(is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping))
 

@@ -12,20 +12,21 @@ from vllm.model_executor.layers.quantization.modelopt import (
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme, unsupported
 from vllm_kimi_plugin.formats.dialects.modelopt import NVFP4_W4A4, classify
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
-from vllm_kimi_plugin.integration.patches import compat
-from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits
+from vllm_kimi_plugin.integration.patches import versions
+from vllm_kimi_plugin.selection.features import Feature
 
 _VISION = ("vision_tower", "vision_model", "vit_large_projector")
 
 
 class _ModelOptTakeover(Takeover):
+    feature = Feature.MODELOPT
     is_layer_excluded: Any
 
     def recipe(self, prefix: str) -> dict[str, Any]:
         raise NotImplementedError
 
     def _scheme_of(self, prefix: str) -> Scheme | None:
-        if call_if_it_fits(self.is_layer_excluded, prefix) or any(name in prefix for name in _VISION):
+        if self.is_layer_excluded(prefix) or any(name in prefix for name in _VISION):
             return None
         recipe = self.recipe(prefix)
         return classify(recipe) if recipe["quant_algo"] else None
@@ -66,4 +67,4 @@ class KimiModelOptMxFp8Config(_ModelOptTakeover, ModelOptMxFp8Config):
 @register_quantization_config("modelopt_mixed")
 class KimiModelOptMixedPrecisionConfig(_ModelOptTakeover, ModelOptMixedPrecisionConfig):
     def recipe(self, prefix: str) -> dict[str, Any]:
-        return compat.modelopt_recipe(self, prefix)
+        return versions.modelopt_recipe(self, prefix)

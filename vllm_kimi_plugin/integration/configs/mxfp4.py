@@ -9,10 +9,12 @@ from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.formats.dialects.compressed_tensors import KIMI_K3, kimi_k3_scheme
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme, Uncovered, unsupported
 from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
+from vllm_kimi_plugin.selection.features import Feature
 
 
 @register_quantization_config("mxfp4")
 class KimiMxfp4Config(Takeover, Mxfp4Config):
+    feature = Feature.KIMI_K3
     k3_scheme: Scheme = KIMI_K3
     has_warned = False
 

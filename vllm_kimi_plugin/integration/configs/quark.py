@@ -11,16 +11,18 @@ from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.formats.dialects.quark import classify
 from vllm_kimi_plugin.integration.configs.base import Takeover
 from vllm_kimi_plugin.integration.patches import compat
-from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits
+from vllm_kimi_plugin.selection.features import Feature
 
 
 @register_quantization_config("quark")
 class KimiQuarkConfig(Takeover, QuarkConfig):
     """Reads each layer's scheme from the part of Quark's config that vLLM matches to the layer."""
 
+    feature = Feature.QUARK
+
     def _scheme_of(self, layer: Any, prefix: str, is_moe: bool = False) -> Scheme | None:
         excluded = self.quant_config.get("exclude") or []
-        if call_if_it_fits(should_ignore_layer, prefix, excluded, self.packed_modules_mapping, check_children=is_moe):
+        if should_ignore_layer(prefix, excluded, self.packed_modules_mapping, check_children=is_moe):
             return None
         return classify(self.quant_config, compat.quark_layer_config(self, prefix, layer))
 

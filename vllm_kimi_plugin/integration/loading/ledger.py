@@ -70,6 +70,11 @@ class Ledger:
 
         return record
 
+    def expect_again(self, name: str) -> None:
+        """Have an update reported once for each kind, as the first load is, and not once for each layer."""
+        for kind in (kind for kind, receipts in self.receipts.items() if name in receipts):
+            self.waiting[kind].add(name)
+
     def _report(self, summary: dict[str, Any]) -> None:
         outcome = "the weights are exact"
         if not summary["exact"]:

@@ -31,6 +31,12 @@ class LinearCheck:
         self.is_due = isinstance(kernel, LinearKernel) and id(kernel) not in state.checked_kernels
         if self.is_due:
             state.checked_kernels[id(kernel)] = kernel
+        self.is_chosen = self.is_due
+
+    def again(self) -> None:
+        """Check the next update too, but only with small batches, since the KV cache has taken the memory."""
+        self.is_due = self.is_chosen
+        self.largest_batch = min(self.largest_batch, max(Device.current.checked_token_counts))
 
     def keep_weight(self) -> None:
         """Before it is repacked."""

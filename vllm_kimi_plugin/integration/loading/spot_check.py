@@ -19,8 +19,6 @@ from vllm_kimi_plugin.formats.dialects.read import read_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 from vllm_kimi_plugin.integration.asking import read_back
 from vllm_kimi_plugin.integration.device import Device
-from vllm_kimi_plugin.integration.lone_layer import run_experts
-from vllm_kimi_plugin.integration.methods.fp8_moe import KimiFp8MoEMethod
 from vllm_kimi_plugin.integration.patches.probes import is_raised_by_plugin, shows_a_change
 from vllm_kimi_plugin.kernels.reference import Reference
 from vllm_kimi_plugin.kernels.selfcheck.batched import try_batched
@@ -75,6 +73,7 @@ class SpotCheck:
     """Of its shape and format. It runs every variant of the plugin's kernels."""
     largest_batch: int = field(default_factory=largest_batch)
     tensors: dict[tuple[int, str], dict[str, Tensor]] = field(default_factory=lambda: defaultdict(dict))
+    has_run: bool = False
 
     @property
     def shape(self) -> MoEShape:
@@ -87,6 +86,11 @@ class SpotCheck:
         experts = local_experts(self.module)
         places = torch.linspace(len(experts) - 1, 0, self.shape.top_k + 1, dtype=torch.float32, device="cpu").round()
         return [experts[place] for place in places.long().unique().tolist()]
+
+    def again(self) -> None:
+        """Check the next update too, but only at a few token counts, since the KV cache has taken the memory."""
+        self.is_due, self.is_first = self.is_due or self.has_run, False
+        self.tensors.clear()
 
     def offer(self, expert: int, shard: str, name: str, tensor: Tensor) -> None:
         if self.is_due and expert in self.sample:
@@ -125,6 +129,8 @@ class SpotCheck:
     def _run(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         module = self.module
         if self.kernel is None:
+            from vllm_kimi_plugin.integration.lone_layer import run_experts  # A vLLM may lack what it needs.
+
             x = torch.nn.functional.pad(x, (0, module.moe_config.hidden_dim - self.shape.hidden))
             return run_experts(module, x, weights, ids)[:, : self.shape.hidden]
         out = torch.full_like(x, torch.nan)
@@ -132,7 +138,7 @@ class SpotCheck:
         return out
 
     def _vllm_noise(self, x: Tensor) -> Noise:
-        if isinstance(self.module.quant_method, KimiFp8MoEMethod):
+        if hasattr(self.module.quant_method, "dialect"):  # Of fp8-compute.
             return Noise(x.dtype, _FP8_SCATTER, _FP8_DRIFT if len(x) >= _TOKENS_FOR_GAIN else math.inf)
         return Noise(x.dtype, _VLLM_SCATTER, math.inf)
 
@@ -180,7 +186,7 @@ class SpotCheck:
     def run(self) -> None:
         if not self.is_due:
             return
-        self.is_due, name = False, self.module.layer_name
+        self.is_due, self.has_run, name = False, True, self.module.layer_name
         w13, w2 = self._slices(("w1", "w3")), self._slices(("w2",))
         if self.kernel is None and self.module.moe_config.moe_parallel_config.use_all2all_kernels:
             self._warn_unchecked("one rank cannot run it alone")

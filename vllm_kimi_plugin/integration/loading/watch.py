@@ -4,7 +4,7 @@ A reload is watched too. It reads each loader's name and signature, so ours wrap
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, wraps
 from typing import Any
 
@@ -68,8 +68,13 @@ def _bad_values(tensor: Tensor, dialect: Dialect, name: str) -> Tensor:
     return bad | (tensor == 0) if name == dialect.tensor_scale and dialect.tensor_scale_divides else bad
 
 
-def _watch(method: Any, on_created: Callable[[], None], before: Callable[[], None], after: Callable[[], None]) -> None:
-    """On the instance, because vLLM's loaders branch on the name of a method's class."""
+def _watch(
+    method: Any, on_created: Callable[[], None], before: Callable[[], None], after: Callable[[], None], is_loaded: bool
+) -> None:
+    """On the instance, because vLLM's loaders branch on the name of a method's class.
+
+    Without `is_loaded`, the first weights bypass vLLM's loaders, as dummy ones do. Only updates are checked then.
+    """
     create, process = method.create_weights, method.process_weights_after_loading
 
     def create_weights(*args: Any, **kwargs: Any) -> None:
@@ -77,14 +82,21 @@ def _watch(method: Any, on_created: Callable[[], None], before: Callable[[], Non
         on_created()
 
     def process_weights_after_loading(layer: Any) -> None:
-        before()
+        nonlocal is_loaded
+        if is_loaded:
+            before()
         process(layer)
-        after()
+        if is_loaded:
+            after()
+        is_loaded = True
 
     method.create_weights, method.process_weights_after_loading = create_weights, process_weights_after_loading
 
 
-def watch_experts(method: Any, module: Any, layer: Layer, spot_check: SpotCheck) -> None:
+def watch_experts(
+    method: Any, module: Any, layer: Layer, spot_check: SpotCheck, is_loaded: bool = True
+) -> Callable[[], None]:
+    """Check the experts' tensors each time that they load. Return what prepares the checks for an update."""
     dialect, shape = layer.scheme, layer.shape
     assert isinstance(dialect, Dialect)
     assert isinstance(shape, MoEShape)
@@ -154,22 +166,33 @@ def watch_experts(method: Any, module: Any, layer: Layer, spot_check: SpotCheck)
         # Training can kill an expert, and a quantizer then writes its format's code for zero.
         if idle := sorted(set().union(*dead.values())):
             logger.warning("vllm-kimi: %s: experts %s have a matrix of zeros, and add nothing", module.layer_name, idle)
-        for found in dead.values():
+
+    def start_again() -> None:
+        blank.clear()
+        for found in (seen, *dead.values()):
             found.clear()
+        spot_check.again()
 
-    _watch(method, on_created, verify, spot_check.run)
+    _watch(method, on_created, verify, spot_check.run, is_loaded)
+    return start_again
 
 
-def _part_rows(module: Any) -> list[int]:
-    """As the layer states them, without vLLM's padding."""
+def parts_of(shard_id: Any, count: int) -> Iterable[object]:
+    """Return the parts of a fused matrix that a tensor with this shard id fills."""
+    return range(count) if shard_id is None else shard_id if isinstance(shard_id, tuple) else [shard_id]
+
+
+def part_rows(module: Any) -> list[int]:
+    """Return the rows of each part of a linear layer as the layer states them, without vLLM's padding."""
     if isinstance(module, ParallelLMHead):
         return [module.org_vocab_size]
     parts: list[int] = getattr(module, "output_sizes", None) or [module.output_size]
     return parts[:-1] if getattr(module, "padding_size", 0) else parts
 
 
-def watch_linear(method: Any, module: Any, dialect: Dialect) -> None:
-    parts = _part_rows(module)
+def watch_linear(method: Any, module: Any, dialect: Dialect, is_loaded: bool = True) -> Callable[[], None]:
+    """Check a linear layer's tensors each time that they load. Return what prepares the checks for an update."""
+    parts = part_rows(module)
     seen: dict[str, set[object]] = {name: set() for name in dialect.needed}
     blank: list[str] = []
     check = LinearCheck(method, module)
@@ -189,9 +212,7 @@ def watch_linear(method: Any, module: Any, dialect: Dialect) -> None:
             tensor = _checked(loaded_weight, where, dialect, name, rows, module.input_size)
             if is_blank(tensor):
                 blank.append(where)
-            seen[name].update(
-                range(len(parts)) if shard_id is None else shard_id if isinstance(shard_id, tuple) else [shard_id]
-            )
+            seen[name].update(parts_of(shard_id, len(parts)))
             return load(param, tensor, *shard, **named_shard)
 
         return loader
@@ -216,4 +237,11 @@ def watch_linear(method: Any, module: Any, dialect: Dialect) -> None:
             raise PluginError(f"{blank[0]} is all zeros. {ADVICE}")
         check.keep_weight()
 
-    _watch(method, on_created, verify, check.run)
+    def start_again() -> None:
+        blank.clear()
+        for found in seen.values():
+            found.clear()
+        check.again()
+
+    _watch(method, on_created, verify, check.run, is_loaded)
+    return start_again

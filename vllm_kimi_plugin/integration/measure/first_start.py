@@ -17,6 +17,7 @@ from vllm_kimi_plugin.integration.describe import configured_layers
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.measure import race_process
 from vllm_kimi_plugin.integration.measure.race_process import Race
+from vllm_kimi_plugin.integration.pending import Changes
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.selection.backend import unmeasured_choice
 from vllm_kimi_plugin.selection.memory import Sizer
@@ -49,10 +50,10 @@ def _layers_of(race: Race) -> str:
     return f"{race.format} linear layers of {shape.outputs} x {shape.inputs}"
 
 
-def _child_variables(config: Any) -> dict[str, str | None]:
+def _child_variables(config: Any, pending: Changes) -> dict[str, str | None]:
     # VLLM_DP_SIZE and its kin would have the lone layer wait for other ranks.
     variables: dict[str, str | None] = {name: None for name in os.environ if name.startswith("VLLM_DP_")}
-    variables |= {**LOOPBACK, MEASURE: "off", AITER: str(int(envs.VLLM_ROCM_USE_AITER))}
+    variables |= {**LOOPBACK, MEASURE: "off", AITER: str(int(envs.VLLM_ROCM_USE_AITER)), **pending.environment}
     if assigned := config.parallel_config.assigned_physical_gpu_ids:
         # vLLM refuses to start if ROCm's two variables differ.
         names = {current_platform.device_control_env_var, *({"HIP_VISIBLE_DEVICES"} & os.environ.keys())}
@@ -63,14 +64,14 @@ def _child_variables(config: Any) -> dict[str, str | None]:
 class _FirstStart:
     """Finds the layers that lack a measurement, and races their kernels unless an earlier start failed to."""
 
-    def __init__(self, config: Any, arch: Architecture, sizer: Sizer) -> None:
+    def __init__(self, config: Any, arch: Architecture, sizer: Sizer, pending: Changes) -> None:
         self.arch, self.name, self.folder = arch, Device.current.name(), data_folder()
-        self.variables = _child_variables(config)
+        self.variables = _child_variables(config, pending)
         visible = {**os.environ, **self.variables}.get(current_platform.device_control_env_var) or ""
         self.place = f"{socket.gethostname()}:{visible.partition(',')[0] or 0}"
         # Counting this device's units would initialize it, so they are those of its name until a race has told.
         self.usual = NAMED_GPUS.get(str(card_of(self.name))) or usual_gpu(arch)
-        self.deployment = configured_deployment(config, self.usual)
+        self.deployment = configured_deployment(config, self.usual, pending)
         # No measurement applies to a layer with more experts than its model has.
         has_copies = config.parallel_config.eplb_config.num_redundant_experts
         layers = configured_layers(config, sizer)
@@ -141,11 +142,11 @@ class _FirstStart:
             self._attempt(path)
 
 
-def measure_once(config: Any, arch: Architecture, sizer: Sizer) -> None:
-    """The workers find the result in the profile."""
+def measure_once(config: Any, arch: Architecture, sizer: Sizer, pending: Changes) -> None:
+    """Measure as the engine will run once `pending` is applied. The workers find the result in the profile."""
     try:
         parallel = config.parallel_config
-        _FirstStart(config, arch, sizer).run(parallel.use_ray or parallel.data_parallel_backend == "ray")
+        _FirstStart(config, arch, sizer, pending).run(parallel.use_ray or parallel.data_parallel_backend == "ray")
     except Exception as error:  # Nothing that goes wrong here is worth a server, or the plugin's stepping aside.
         logger.warning(
             "vllm-kimi: nothing is measured, and the rules decide: %s",

@@ -1,4 +1,4 @@
-"""From a choice to a method."""
+"""From a choice to a method. Each method is imported only once chosen, since a vLLM may lack what another needs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,6 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.loading.exact_layers import Settle
 from vllm_kimi_plugin.integration.loading.ledger import RecordReceipt
-from vllm_kimi_plugin.integration.methods.fp8_linear import KimiFp8LinearMethod
-from vllm_kimi_plugin.integration.methods.fp8_moe import KimiFp8MoEMethod
-from vllm_kimi_plugin.integration.methods.linear import KimiLinearMethod
-from vllm_kimi_plugin.integration.methods.moe import KimiMoEMethod
 from vllm_kimi_plugin.integration.methods.steering import linear_backend, steered_method
 from vllm_kimi_plugin.integration.patches.probes import is_raised_by_plugin
 from vllm_kimi_plugin.kernels.shapes import MoEShape
@@ -26,9 +22,13 @@ Recorder = Callable[[str], RecordReceipt]
 def plugin_method(layer: Layer, module: Any, kernel: Any, recorder: Recorder, settle: Settle) -> Any:
     assert isinstance(layer.scheme, Dialect)
     if isinstance(layer.shape, MoEShape):
+        from vllm_kimi_plugin.integration.methods.moe import KimiMoEMethod
+
         return KimiMoEMethod(
             module.moe_config, layer.scheme, recorder(module.layer_name), layer.shape.intermediate, kernel, settle
         )
+    from vllm_kimi_plugin.integration.methods.linear import KimiLinearMethod
+
     return KimiLinearMethod(layer.scheme, recorder(module.prefix), kernel, settle)
 
 
@@ -36,8 +36,12 @@ def _fp8_method(layer: Layer, module: Any, kernel: str, recorder: Recorder) -> A
     assert isinstance(layer.scheme, Dialect)
     name = Device.current.vllm_backend(kernel)
     if isinstance(layer.shape, MoEShape):
+        from vllm_kimi_plugin.integration.methods.fp8_moe import KimiFp8MoEMethod
+
         module.moe_config.moe_backend = name
         return KimiFp8MoEMethod(module, layer.scheme, recorder(module.layer_name), layer.shape.intermediate)
+    from vllm_kimi_plugin.integration.methods.fp8_linear import KimiFp8LinearMethod
+
     with linear_backend(name, "fp8_block_w8a8"):
         return KimiFp8LinearMethod(layer.scheme, recorder(module.prefix), layer.shape, module.params_dtype)
 

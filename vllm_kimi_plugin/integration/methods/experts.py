@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceNoOP,
 )
 
+from vllm_kimi_plugin.integration.patches import versions
 from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 
@@ -45,7 +46,7 @@ class WholeLayerExperts(_SelectedExperts):
 
     @staticmethod
     def activation_format() -> FusedMoEActivationFormat:
-        return FusedMoEActivationFormat.PaddedStandard
+        return versions.padded_format(FusedMoEActivationFormat)
 
     def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceNoOP:
         return TopKWeightAndReduceNoOP()
@@ -68,7 +69,7 @@ class WholeLayerExperts(_SelectedExperts):
         expert_tokens_meta: Any = None,
         **_others: Any,
     ) -> None:
-        if self.moe_config.use_mori_epv1_kernels:
+        if versions.uses_first_mori(self.moe_config):
             # MoRI hands over its whole buffers, and one count. Past it, they hold what earlier steps left there.
             rows = slice(_most_tokens(self.moe_config))
             output, hidden_states, topk_weights = output[rows], hidden_states[rows], topk_weights[rows]

@@ -13,7 +13,6 @@ from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.integration.loading import parameters
 from vllm_kimi_plugin.integration.loading.ledger import RecordReceipt
 from vllm_kimi_plugin.integration.methods.linear import DialectLinearMethod
-from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits
 from vllm_kimi_plugin.kernels.shapes import LinearShape
 
 
@@ -24,9 +23,7 @@ class KimiFp8LinearMethod(DialectLinearMethod):
     def __init__(self, dialect: Dialect, record: RecordReceipt, shape: LinearShape, dtype: torch.dtype) -> None:
         super().__init__(dialect, record)
         self.outputs, self.missing_inputs = shape.outputs, shape.padded[1] - shape.inputs
-        self.fp8_linear = call_if_it_fits(
-            init_fp8_linear_kernel, kFp8Dynamic128Sym, kFp8Static128BlockSym, dtype, dtype, shape.padded
-        )
+        self.fp8_linear = init_fp8_linear_kernel(kFp8Dynamic128Sym, kFp8Static128BlockSym, dtype, dtype, shape.padded)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         weight, receipt = to_block_fp8(parameters.take(layer, "", self.dialect, self.part_rows))

@@ -11,7 +11,6 @@ from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.integration.loading import parameters
 from vllm_kimi_plugin.integration.loading.ledger import RecordReceipt
-from vllm_kimi_plugin.integration.patches.probes import call_if_it_fits
 from vllm_kimi_plugin.kernels.shapes import padded
 
 
@@ -24,7 +23,7 @@ class KimiFp8MoEMethod(Fp8MoEMethod):
         # Blocks are cut from this rank's slice, so a slice that ends within one is simply padded.
         config = layer.moe_config
         config.intermediate_size_per_partition = config.intermediate_size_per_partition_unpadded = padded(width)
-        call_if_it_fits(super().__init__, call_if_it_fits(Fp8Config, weight_block_size=[BLOCK, BLOCK]), layer)
+        super().__init__(Fp8Config(weight_block_size=[BLOCK, BLOCK]), layer)
         self.dialect, self.record, self.width = dialect, record, width
 
     def create_weights(

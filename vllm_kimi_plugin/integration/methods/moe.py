@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG, FusedMoEConfig
-from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.receipt import Receipt
@@ -16,7 +15,7 @@ from vllm_kimi_plugin.integration.loading import parameters
 from vllm_kimi_plugin.integration.loading.exact_layers import Settle
 from vllm_kimi_plugin.integration.loading.ledger import RecordReceipt
 from vllm_kimi_plugin.integration.methods.experts import KimiBatchedExperts, KimiExperts
-from vllm_kimi_plugin.integration.patches import compat
+from vllm_kimi_plugin.integration.patches import compat, versions
 from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 
@@ -28,6 +27,7 @@ class KimiMoEMethod(FusedMoEMethodBase):
 
     supports_eplb = True
     """An expert is one row of every packed tensor, and nothing else is kept about it."""
+    moe_kernel: Any
 
     def __init__(
         self,
@@ -71,18 +71,19 @@ class KimiMoEMethod(FusedMoEMethodBase):
         # Taken off the list, so that each goes as soon as it is packed.
         receipt = self._repack(layer, "w13_", weights.pop(0)) + self._repack(layer, "w2_", weights.pop())
         self.record(receipt, self.kernel.exact_tokens)
+        if self.moe_kernel is not None:
+            # After an update, graphs still hold the first dispatch's buffers.
+            self.moe_kernel.fused_experts.kernel = self.kernel
+            return
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-        is_batched = self.moe.use_batched_activation_format
-        options = {"kernel": self.kernel, "weights": partial(self.weights, layer)}
-        self.moe_kernel = make_moe_kernel(
-            self.moe_quant_config,
-            self.moe,
-            KimiBatchedExperts if is_batched else KimiExperts,
-            compat.expert_routing_tables(layer),
-            # Else FlashInfer's one-sided dispatch would expect bfloat16.
-            prepare_finalize_kwargs={"input_dtype": self.moe.in_dtype},
-            experts_kwargs=options if is_batched else {**options, "hidden": self.hidden},
+        options: dict[str, Any] = {"kernel": self.kernel, "weights": partial(self.weights, layer)}
+        experts, options = (
+            (KimiBatchedExperts, options)
+            if versions.is_batched(self.moe)
+            else (KimiExperts, {**options, "hidden": self.hidden})
         )
+        tables = compat.expert_routing_tables(layer)
+        self.moe_kernel = versions.make_modular_kernel(self.moe_quant_config, self.moe, experts, tables, options)
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> Any:
         # It tells dispatch how to quantize tokens, and the kernels do that themselves.

@@ -16,6 +16,7 @@ from vllm_kimi_plugin.integration import decisions
 from vllm_kimi_plugin.integration.patches import compat
 from vllm_kimi_plugin.integration.patches.overlays import OVERLAYS
 from vllm_kimi_plugin.overlays.overlay import APPLIED
+from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.selection.gauges import DEFINITIONS, PREFIX, WORKER_LABELS, Gauges
 from vllm_kimi_plugin.settings import read_settings
 
@@ -77,31 +78,23 @@ async def _collect(client: Any) -> None:
             publish(gauges, {"model_name": model_name, "engine": engine, "rank": rank})
 
 
-def _warn(error: Exception) -> None:
-    logger.warning("vllm-kimi: /metrics will lack the plugin's gauges: %s: %s", type(error).__name__, error)
-
-
 def add_to_engine(module: ModuleType) -> None:
-    try:
+    with compat.needed_for(Feature.GAUGES):
         module.EngineCore.kimi_plugin_gauges = _ask_workers
-    except AttributeError as error:
-        _warn(error)
 
 
 def add_to_client(module: ModuleType) -> None:
     """An API server asks for the tasks once, when its engines are ready and before it listens."""
-    try:
+    with compat.needed_for(Feature.GAUGES):
         ask_for_tasks = module.AsyncMPClient.get_supported_tasks_async
-    except AttributeError as error:
-        return _warn(error)
 
-    @wraps(ask_for_tasks)
-    async def ask_then_collect(client: Any) -> Any:
-        tasks = await ask_for_tasks(client)
-        try:
-            await _collect(client)
-        except Exception as error:  # vLLM raises an engine's error as a bare Exception. None is worth a server.
-            _warn(error)
-        return tasks
+        @wraps(ask_for_tasks)
+        async def ask_then_collect(client: Any) -> Any:
+            tasks = await ask_for_tasks(client)
+            try:
+                await _collect(client)
+            except Exception as error:  # vLLM raises an engine's error as a bare Exception. None is worth a server.
+                logger.warning("vllm-kimi: /metrics will lack the plugin's gauges: %s: %s", type(error).__name__, error)
+            return tasks
 
-    module.AsyncMPClient.get_supported_tasks_async = ask_then_collect
+        module.AsyncMPClient.get_supported_tasks_async = ask_then_collect

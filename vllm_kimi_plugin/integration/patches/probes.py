@@ -1,29 +1,25 @@
 """Find out whether vLLM is built as the plugin expects, and tell a changed vLLM from a bug of the plugin's."""
 
 import inspect
+import json
 import pkgutil
+import re
+import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from vllm_kimi_plugin.integration.patches.names import NAMES, ONLY_WHERE, SUBCLASSES
+from vllm_kimi_plugin.selection.features import SERVING, Feature, Gaps
+
 _VLLM, _PLUGIN = "vllm", "vllm_kimi_plugin"
-_MOE = "vllm.model_executor.layers.fused_moe"
-_CALLS = {
-    "vllm.model_inspection:collect_layer_backends": "_",
-    f"{_MOE}:FusedMoEMethodBase.__init__": "_ _",
-    f"{_MOE}:FusedMoEMethodBase.maybe_roundup_sizes": "_ _ _ _ _",
-    f"{_MOE}:RoutedExperts._expert_routing_tables": "_",
-    f"{_MOE}.oracle.base:make_moe_kernel": "_ _ _ _ prepare_finalize_kwargs experts_kwargs",
-    f"{_MOE}.modular_kernel:FusedMoEExpertsModular.__init__": "_ _ _",
-    f"{_MOE}.modular_kernel:FusedMoEKernel.apply": "_ _ _ _ _ _ activation global_num_experts expert_map "
-    "apply_router_weight_on_input shared_experts shared_experts_input",
-}
-"""What every layer of the plugin's calls, and with which arguments. An underscore stands for a positional one."""
-_SUBCLASSES = (
-    "experts:KimiExperts", "experts:KimiBatchedExperts", "moe:KimiMoEMethod", "linear:KimiLinearMethod",
-    "fp8_moe:KimiFp8MoEMethod", "fp8_linear:KimiFp8LinearMethod",
-)  # fmt: skip
+_ENTRY = re.compile(r"([\w.]+)(\([^)]*\))?")
+
+found_gaps: dict[Feature, str] = {}
+"""What a patch ran into as it was applied, before any probe."""
 
 
 class ChangedError(Exception):
@@ -53,11 +49,11 @@ def _is_vllms(thing: object) -> bool:
     return not is_ours and any(_package(cls.__module__) == _VLLM for cls in classes)
 
 
-def _probe_call(function: Callable[..., Any], *arguments: Any, **named: Any) -> None:
+def _probe_call(function: Any, *arguments: Any, **named: Any) -> None:
     try:
         inspect.signature(function).bind(*arguments, **named)
     except TypeError as error:
-        raise ChangedError(f"{function.__qualname__} has other parameters: {error}") from error
+        raise ChangedError(f"vLLM's {function.__qualname__} has other parameters: {error}") from error
 
 
 def call_if_it_fits(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -66,15 +62,65 @@ def call_if_it_fits(function: Callable[..., Any], *arguments: Any, **named: Any)
     return function(*arguments, **named)
 
 
+def entries(feature: Feature) -> Iterator[tuple[str, str, str]]:
+    """Yield the module, the name and the bracketed arguments of all that a feature needs on this platform."""
+    from vllm.platforms import current_platform
+
+    for module, text in NAMES[feature].items():
+        if module not in ONLY_WHERE or getattr(current_platform, ONLY_WHERE[module])():
+            yield from ((module, name, call) for name, call in _ENTRY.findall(text))
+
+
+def _instances_have(cls: Any, name: str) -> bool:
+    constructors = (inspect.unwrap(vars(one).get("__init__", bool)) for one in getattr(cls, "__mro__", ()))
+    is_assigned = any(name in one.__code__.co_names for one in constructors if inspect.isfunction(one))
+    return is_assigned or name in getattr(cls, "__dataclass_fields__", ())
+
+
+def _probe_name(module: str, path: str, call: str) -> None:
+    *parents, name = path.split(".")
+    try:
+        owner = import_module(module)
+        for parent in parents:
+            owner = getattr(owner, parent)
+        found = None if not call and _instances_have(owner, name) else getattr(owner, name)
+    except ImportError as error:
+        raise ChangedError(f"vLLM lacks {module}.{path} ({error})") from error
+    except AttributeError as error:
+        raise ChangedError(f"vLLM lacks {module}.{path}") from error
+    if call:
+        words = re.findall(r"\w+", call)
+        _probe_call(found, *[None] * words.count("_"), **dict.fromkeys(word for word in words if word != "_"))
+
+
+@cache
+def _probe(feature: Feature) -> str | None:
+    try:
+        for entry in entries(feature):
+            _probe_name(*entry)
+        for name in SUBCLASSES.get(feature, "").split():
+            subclass = pkgutil.resolve_name(f"{_PLUGIN}.integration.methods.{name}")
+            if missing := subclass.__abstractmethods__:
+                raise ChangedError(f"{subclass.__name__} must now implement {', '.join(sorted(missing))}")
+    except ChangedError as error:
+        return str(error)
+    return None
+
+
+def gap(feature: Feature) -> str | None:
+    """Say what this vLLM lacks for a feature. It imports the feature's modules, and changes nothing in them."""
+    return (_probe(Feature.PLUGIN) if feature in SERVING else None) or found_gaps.get(feature) or _probe(feature)
+
+
+def gaps(features: Iterable[Feature] = SERVING) -> Gaps:
+    """Return those of the features that this vLLM cannot give. Without `Feature.PLUGIN`, it gives none."""
+    return {feature: cause for feature in features if (cause := gap(feature))}
+
+
 def probe_layers() -> None:
-    """Raise now for any difference that would otherwise show only while a layer is built, loaded or run."""
-    for name, arguments in _CALLS.items():
-        named = dict.fromkeys(word for word in arguments.split() if word != "_")
-        _probe_call(pkgutil.resolve_name(name), *[None] * arguments.split().count("_"), **named)
-    for name in _SUBCLASSES:
-        subclass = pkgutil.resolve_name(f"{_PLUGIN}.integration.methods.{name}")
-        if missing := subclass.__abstractmethods__:
-            raise ChangedError(f"{subclass.__name__} must now implement {', '.join(sorted(missing))}")
+    """Raise if vLLM lacks something without which the plugin cannot even describe a layer."""
+    if cause := gap(Feature.PLUGIN):
+        raise ChangedError(cause)
 
 
 def shows_a_change(error: BaseException, is_tested_version: bool) -> bool:
@@ -85,3 +131,9 @@ def shows_a_change(error: BaseException, is_tested_version: bool) -> bool:
         return True
     # The tested version is known to take what the plugin hands it.
     return isinstance(error, AttributeError | TypeError) and not is_tested_version and _raised_in(error) == _VLLM
+
+
+if __name__ == "__main__":
+    # For `plan`, which imports no vLLM itself. vLLM logs to standard output.
+    with open(sys.argv[1], "w") as answer:
+        json.dump({feature.name: cause for feature, cause in gaps().items()}, answer)

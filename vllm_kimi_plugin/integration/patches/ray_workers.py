@@ -1,28 +1,23 @@
 """Carry what the preflight settled to Ray's workers, which share neither the driver's files nor its environment."""
 
 import os
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin.integration.patches import compat
+from vllm_kimi_plugin.integration.pending import Changes
 from vllm_kimi_plugin.tuning.aiter_tables.merge import install_table, or_aiters_own
-from vllm_kimi_plugin.tuning.aiter_tables.table import TableKind
 
 
-def hand_over(config: Any, variables: Mapping[str, str], tables: Mapping[TableKind, Path]) -> None:
-    """Put the variables and AITER's tables in the config, if Ray will start the workers."""
-    parallel = config.parallel_config
-    if not (variables or tables) or not (parallel.use_ray or parallel.data_parallel_backend == "ray"):
+def hand_over(config: Any, changes: Changes) -> None:
+    """Plan to put the variables and AITER's tables in the config too, if Ray will start the workers."""
+    parallel, variables = config.parallel_config, changes.variables
+    if not changes.environment or not (parallel.use_ray or parallel.data_parallel_backend == "ray"):
         return
     # vLLM copies the driver's environment only after a worker's imports, and those read AITER's switches.
     runtime = dict(parallel.ray_runtime_env or {})
-    parallel.ray_runtime_env = {**runtime, "env_vars": {**runtime.get("env_vars", {}), **variables}}
-    setattr(
-        config.model_config,
-        compat.HANDOVER,
-        (dict(variables), {kind: path.read_text("utf-8") for kind, path in tables.items()}),
-    )
+    changes.assign(parallel, "ray_runtime_env", {**runtime, "env_vars": {**runtime.get("env_vars", {}), **variables}})
+    tables = {kind: path.read_text("utf-8") for kind, path in changes.tables.items()}
+    changes.assign(config.model_config, compat.HANDOVER, (dict(variables), tables))
 
 
 def receive(config: Any) -> None:

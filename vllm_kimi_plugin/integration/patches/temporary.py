@@ -16,6 +16,20 @@ def overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
+@contextmanager
+def pinned_variable(name: str, value: Any) -> Iterator[None]:
+    """Have `vllm.envs` give this value. The environment would not do, since a worker freezes it once it has started."""
+    from vllm import envs
+
+    is_outermost = name not in vars(envs)
+    vars(envs).setdefault(name, value)
+    try:
+        yield
+    finally:
+        if is_outermost:
+            delattr(envs, name)
+
+
 def undoer(module: Any) -> Callable[[], None]:
     """Call the result once, to return a layer and its MoE config to what they hold now."""
     owners = [module, *filter(None, [getattr(module, "moe_config", None)])]

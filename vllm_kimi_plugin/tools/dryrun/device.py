@@ -20,6 +20,8 @@ def _prepare_kernels() -> None:
     if isinstance(triton.language.sum, triton.JITFunction):
         raise PluginError("Triton was imported before the dry run began. Set TRITON_INTERPRET=1 as well.")
     import_module("vllm_kimi_plugin.tools.dryrun.interpreter").fix_interpreter()
+    # For a lone layer, which has no worker.
+    import_module("vllm_kimi_plugin.tools.dryrun.fp8_kernels").register_fp8_references()
 
 
 class DryRunDevice(Device):
@@ -47,6 +49,9 @@ class DryRunDevice(Device):
 
     def has_deep_gemm(self) -> bool:
         return not self.arch().is_amd
+
+    def aiter_verifies_drafts(self, ranks: int, interleave: int, heads: int) -> bool:
+        return interleave == 1
 
     def vllm_backend(self, kernel: str) -> str:
         return "auto"

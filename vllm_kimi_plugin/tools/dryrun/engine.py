@@ -11,9 +11,10 @@ from vllm.platforms import current_platform
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.integration.device import Device
+from vllm_kimi_plugin.integration.patches import versions
 from vllm_kimi_plugin.integration.patches.after_import import after_import
 from vllm_kimi_plugin.settings import DRY_RUN
-from vllm_kimi_plugin.tools.dryrun import linear_attention, parallel
+from vllm_kimi_plugin.tools.dryrun import linear_attention, parallel, sleep
 from vllm_kimi_plugin.tools.dryrun.cpu_ops import STAND_INS
 from vllm_kimi_plugin.tools.dryrun.device import DryRunDevice
 from vllm_kimi_plugin.tools.dryrun.emulator_process import redirect_launches
@@ -82,8 +83,8 @@ def install_dry_run() -> None:
     if not current_platform.is_cpu():
         raise PluginError(f"{DRY_RUN} was set after vLLM chose its device. Set it before importing vLLM.")
     enter_dry_run()
-    # First, because it would try to register the ops that it finds with torch.
-    import_module("vllm._cpu_ops")
+    # First, because they would try to register the ops that they find with torch.
+    versions.import_op_modules()
     for name, stand_in in STAND_INS.items():
         library, _, op = name.rpartition(".")
         setattr(getattr(torch.ops, library or "_C"), op, stand_in)
@@ -92,9 +93,11 @@ def install_dry_run() -> None:
     after_import("vllm.engine.arg_utils", _default_engine_arguments)
     after_import("vllm.platforms.cpu", _keep_process_layout)
     after_import("vllm.v1.worker.cpu_worker", parallel.share_memory_nodes)
+    after_import("vllm.v1.worker.cpu_worker", sleep.add_to_worker)
+    after_import("vllm.platforms.cpu", sleep.add_to_platform)
     for target, values in _REPLACEMENTS.items():
         after_import(target, partial(_replace, values))
     Device.current = DryRunDevice()
     after_import("triton.runtime.interpreter", redirect_launches)
     references = "vllm_kimi_plugin.tools.dryrun.fp8_kernels"
-    after_import("vllm.model_executor.model_loader", lambda _: import_module(references).register_fp8_references())
+    after_import("vllm.v1.worker.cpu_worker", lambda _: import_module(references).register_fp8_references())

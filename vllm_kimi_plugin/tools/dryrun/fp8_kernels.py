@@ -1,18 +1,21 @@
 """Torch references in place of vLLM's FP8 kernels. vLLM's own FP8 methods load the weights and call them."""
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.model_executor.kernels.linear import register_linear_kernel
-from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import Fp8BlockScaledMMLinearKernel
-from vllm.platforms import PlatformEnum, current_platform
+from vllm.platforms import PlatformEnum
 
 from vllm_kimi_plugin.formats.block_fp8 import BLOCK, BlockWeight, round_activations
 from vllm_kimi_plugin.integration.describe import activation_of
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.methods.experts import WholeLayerExperts
+from vllm_kimi_plugin.integration.patches import versions
 from vllm_kimi_plugin.kernels.moe.activation import activate_reference
+
+_BlockKernel: Any = versions.block_fp8_kernel()
 
 
 def _multiply(x: Tensor, values: Tensor, scales: Tensor, by_block: bool = True) -> Tensor:
@@ -21,7 +24,7 @@ def _multiply(x: Tensor, values: Tensor, scales: Tensor, by_block: bool = True) 
     return round_activations(x, BLOCK if by_block else x.shape[-1], bool(arch and arch.fnuz)) @ weight.T
 
 
-class ReferenceFp8Linear(Fp8BlockScaledMMLinearKernel):
+class ReferenceFp8Linear(_BlockKernel):
     apply_input_quant = False
 
     @classmethod
@@ -55,6 +58,7 @@ class ReferenceFp8Experts(WholeLayerExperts):
         out.copy_(total)
 
 
+@cache
 def register_fp8_references() -> None:
     register_linear_kernel(ReferenceFp8Linear, PlatformEnum.CPU, "fp8_block")
-    current_platform.get_moe_backends = lambda: {"dry_run_reference": ReferenceFp8Experts}
+    versions.offer_fp8_experts(ReferenceFp8Experts)

@@ -21,7 +21,8 @@ def _reduce_scatterv(group: Any, tensor: Tensor, dim: int = -1, sizes: list[int]
 
 def share_memory_nodes(module: Any) -> None:
     # vLLM gives each replica a NUMA node of its own, and most machines have one.
-    module.get_worker_memory_nodes = lambda _assigned, nodes=module.get_worker_memory_nodes: nodes(None)
+    if nodes := getattr(module, "get_worker_memory_nodes", None):
+        module.get_worker_memory_nodes = lambda _assigned: nodes(None)
 
 
 def _to_physical(

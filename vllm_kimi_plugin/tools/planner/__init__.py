@@ -2,5 +2,5 @@
 
 `report` answers a question for a `machine`. It has `search` try the `layouts`, each of which one of the `sources`
 turns into a `fit`: the `planner` from the config alone, with `kv_cache` and `drafts`, or else a rehearsal.
-`combinations` rules out what vLLM cannot run, and `command` writes the `vllm serve` command.
+`installed_vllm` says what this vLLM lacks, and `command` writes the `vllm serve` command.
 """

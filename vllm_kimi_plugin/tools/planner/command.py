@@ -12,6 +12,8 @@ from vllm_kimi_plugin.tools.planner.layouts import nodes_for
 HEAD_NODE = "HEAD_NODE_IP"
 """Stands for the address of the first node."""
 _OFFLOAD_GIB = 64
+_READY_SECONDS = 3600
+"""With data parallelism, an API server waits only 600 seconds for its engines, which must first load their weights."""
 _SIZE_FLAGS = ("tensor", "pipeline", "data", "decode-context")
 _DENSE_PARENTS = ("self_attn", "shared_experts")
 
@@ -39,6 +41,8 @@ def serve_command(
     location: str, model: Model | None, fit: Fit, options: Sequence[str], variables: Mapping[str, str], node: int = 0
 ) -> str:
     words = ["vllm", "serve", *serve_arguments(location, model, fit.parallelism, options, node)]
+    if fit.parallelism.data > 1:
+        variables = {**variables, "VLLM_ENGINE_READY_TIMEOUT_S": str(_READY_SECONDS)}
     return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), shlex.join(words)])
 
 

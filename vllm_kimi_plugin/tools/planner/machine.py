@@ -14,9 +14,11 @@ from vllm_kimi_plugin.models.describe import describe_model, longest_sequence
 from vllm_kimi_plugin.models.parts import Draft
 from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
 from vllm_kimi_plugin.selection.attention import AITER_MLA, AttentionRequest
+from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.selection.memory import Sizer
 from vllm_kimi_plugin.selection.request import SWITCHES, Deployment
 from vllm_kimi_plugin.tools.planner.fit import Fit
+from vllm_kimi_plugin.tools.planner.installed_vllm import installed_gaps
 from vllm_kimi_plugin.tools.planner.layouts import GPUS_PER_NODE
 from vllm_kimi_plugin.tools.planner.planner import Planner
 from vllm_kimi_plugin.tools.planner.search import GPU_COUNTS
@@ -91,13 +93,16 @@ def make_planner(
         bfloat16=dtype == "bfloat16",
         memory_bytes=machine.memory_bytes,
         profile=load_profile(settings.data_folder(), machine.gpu, machine.name),
+        gaps=installed_gaps(),
     )
     attention = AttentionRequest(
         machine.gpu.arch, model.attention, model.heads, model.is_moe, kv_dtype,
         speculative_method=model.speculative_method if is_speculative else None,
         speculative_tokens=model.speculative_tokens,
         aiter_installed=machine.has_aiter, switches=switches, repeatable=deployment.repeatable,
-        may_switch=chosen.backend != settings.Backend.STOCK and not deployment.repeatable,
+        may_switch=chosen.backend != settings.Backend.STOCK and not deployment.repeatable
+        and Feature.AITER not in deployment.gaps,
+        verifies_with_context=Feature.DCP_DRAFTS not in deployment.gaps,
     )  # fmt: skip
     itemsize = 4 if dtype == "float32" else 2
     sizer = Sizer(model, itemsize, 1 if kv_dtype.startswith("fp8") else itemsize, is_speculative)

@@ -13,10 +13,10 @@ from vllm_kimi_plugin.models.parts import Parallelism
 from vllm_kimi_plugin.selection.aiter import precision_variables
 from vllm_kimi_plugin.selection.attention import AttentionChoice, AttentionRequest, select_attention
 from vllm_kimi_plugin.selection.backend import Selection, select_backend
+from vllm_kimi_plugin.selection.combinations import combination_obstacle, context_obstacle
 from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, BackendOf, Sizer, as_stored, expanded
 from vllm_kimi_plugin.selection.request import AITER, Deployment, Layer, layers_of
 from vllm_kimi_plugin.selection.stock import REFUSES, stock_kernel
-from vllm_kimi_plugin.tools.planner.combinations import combination_obstacle, context_obstacle
 from vllm_kimi_plugin.tools.planner.fit import DEFAULT_SEQUENCES, FEWEST_TOKENS, MOST_GPUS, RESERVED_BYTES, Fit, Serving
 from vllm_kimi_plugin.tools.planner.kv_cache import Engine, Pool, plan_pool
 from vllm_kimi_plugin.tools.planner.layouts import Wanted, layout_obstacle

@@ -16,9 +16,10 @@ from vllm_kimi_plugin.errors import PluginError, UnknownModelError
 from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS
 from vllm_kimi_plugin.models.describe import edits_for_vllm, text_size
 from vllm_kimi_plugin.models.parts import Model, Parallelism
+from vllm_kimi_plugin.selection.combinations import combination_obstacle
+from vllm_kimi_plugin.selection.features import Feature, describe_gap
 from vllm_kimi_plugin.selection.memory import as_stored
 from vllm_kimi_plugin.selection.request import AITER
-from vllm_kimi_plugin.tools.planner.combinations import combination_obstacle
 from vllm_kimi_plugin.tools.planner.command import dense_parents, fp8_option, serve_arguments, speculation_option
 from vllm_kimi_plugin.tools.planner.drafts import published_draft
 from vllm_kimi_plugin.tools.planner.fit import Serving
@@ -192,7 +193,9 @@ def open_source(
         if machine.has_aiter and text_size(config, "index_topk") and AITER not in os.environ:
             variables[AITER] = "1"
     else:
-        model = planner.sizer.model
+        model, gaps = planner.sizer.model, planner.deployment.gaps
+        lost = [Feature.PLUGIN] if Feature.PLUGIN in gaps else gaps
+        notes += (f"{describe_gap(feature, gaps[feature])}." for feature in lost)
         options += [speculation_option(model)] if question.speculative else []
         if question.fp8_dense:
             planner.sizer = replace(planner.sizer, fp8_parents=dense_parents(model))

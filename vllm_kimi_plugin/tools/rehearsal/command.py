@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
 
+import yaml
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_api_server_args, validate_parsed_serve_args
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, logger
+from vllm_kimi_plugin.storage import read_text
 from vllm_kimi_plugin.tools.rehearsal.checkpoint import names_code, stage
 
 _DRAFTLESS_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix", "mtp")
@@ -31,13 +33,42 @@ def make_parser() -> FlexibleArgumentParser:
     return parser
 
 
+def _config_file(arguments: Sequence[str]) -> dict[str, Any]:
+    """Return the options in the file that `--config` names. vLLM's own errors for a bad file name no cause."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+    if "--config" not in words:
+        return {}
+    if not (path := "".join(words[words.index("--config") + 1 :][:1])):
+        raise PluginError("--config needs the name of a YAML file")
+    try:
+        options = yaml.safe_load(read_text(Path(path)))
+    except (PluginError, OSError, yaml.YAMLError) as error:
+        raise PluginError(f"--config {path} cannot be read: {' '.join(str(error).split())}") from error
+    if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
+        raise PluginError(f"--config {path} must hold options, one to a line, such as `tensor-parallel-size: 8`")
+    return options
+
+
+def warn_of_ignored_options(arguments: Sequence[str], parsed: Namespace) -> None:
+    """vLLM drops a switch that a `--config` file sets to false, so that it keeps its default."""
+    for name, value in _config_file(arguments).items():
+        flag = name.replace("_", "-")
+        is_off = getattr(parsed, flag.replace("-", "_"), False) is False
+        if value is False and not is_off and f"--{flag}" not in arguments:
+            logger.warning("vllm-kimi: vLLM ignores `%s: false` in --config. Write `no-%s: true`.", name, flag)
+
+
 def parse(arguments: Sequence[str]) -> Namespace:
+    _config_file(arguments)
     parsed: Namespace = make_parser().parse_args(["serve", *arguments])
     if parsed.model_tag is not None:
         parsed.model = parsed.model_tag
     elif parsed.model == AsyncEngineArgs.model:
         raise PluginError("name the MODEL, as in `vllm-kimi rehearse --gpu h200 -- MODEL --tensor-parallel-size 8`")
-    validate_parsed_serve_args(parsed)
+    try:
+        validate_parsed_serve_args(parsed)
+    except TypeError as error:  # That is how vLLM refuses a flag that needs another.
+        raise PluginError(f"vllm serve: {error}") from error
     if not (parsed.tool_parser_plugin or parsed.reasoning_parser_plugin):
         validate_api_server_args(parsed)
     return parsed

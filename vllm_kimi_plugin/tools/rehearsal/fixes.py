@@ -16,11 +16,19 @@ _NODES = (
 )
 _TOO_LONG, _TOO_FULL = "estimated maximum model length", "No available memory|weights take|[Cc]annot auto-fit"
 OUT_OF_MEMORY = f"{_TOO_LONG}|{_TOO_FULL}|KV cache is needed"
+_NO_HARDWARE = (
+    r"Mock|[Mm]eta tensor|_OpNamespace|rehearsal has no answer|libcuda|libamdhip|NVIDIA driver|NVML|No (CUDA|HIP) GPUs"
+    r"|CUDA error|CUDA driver|not compiled with"
+    # With no image processor, vLLM takes every model for a text model.
+    r"|must serve a multi-modal model"
+)
+_BAD_PARSER = "invalid (tool call|reasoning) parser"
+_REFUSALS = (ValueError, AssertionError, RuntimeError)
 # The first match counts.
 _FIXES = {
-    r"^PluginError: vllm serve:|invalid (tool call|reasoning) parser": "`vllm serve --help=all` lists the flags.",
+    f"^PluginError: vllm serve:|{_BAD_PARSER}": "`vllm serve --help=all` lists the flags.",
     r"^PluginError: (cannot read|.* is no file or folder)": "Name a folder, a config.json or a hub id.",
-    r"Mock|[Mm]eta tensor|_OpNamespace|rehearsal has no answer": UNSURE,
+    r"^PluginError: --config": "Correct that file, or give its options as flags.",
     r"trust_remote_code|does not recognize this architecture|are not supported for now": (
         "This vLLM has no class of its own for the model, and a rehearsal runs no code of the checkpoint's. "
         "Try a newer vLLM."
@@ -41,15 +49,25 @@ _FIXES = {
 }
 
 
+def _is_from(error: BaseException, *folder: str) -> list[bool]:
+    """Say for each frame of the traceback whether it is in that folder or file of the plugin's."""
+    parent = Path(__file__).parents[2].joinpath(*folder)
+    return [Path(frame.filename).is_relative_to(parent) for frame in traceback.extract_tb(error.__traceback__)]
+
+
 def fix_for(error: BaseException) -> str:
+    """Say what to do. UNSURE means that the error may come from the rehearsal, and not from the command."""
     text = f"{type(error).__name__}: {error}"
+    is_in_plugin, is_in_stand_in = (any(_is_from(error, folder)[-1:]) for folder in ("integration", "tools"))
+    is_refusal = isinstance(error, _REFUSALS) or re.search(_BAD_PARSER, text)
+    if not isinstance(error, PluginError) and (
+        re.search(_NO_HARDWARE, text) or is_in_stand_in or not (is_refusal or is_in_plugin)
+    ):
+        return UNSURE
     if fix := next((fix for pattern, fix in _FIXES.items() if re.search(pattern, text)), None):
         return fix
     if isinstance(error, PluginError):
         return "Change what the error names."
-    integration = Path(__file__).parents[2] / "integration"
-    if any(Path(frame.filename).is_relative_to(integration) for frame in traceback.extract_tb(error.__traceback__)):
+    if any(_is_from(error, "integration", "takeover.py")) or is_in_plugin:
         return f"Try {BACKEND}=stock, or drop the flag that the error names. If stock builds, report this as a bug."
-    if not isinstance(error, ValueError | AssertionError | RuntimeError):
-        return UNSURE
     return "vLLM refuses this. Drop the flag that the error names; --verbose shows where it was raised."

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.quantization.online.fp8 import Fp8PtpcOnlineLinearMethod
-from vllm.model_inspection import collect_layer_backends
 
+from vllm_kimi_plugin.integration.patches.versions import layer_kernels
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.models.parts import Experts, Matrix, Parallelism
 from vllm_kimi_plugin.selection.memory import weight_bytes
@@ -22,13 +22,12 @@ def _backend(method: Any) -> str:
 
 def _described(model: torch.nn.Module) -> Iterator[tuple[tuple[str, ...], str]]:
     modules = dict(model.named_modules())
-    for entry in collect_layer_backends(model):
-        for name in entry.modules:
-            module = modules[name]
-            method = module if entry.kind == "attention" else getattr(module, "scheme", None) or module.quant_method
-            backend = _backend(method)
-            kernel = entry.backend if backend in (Backend.STOCK, Backend.FP8_COMPUTE) else "plugin"
-            yield (entry.kind, type(method).__name__, backend, kernel), name
+    for name, kind, kernel in layer_kernels(model):
+        module = modules[name]
+        method = module if kind == "attention" else getattr(module, "scheme", None) or module.quant_method
+        backend = _backend(method)
+        is_vllms = backend in (Backend.STOCK, Backend.FP8_COMPUTE)
+        yield (kind, type(method).__name__, backend, kernel if is_vllms else "plugin"), name
 
 
 def describe_layers(models: Iterable[tuple[str, torch.nn.Module]]) -> list[dict[str, Any]]:

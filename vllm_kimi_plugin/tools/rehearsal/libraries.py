@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 
 from vllm_kimi_plugin.hardware import Gpu
+from vllm_kimi_plugin.integration.patches import versions
 
 _CUDA_PACKAGES = (
     "vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch", "vllm._flashmla_C", "vllm._flashmla_extension_C",
@@ -68,8 +69,7 @@ def _answer(library: str, op: str, answer: object) -> None:
 def install_ops(gpu: Gpu) -> None:
     """Layers look their compiled ops up as they are built."""
     # These tell torch about every op that they find, so they have to find none.
-    importlib.import_module("vllm._custom_ops")
-    importlib.import_module("vllm._cpu_ops")
+    versions.import_op_modules()
     torch.ops._C.__class__ = _AnyOps
     _answer("_C_cuda_utils", "get_max_shared_memory_per_block_device_attribute", gpu.arch.shared_memory_bytes)
 

@@ -58,6 +58,7 @@ def pretend_card(gpu_name: str) -> None:
         "get_current_memory_usage": 0,
         "num_compute_units": gpu.units,
         "device_count": GPUS_PER_NODE,
+        "is_cumem_allocator_available": True,
         "is_fully_connected": True,
         "is_integrated_gpu": False,
         "import_kernels": None,

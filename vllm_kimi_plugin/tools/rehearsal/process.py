@@ -20,7 +20,9 @@ from subprocess import PIPE
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.integration.patches import probes
 from vllm_kimi_plugin.processes import python, started
+from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.tools.rehearsal.report import Report
 
 Rehearse = Callable[[Sequence[str]], Report]
@@ -29,6 +31,7 @@ _PRELOADED = (
     "vllm_kimi_plugin.tools.rehearsal.run", "vllm.v1.worker.gpu.model_runner", "vllm.compilation.backends",
     "vllm.distributed.device_communicators.flashinfer_all_reduce",
 )  # fmt: skip
+_UNKNOWN_VLLM = "This says nothing of the command. This vLLM may be one that the rehearsal does not know."
 
 
 class CrashError(PluginError):
@@ -69,12 +72,16 @@ def fork_server(
 
 
 def _preload() -> None:
+    if probes.gap(Feature.REHEARSE):
+        return  # Each rehearsal will say so.
     run, *_ = map(import_module, _PRELOADED)
     run.command.make_parser()
 
 
 def rehearse_in_fork(gpu_name: str, arguments: Sequence[str]) -> Report:
     """Rehearse in this process, which a fork server has made. The server's folder takes the files."""
+    if cause := probes.gap(Feature.REHEARSE):
+        return Report(gpu_name, error=cause, fix=_UNKNOWN_VLLM)
     from vllm_kimi_plugin.tools.rehearsal.run import rehearse_here
 
     return rehearse_here(gpu_name, arguments, Path(os.environ["VLLM_CACHE_ROOT"]))
@@ -94,7 +101,7 @@ def rehearse(gpu_name: str, arguments: Sequence[str], verbose: bool = False) -> 
             report: Report = call(rehearse_in_fork, gpu_name, arguments)
             return report
     except CrashError as error:
-        return Report(gpu_name, error=str(error), fix="This vLLM may be one that the rehearsal does not know.")
+        return Report(gpu_name, error=str(error), fix=_UNKNOWN_VLLM)
 
 
 def _call(pickled: bytes) -> Any:

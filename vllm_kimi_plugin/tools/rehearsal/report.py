@@ -10,6 +10,8 @@ CANNOT_SHOW = (
     "faults in vendor libraries, their tuning tables, KV connectors or the network: all are taken to work",
 )
 
+STARTS, DOES_NOT_START, COULD_NOT_REHEARSE = "starts", "does not start", "could not rehearse"
+
 
 @dataclass
 class Report:
@@ -36,3 +38,5 @@ class Report:
     max_sequences: int | None = None
     """How many it holds however short they are, for a model with recurrent state."""
     cannot_show: list[str] = field(default_factory=lambda: list(CANNOT_SHOW))
+    outcome: str = COULD_NOT_REHEARSE
+    """Only DOES_NOT_START says that the command would fail on the GPU."""

@@ -19,9 +19,9 @@ from vllm_kimi_plugin.tools.rehearsal import command
 from vllm_kimi_plugin.tools.rehearsal.checkpoint import spare_the_tokenizer
 from vllm_kimi_plugin.tools.rehearsal.cluster import pretend_cluster
 from vllm_kimi_plugin.tools.rehearsal.engine import StageExecutor, plan_kv_cache
-from vllm_kimi_plugin.tools.rehearsal.fixes import fix_for
+from vllm_kimi_plugin.tools.rehearsal.fixes import UNSURE, fix_for
 from vllm_kimi_plugin.tools.rehearsal.layers import describe_layers
-from vllm_kimi_plugin.tools.rehearsal.report import Report
+from vllm_kimi_plugin.tools.rehearsal.report import COULD_NOT_REHEARSE, DOES_NOT_START, STARTS, Report
 from vllm_kimi_plugin.tools.rehearsal.tensors import on_meta
 
 
@@ -55,6 +55,7 @@ def _record_variables(names: set[str]) -> None:
 
 def _start(report: Report, arguments: Sequence[str], scratch: Path) -> None:
     parsed = command.parse(arguments)
+    command.warn_of_ignored_options(arguments, parsed)
     report.cannot_show += command.blind_spots(parsed)
     config = command.engine_config(parsed, scratch)
     pretend_cluster()
@@ -96,10 +97,11 @@ def rehearse_here(gpu_name: str, arguments: Sequence[str], scratch: Path) -> Rep
     _record_variables(names)
     try:
         _start(report, arguments, scratch)
-        report.starts = True
+        report.starts, report.outcome = True, STARTS
     except Exception as error:  # Whatever vLLM raises is the finding.
         cause = _cause(error)
         report.error, report.fix = f"{type(cause).__name__}: {cause}", fix_for(cause)
+        report.outcome = COULD_NOT_REHEARSE if report.fix == UNSURE else DOES_NOT_START
         report.traceback = "".join(traceback.format_exception(cause if cause.__traceback__ else error))
     report.environment = {name: value for name, value in sorted(os.environ.items() - before.items()) if name in names}
     return report

@@ -9,6 +9,8 @@ import numpy
 import torch
 from torch.overrides import TorchFunctionMode
 
+from vllm_kimi_plugin.integration.patches import versions
+
 META = torch.device("meta")
 
 
@@ -51,12 +53,10 @@ class _Idle:
 @contextmanager
 def on_meta() -> Iterator[None]:
     """Within the block, put every tensor for a GPU on the meta device, and make streams and events do nothing."""
-    from vllm.v1.worker.gpu import buffer_utils
-
     with (
         mock.patch.multiple(torch, Stream=_Idle, Event=_Idle),
         mock.patch.multiple(torch.cuda, Stream=_Idle, Event=_Idle),
-        mock.patch.object(buffer_utils, "get_accelerator_view_from_cpu_tensor", lambda tensor: tensor.to(META)),
+        mock.patch.object(*versions.host_view_function(), lambda tensor: tensor.to(META)),
         mock.patch("gc.collect"),  # It would free nothing, and take seconds.
         _OnMeta(),
     ):

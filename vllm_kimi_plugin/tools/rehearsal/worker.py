@@ -1,5 +1,6 @@
 """vLLM's GPU worker, without the steps that need a device or weights."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -27,6 +28,10 @@ def _create_only(loader: BaseModelLoader, vllm_config: Any, model_config: Any, p
 
 
 class RehearsalWorker(Worker):
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        """Sleep mode's allocator needs the driver."""
+        return nullcontext()
+
     def init_device(self) -> None:
         parallel = self.parallel_config
         self.device = META

@@ -60,10 +60,16 @@ def or_aiters_own(kind: TableKind) -> Iterator[None]:
         logger.warning("vllm-kimi: AITER keeps its own %s table: %s", kind.name, error)
 
 
-def install_table(kind: TableKind, text: str) -> Path:
-    """Write it under a name of its content, so that two servers never disagree about a file, and tell AITER."""
+def write_table(kind: TableKind, text: str) -> Path:
+    """Write a table under a name of its content, so that two servers never disagree about a file."""
     path = cache_folder() / f"{kind.stem}-{hashlib.sha256(text.encode()).hexdigest()[:16]}.csv"
     write_atomically(path, text)
+    return path
+
+
+def install_table(kind: TableKind, text: str) -> Path:
+    """Write a table, and tell AITER."""
+    path = write_table(kind, text)
     os.environ[kind.variable] = str(path)
     return path
 
@@ -87,8 +93,11 @@ class Merged:
             return "predicted"
         return "fallback" if _falls_back(key, self.fallback_from) else "missing"
 
+    def text(self) -> str:
+        return to_csv([*self.measured.values(), *self.predicted.values()])
+
     def install(self) -> Path:
-        return install_table(self.kind, to_csv([*self.measured.values(), *self.predicted.values()]))
+        return install_table(self.kind, self.text())
 
 
 def _shadows(key: Key, measured: Table) -> bool:

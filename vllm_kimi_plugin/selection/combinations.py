@@ -8,13 +8,17 @@ _MOST_SPARSE_FP8_HEADS = 31
 """On a rank, for FlashMLA with context parallelism."""
 
 
+def _caches(blocks: tuple[Block, ...]) -> list[Cache]:
+    return [part for block in blocks for part in block if isinstance(part, Cache)]
+
+
 def context_obstacle(model: Model, request: AttentionRequest, layout: Parallelism) -> str | None:
     """Why decode context parallelism cannot run."""
     if layout.context == 1:
         return None
     if model.attention == "deepseek-v4":
         return "vLLM has no DCP for sliding windows"
-    if request.speculative_method == "dspark":
+    if request.speculative_method == "dspark" and any(cache.window for cache in _caches(model.drafts)):
         return "vLLM has no DCP for this DSpark draft"
     if model.attention == "gqa":
         kv_heads = max(part.kv_heads for part in model.weights if isinstance(part, Matrix))
@@ -32,11 +36,11 @@ def context_obstacle(model: Model, request: AttentionRequest, layout: Parallelis
 
 
 def _widest_token(blocks: tuple[Block, ...], ranks: int) -> float:
-    caches = (part for block in blocks for part in block if isinstance(part, Cache))
-    return max((cache.bytes_per_token(ranks, 1) for cache in caches), default=0)
+    return max((cache.bytes_per_token(ranks, 1) for cache in _caches(blocks)), default=0)
 
 
 def combination_obstacle(model: Model, request: AttentionRequest, layout: Parallelism) -> str | None:
+    """Say why vLLM cannot run this model with these options. `plan` avoids them, and a server refuses them."""
     method, is_amd = request.speculative_method, request.arch.is_amd
     if model.family == Family.KIMI_K3 and not is_amd and request.kv_dtype.startswith("fp8"):
         return "K3's FP8 KV cache needs FP8 queries, which Hopper's prefill lacks; use --kv-cache-dtype=bfloat16"

@@ -1,0 +1,227 @@
+"""Weight updates as reinforcement learning sends them, through vLLM's own calls. Only the transport is a stand-in."""
+
+import json
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.helpers.engine.checkpoints import changed
+from tests.helpers.engine.engines import EXACT, PROMPT, backends, engine, served
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.tools.demo.compare import ask
+from vllm_kimi_plugin.tools.server import fetch
+
+EXTENSION = "tests.helpers.fakes.transport.Extension"
+FOR_RL = {"weight_transfer_config": {"backend": "files"}, "worker_extension_cls": EXTENSION, "enable_sleep_mode": True}
+EXPERT = "model.layers.1.mlp.experts.5.up_proj"
+
+
+def train(_config, tensors):
+    """Every matrix changes, and stays a valid one."""
+    for name, tensor in tensors.items():
+        if tensor.dim() == 2:
+            tensors[name] = tensor.view(torch.uint8).roll(2, 0).view(tensor.dtype)
+
+
+def chunks(folder, leave_out=lambda _name: False, size=7):
+    """Scales that the kernels do not use come last, when their layer has been converted."""
+    path = folder / "model.safetensors"
+    names = sorted((name for name in load_file(path) if not leave_out(name)), key=lambda name: ("input_" in name, name))
+    return [{"path": str(path), "names": names[start : start + size]} for start in range(0, len(names), size)]
+
+
+def send(running, updates):
+    rpc = running.llm.collective_rpc
+    rpc("start_weight_update")
+    for update in updates:
+        rpc("update_weights", kwargs={"update_info": update})
+    rpc("finish_weight_update")
+    running.llm.reset_prefix_cache()
+
+
+def fresh_answer(folder, **settings):
+    with engine(folder, **settings) as running:
+        return running.ask()
+
+
+def largest_gap(first, second):
+    assert first.tokens == second.tokens
+    return max(
+        abs(one[token] - other[token])
+        for one, other in zip(first.logprobs, second.logprobs, strict=True)
+        for token in one
+    )
+
+
+@pytest.mark.parametrize(
+    ("number_format", "gpu", "backend", "arguments"),
+    [
+        ("int4", "mi300x", "", ["-tp=2", "--enable-expert-parallel"]),
+        *(
+            pytest.param(number_format, gpu, backend, arguments, marks=pytest.mark.slow)
+            for number_format, gpu, backend in (
+                ("int4", "mi325x", ""),
+                ("nvfp4", "mi300x", ""),
+                ("mxfp4", "h100", "w4a16"),
+            )
+            for arguments in ([], ["-tp=2"])
+        ),
+    ],
+    ids=lambda value: "".join(value),
+)
+def test_serve_sleep_update_and_wake_over_http(tiny, tmp_path, number_format, gpu, backend, arguments):
+    folder, settings = tiny(number_format).folder, {"gpu": gpu, "backend": backend}
+    trained = changed(folder, tmp_path, train)
+    flags = ["--weight-transfer-config", json.dumps({"backend": "files"}), f"--worker-extension-cls={EXTENSION}"]
+    with served(folder, *flags, "--enable-sleep-mode", *arguments, VLLM_SERVER_DEV_MODE="1", **settings) as server:
+
+        def post(route, **body):
+            fetch(server.url + route, body)
+
+        before = ask(server, "4 b", new_tokens=1)
+        post("/sleep?level=1")
+        post("/wake_up")
+        assert ask(server, "4 b", new_tokens=1) == before
+        post("/sleep?level=2")
+        post("/wake_up?tags=weights")
+        post("/init_weight_transfer_engine", init_info={})
+        post("/start_weight_update")
+        for update in chunks(trained):
+            post("/update_weights", update_info=update)
+        post("/finish_weight_update")
+        post("/wake_up?tags=kv_cache")
+        after, choices, gauges = ask(server, "4 b", new_tokens=1), server.choices(), server.gauges()
+    assert {name for *_, name in backends(choices)} == {backend or "adaptive"}
+    assert {one["value"] for one in gauges["fallback"]} == {0}
+    assert after != before
+    with engine(trained, **settings) as running:
+        assert largest_gap(after, running.ask("4 b", new_tokens=1)) < EXACT
+
+
+@pytest.mark.parametrize(
+    ("dialect", "backend"),
+    [("int4", "fp8-compute"), ("modelopt-nvfp4", "fp8-compute"), ("nvfp4-w4a4", "w4a8"), ("mxfp4", "adaptive")],
+)
+def test_an_update_after_dummy_weights_and_deep_sleep_keeps_the_addresses(checkpoints, tmp_path, dialect, backend):
+    folder, settings = checkpoints(dialect)[0], {"backend": backend, "kernels": "reference"}
+    trained = changed(folder, tmp_path, train)
+    expected = fresh_answer(trained, **settings)
+    with engine(folder, {**FOR_RL, "load_format": "dummy"}, **settings) as running:
+        addresses = {name: one.data_ptr() for name, one in running.model.named_parameters()}
+        send(running, chunks(folder))
+        assert running.ask() != expected
+        running.llm.sleep(level=2)
+        running.llm.wake_up()
+        assert running.model.lm_head.weight.isnan().all()
+        send(running, chunks(trained))
+        assert running.ask() == expected
+        assert {name: one.data_ptr() for name, one in running.model.named_parameters()} == addresses
+        # Once for each update.
+        assert running.log().count("experts matches its checkpoint") == 2
+        assert running.log().count("receipt for MoE experts") == 3
+
+
+def test_a_bad_update_is_named_and_nothing_is_answered_until_a_whole_one(tiny, tmp_path):
+    from vllm_kimi_plugin.integration.state import state
+
+    def spoil(_config, tensors):
+        tensors[f"{EXPERT}.weight_scale"][0, 0] = torch.nan
+
+    def misshape(_config, tensors):
+        tensors[f"{EXPERT}.weight_packed"] = tensors[f"{EXPERT}.weight_packed"][1:].clone()
+
+    def without(text):
+        return chunks(folder, lambda name: text in name)
+
+    folder = tiny("int4").folder
+    trained, spoiled, misshapen = (changed(folder, tmp_path / one.__name__, one) for one in (train, spoil, misshape))
+    cases = {
+        r"layers.1.mlp.experts: weight_scale of expert 5's up .* is missing": without(f"{EXPERT}.weight_scale"),
+        r"layers.1.mlp.experts: weight_scale of expert 5's up .* not finite": chunks(spoiled),
+        r"layers.1.mlp.experts: weight_packed of expert 5's up .* has shape": chunks(misshapen),
+        "lacks weights for model.layers.1.mlp.experts": without(".experts."),
+        r"lacks weights for model.layers.0.mlp.down_proj[.)]": without("layers.0.mlp.down_proj"),
+        r"lacks weights for model.norm.weight[.)]": without("model.norm"),
+        r"lacks weights for model.layers.0.self_attn.fused_qkv_a_proj[.)]": without("layers.0.self_attn.q_a_proj"),
+        r"lacks weights for .* and \d+ more": [],
+        "does not contain tensor": [*chunks(folder)[:9], {**chunks(folder)[0], "names": ["lost on the way"]}],
+    }  # fmt: skip
+    expected = fresh_answer(trained, kernels="reference")
+    with engine(folder, FOR_RL, kernels="reference") as running:
+        [updates] = state.updates
+        for message, sent in cases.items():
+            with pytest.raises(Exception, match=message):
+                send(running, sent)
+            # Finishing once more mends nothing. vLLM 0.33 needs it before it starts another update.
+            with suppress(RuntimeError):
+                running.llm.collective_rpc("finish_weight_update")
+            with pytest.raises(PluginError, match=f"after a weight update had failed .*{message}"):
+                updates.refuse_a_mix()
+            # Nothing that vLLM held back from the bad one gets into it.
+            send(running, chunks(trained))
+            assert running.ask() == expected, message
+        with pytest.raises(PluginError, match="lacks weights"):
+            send(running, without("model.norm"))
+        with pytest.raises(PluginError, match="holds a mix of old and new weights"):
+            running.ask()
+
+
+def test_frozen_weights_need_not_be_sent(tiny):
+    folder, frozen = tiny("int4").folder, {"sleep_preserve_parameter_names": ["*.experts.*", "model.norm.*"]}
+    with engine(folder, {**FOR_RL, **frozen}, kernels="reference") as running:
+        expected = running.ask()
+        running.llm.sleep(level=2)
+        running.llm.wake_up()
+        send(running, chunks(folder, lambda name: ".experts." in name or name.startswith("model.norm")))
+        assert running.ask() == expected
+
+
+def test_ways_that_write_into_a_converted_layer_are_refused_and_say_why(tiny):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+    from vllm_kimi_plugin.integration.state import state
+
+    folder = tiny("nvfp4").folder
+    tensors = load_file(folder / "model.safetensors")
+    with engine(folder, kernels="reference") as running:
+        expected, model, config = running.ask(), running.model, running.llm.llm_engine.vllm_config
+        raw = {"weights_iterator": list(model.named_parameters()), "is_checkpoint_format": False}
+        with pytest.raises(PluginError, match=r"own layout.*Nothing was written"):
+            running.llm.collective_rpc("reload_weights", kwargs=raw)
+        model.load_weights([("model.norm.weight", tensors["model.norm.weight"])])
+        assert running.ask(PROMPT) == expected
+        for layer in ("model.layers.0.mlp.down_proj", "model.layers.1.mlp.experts"):
+            with pytest.raises(
+                PluginError, match=f"{layer}.* was converted after it loaded.*initialize_layerwise_reload"
+            ):
+                model.load_weights(item for item in tensors.items() if item[0].startswith(layer))
+        with pytest.raises(PluginError, match="had failed"):
+            state.updates[0].refuse_a_mix()
+
+        # What that error advises, as a trainer's own worker extension does it.
+        with set_current_vllm_config(config):
+            initialize_layerwise_reload(model)
+            with pytest.raises(PluginError, match="in the middle of a weight update"):
+                state.updates[0].refuse_a_mix()
+            model.load_weights(tensors.items())
+            finalize_layerwise_reload(model, config.model_config)
+        running.llm.reset_prefix_cache()
+        assert running.ask() == expected
+
+
+def test_vllm_captures_the_routes_of_our_experts(tiny):
+    """By the call that --enable-return-routed-experts makes. That flag needs prefix caching, which CPU MLA lacks."""
+    from vllm.model_executor.layers.fused_moe.routed_experts_capturer import bind_routed_experts_capturer
+
+    captured = []
+    with engine(tiny("int4").folder, kernels="reference") as running:
+        expected = running.ask("4 b", new_tokens=1)
+        bind_routed_experts_capturer(running.model, SimpleNamespace(capture=lambda *call: captured.append(call)))
+        assert running.ask("4 b", new_tokens=1) == expected
+    [(layer, routes)] = captured
+    assert (layer, len(routes)) == (1, len(expected.tokens) - 1)
+    assert (routes[:, 0] != routes[:, 1]).all()

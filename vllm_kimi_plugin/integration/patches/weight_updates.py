@@ -1,0 +1,72 @@
+"""Route vLLM's calls for a weight update through `loading.updates`, for the models that have layers of the plugin's."""
+
+from collections.abc import Callable
+from functools import wraps
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.integration.patches import compat, probes
+from vllm_kimi_plugin.integration.state import state
+from vllm_kimi_plugin.selection.features import Feature
+from vllm_kimi_plugin.settings import BACKEND, Backend
+
+
+def add_to_loader(module: ModuleType) -> None:
+    """Follow each model from its creation, since its first load shows what an update has to bring."""
+    with compat.needed_for(Feature.UPDATES):
+        create = module.BaseModelLoader.create_model
+
+        @wraps(create)
+        def create_then_follow(loader: Any, vllm_config: Any, *arguments: Any, **named: Any) -> Any:
+            model = create(loader, vllm_config, *arguments, **named)
+            if state.converted and not probes.gap(Feature.UPDATES):
+                import_module("vllm_kimi_plugin.integration.loading.updates").follow(model, vllm_config)
+            return model
+
+        module.BaseModelLoader.create_model = create_then_follow
+
+
+def _as_step(call: Callable[..., Any], is_last: bool) -> Callable[..., Any]:
+    @wraps(call)
+    def step(*arguments: Any, **named: Any) -> Any:
+        for updates in state.updates:
+            updates.notice_start()
+        try:
+            result = call(*arguments, **named)
+        except BaseException as error:
+            for updates in state.updates:
+                updates.abandon(error)
+            raise
+        for updates in state.updates if is_last else ():
+            updates.finish()
+        return result
+
+    return step
+
+
+def add_to_worker(module: ModuleType) -> None:
+    """Check each update as it ends, and let no batch run on what a failed one has left."""
+    with compat.needed_for(Feature.UPDATES):
+        cls = module.Worker
+        reload, execute = _as_step(cls.reload_weights, is_last=True), cls.execute_model
+        update, finish = _as_step(cls.update_weights, is_last=False), _as_step(cls.finish_weight_update, is_last=True)
+
+        @wraps(reload)
+        def reload_from_checkpoint(worker: Any, *arguments: Any, **named: Any) -> Any:
+            if state.updates and not all((*arguments[2:3], named.get("is_checkpoint_format", True))):
+                raise PluginError(
+                    "is_checkpoint_format=False writes into a kernel's own layout, and the plugin has changed that. "
+                    f"Nothing was written. Send the checkpoint's format, or start with {BACKEND}={Backend.STOCK}."
+                )
+            return reload(worker, *arguments, **named)
+
+        @wraps(execute)
+        def execute_if_whole(worker: Any, batch: Any, *arguments: Any, **named: Any) -> Any:
+            for updates in state.updates if batch.total_num_scheduled_tokens else ():
+                updates.refuse_a_mix()
+            return execute(worker, batch, *arguments, **named)
+
+        cls.reload_weights, cls.execute_model = reload_from_checkpoint, execute_if_whole
+        cls.update_weights, cls.finish_weight_update = update, finish
