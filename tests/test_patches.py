@@ -24,7 +24,7 @@ LISTED = {word for what, *_ in ROWS for code in re.findall(r"`([^`]+)`", what) f
 
 # Of the plugin's own objects, and of Python's named tuples.
 NOT_VLLMS = {"is_due", "current", "k3_scheme", "_kimi_overlays", "_replace", "_asdict"}
-NOT_VLLMS |= {"units", "left_out", "failure", "is_busy", "variables", *vars(EngineState())}
+NOT_VLLMS |= {"units", "left_out", "failure", "is_busy", "variables", "found_gaps", *vars(EngineState())}
 # A function that changes something, and which of its arguments names that.
 SETTERS = {
     "setattr": 1,

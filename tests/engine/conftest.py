@@ -18,3 +18,11 @@ def granites(tmp_path_factory):
     from benchmarks import granite
 
     return cache(lambda name: granite.quantize(name, tmp_path_factory.mktemp(f"granite-{name}")))
+
+
+@pytest.fixture
+def model(tmp_path):
+    """The folder of one of the matrix's models, by name."""
+    from tests.helpers.rehearsal.configs import checkpoint
+
+    return lambda name: checkpoint(name, tmp_path)

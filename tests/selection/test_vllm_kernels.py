@@ -4,6 +4,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from vllm_kimi_plugin.integration.patches.versions import kernel_of_class
 from vllm_kimi_plugin.selection.vllm_kernels import KERNEL_OF_CLASS, VllmKernel, is_same_library
 from vllm_kimi_plugin.settings import STOCK_NVFP4_KERNELS
 
@@ -33,3 +34,9 @@ def test_variants():
     assert is_same_library("humming-fp8", "humming")
     assert is_same_library("flashinfer", "flashinfer-cudnn")
     assert not is_same_library("flashinfer-cutlass", "cutlass")
+
+
+def test_the_classes_of_later_releases():
+    renamed = "TritonFp8BlockLinearKernel", "AiterPerTokenFp8LinearKernel", "HummingExperts", "Novel"
+    assert [kernel_of_class(name) for name in renamed] == ["triton", "aiter", "humming", "Novel"]
+    assert all(kernel_of_class(name) == kernel for name, kernel in KERNEL_OF_CLASS.items())

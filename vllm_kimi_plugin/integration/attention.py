@@ -60,8 +60,8 @@ def _with_draft_cache(model: Model, speculation: Any) -> Model:
 def _refuse_what_is_fatal(config: Any, model: Model, request: AttentionRequest, settings: Settings) -> None:
     layout = parallelism_of(config)._replace(context=config.parallel_config.decode_context_parallel_size)
     obstacle = combination_obstacle(_with_draft_cache(model, config.speculative_config), request, layout)
-    # The rules come from Kimi and DeepSeek. For other models, vLLM refuses in time.
-    if not obstacle or model.attention == "gqa":
+    # The rules are for the Kimi and DeepSeek models that `plan` sizes from their configs.
+    if not obstacle or model.attention == "gqa" or not model.has_known_cache:
         return
     if settings.backend != Backend.STOCK and versions.has_known_limits(vllm.__version__):
         raise PluginError(f"this deployment would fail after loading: {obstacle}. {BACKEND}=stock lets vLLM try.")

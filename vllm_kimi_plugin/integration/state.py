@@ -35,7 +35,7 @@ class EngineState:
     converted: dict[Any, list[Callable[[], None]]] = field(default_factory=dict)
     """The layers that the plugin converts or steers, each with what prepares its checks for a weight update."""
     updates: "list[Updates]" = field(default_factory=list)
-    until_release: ExitStack = field(default_factory=ExitStack)
+    until_release: ExitStack = field(default_factory=ExitStack, compare=False)
 
     def release(self, engine_id: str | None = None) -> None:
         """Forget the engine, and with it every reference to its layers."""

@@ -104,7 +104,10 @@ def test_vllm_refuses_what_gets_no_command(plan, tmp_path, gpu, model, options, 
 def test_on_rocm_k3s_draft_needs_more_than_two_ranks(plan, tmp_path, gpu):
     narrow, wide = (plan(gpu, "k3-mxfp4", f"{TP}={tp} {DP}=8 {EP} {LENGTH}=32K --speculative") for tp in (2, 4))
     assert (narrow["is_refused"], narrow["command"]) == (True, None)
-    refused = rehearse_command(gpu, wide["commands"][0].replace(f"{TP}=4 {DP}=8", f"{TP}=2 {DP}=16"), tmp_path)
+    command = wide["commands"][0].replace(f"{TP}=4 {DP}=8", f"{TP}=2 {DP}=16")
+    assert command.startswith("VLLM_ENGINE_READY_TIMEOUT_S=3600 vllm serve")
+    # Otherwise the plugin would refuse it first.
+    refused = rehearse_command(gpu, f"VLLM_KIMI_BACKEND=stock VLLM_ROCM_USE_AITER=1 {command}", tmp_path)
     assert "page size is not divisible" in refused.error
 
 

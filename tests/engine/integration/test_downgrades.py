@@ -1,12 +1,11 @@
 """A 4-bit layer on a slow kernel of vLLM's is never silent, and reinforcement learning's flags do not put it there."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
 from tests.helpers.rehearsal.configs import files_of, write
-from tests.helpers.rehearsal.planted import experts, rehearse_with, said
+from tests.helpers.rehearsal.planted import experts, said
 from tests.helpers.rehearsal.stage import on_stage, rehearse
 from vllm_kimi_plugin.tools.rehearsal.process import rehearse_in_fork
 
@@ -56,24 +55,6 @@ def test_a_field_of_the_checkpoint_is_named(tmp_path):
     report = rehearse("mi300x", write(tmp_path / "model", {"config.json": config}), "-tp=8")
     [warning] = said(report, "run on vLLM's slow generic kernel")
     assert "256" in warning
-
-
-def _strictly():
-    """A rehearsal turns the checks off."""
-    from vllm_kimi_plugin.integration import takeover
-
-    describe = takeover.describe_deployment
-
-    def describe_strictly(*arguments):
-        deployment = describe(*arguments)
-        return replace(deployment, settings=replace(deployment.settings, strict_self_check=True))
-
-    takeover.describe_deployment = describe_strictly
-
-
-def test_strict_stops(model):
-    report = rehearse_with(_strictly, "mi300x", model("k2-int4"), "-tp=8", transfer("sparse_nccl"))
-    assert "strict allows no fallback: the int4 MoE experts run on vLLM's slow generic kernel" in report.error
 
 
 def test_asking_for_stock_is_no_downgrade(model):

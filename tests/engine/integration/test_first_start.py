@@ -123,10 +123,13 @@ def _strictly(plant):
 
 
 @pytest.mark.parametrize(
-    ("plant", "cause"),
-    [(partial(break_flydsl, "ImportError"), "vLLM refused flydsl"), (new_abstract_method, "warm_up")],
+    ("gpu", "plant", "cause"),
+    [
+        ("mi355x", partial(break_flydsl, "ImportError"), "vLLM refused flydsl"),
+        ("mi300x", new_abstract_method, "run on vLLM's slow generic kernel (triton), because KimiExperts must now"),
+    ],
 )
-def test_strict_allows_no_fallback(plant, cause, model):
-    report = rehearse_with(partial(_strictly, plant), "mi355x", model("k2-int4"), "-tp", 8)
+def test_strict_allows_no_fallback(gpu, plant, cause, model):
+    report = rehearse_with(partial(_strictly, plant), gpu, model("k2-int4"), "-tp", 8)
     assert f"{SELF_CHECK}=strict allows no fallback" in report.error
     assert cause in report.error

@@ -45,7 +45,7 @@ def test_what_workers_record_reaches_a_bug_report(cli, monkeypatch):
 
     start_client(lambda: [[worker(0, 0.001), worker(1, 0.004)], [worker(0, 0.002)]])
     monkeypatch.setattr(check, "_LAYERS", {})
-    monkeypatch.setattr(check, "_overlays", lambda as_fnuz: [])
+    monkeypatch.setattr(check, "_in_vllm", lambda as_fnuz: ([], []))
     monkeypatch.setenv("VLLM_KIMI_DRY_RUN", "h100")
     with scripted(lambda route, _: (200, generate_latest().decode()) if route == "/metrics" else (404, "")) as url:
         report, text = cli("check", "--server", f" {url}/v1/ ")["server"], cli("check", "--server", url, as_json=False)

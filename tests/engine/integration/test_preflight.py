@@ -15,7 +15,7 @@ import pytest
 from tests.helpers.data import real_configs
 from tests.helpers.engine.engines import engine_config
 from tests.helpers.fakes.quantization import CONFIGS
-from tests.helpers.models.configs import K3_DSPARK
+from tests.helpers.models.configs import EAGLE3_MLA, K3_DSPARK
 from tests.helpers.rehearsal.configs import EAGLE3, OWN, checkpoint, files_of, write
 from tests.helpers.rehearsal.planted import experts, rehearse_with, said
 from tests.helpers.rehearsal.stage import on_stage, rehearse
@@ -294,7 +294,7 @@ def test_attention_follows_the_architecture_whatever_the_quantization(name, quan
 
 @pytest.mark.parametrize(("interleave", "backend"), [(1, "ROCM_AITER_MLA"), (64, "TRITON_MLA")])
 def test_vllm_says_whether_aiter_verifies_a_draft_with_dcp(interleave, backend, model, tmp_path):
-    draft = {"method": "eagle3", "model": str(write(tmp_path / "draft", {"config.json": EAGLE3}))}
+    draft = {"method": "eagle3", "model": str(write(tmp_path / "draft", {"config.json": EAGLE3_MLA}))}
     flags = ["-tp=8", "-dcp=8", f"--cp-kv-cache-interleave-size={interleave}", "--block-size=64"]
     report = rehearse("mi300x", model("k2-int4"), *flags, "-sc", json.dumps({**draft, "num_speculative_tokens": 3}))
     assert {layer["kernel"] for layer in report.layers if "self_attn" in layer["example"]} >= {backend}, report.error

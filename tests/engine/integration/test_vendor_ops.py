@@ -36,6 +36,14 @@ def test_the_load_check(case):
     assert broken.log.endswith("could not be checked against its checkpoint: RuntimeError('no kernel image')")
 
 
+def test_an_update_is_converted_and_checked_as_the_first_load_was(case):
+    updated = case[0]["update"]
+    # No kernel reads these, and the test sends none.
+    assert updated.changed <= {"w13_weight_shape", "w2_weight_shape"}
+    assert updated.log.count("model.experts matches its checkpoint (0.") == 2
+    assert set(updated.calls) == set(case[0]["load", 1].calls)
+
+
 def test_bench(case):
     found, peers, _ = case
     [row] = found["bench", 1].out

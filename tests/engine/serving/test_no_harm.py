@@ -5,7 +5,6 @@ import pytest
 
 from tests.helpers.engine.checkpoints import changed, packed_by_its_tool
 from tests.helpers.engine.engines import engine
-from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.integration.state import state
 
 REGISTER = """
@@ -58,7 +57,7 @@ def test_steps_aside_with_one_warning(tmp_path, moved):
 
 def test_stops_if_our_backend_was_asked_for(tiny, moved):
     with (
-        pytest.raises(PluginError, match=r"was asked for cannot run.*renamed_long_ago"),
+        pytest.raises(ValueError, match=r"was asked for cannot run.*renamed_long_ago"),
         engine(tiny("int4").folder, backend="w4a8"),
     ):
         pass

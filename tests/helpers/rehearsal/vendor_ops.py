@@ -9,6 +9,7 @@ import io
 import json
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 from unittest import mock
@@ -128,10 +129,39 @@ def observed(ops, gain):
     seen.log, seen.calls = "\n".join(lines), ops.calls
 
 
-def load_check(ops, gain, model, moe_backend):
+def _update(module, fill):
+    """As a worker does it, which has frozen vLLM's variables by then. Returns the tensors that moved or changed."""
+    from vllm import envs
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+    from vllm_kimi_plugin.integration.loading import updates
+    from vllm_kimi_plugin.integration.state import state
+
+    def tensors():
+        return {
+            (name, one.data_ptr(), one.view(torch.uint8).numpy().tobytes()) for name, one in module.named_parameters()
+        }
+
+    before, model, config = tensors(), torch.nn.ModuleDict({"experts": module}), get_current_vllm_config()
+    model.load_weights = lambda _weights: fill()
+    updates.follow(model, config)
+    for parameter in module.parameters():
+        parameter.data.view(torch.uint8).zero_()
+    envs.enable_envs_cache()
+    initialize_layerwise_reload(model)
+    model.load_weights([])
+    finalize_layerwise_reload(model, config.model_config)
+    state.updates[-1].refuse_a_mix()
+    envs.disable_envs_cache()
+    return {name for name, *_ in tensors() ^ before}
+
+
+def load_check(ops, gain, model, moe_backend, is_updated=False):
     from vllm.config import get_current_vllm_config
     from vllm.forward_context import override_forward_context
     from vllm.model_executor.layers.quantization import get_quantization_config
+    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
     from vllm_kimi_plugin.integration import lone_layer
     from vllm_kimi_plugin.integration.measure import stock_peers
@@ -144,11 +174,14 @@ def load_check(ops, gain, model, moe_backend):
         config.model_config.hf_config.model_type = files_of(model)["config.json"]["model_type"]
         quant_config = get_quantization_config(quantization["quant_method"]).from_config(dict(quantization))
         module = lone_layer.lone_layer(ops.problem.shape, quant_config, "model.experts", torch.bfloat16)
-        stock_peers._fill(module, ops.problem, stock_peers.usual_layer(ops.problem).scheme)
+        record_metadata_for_reloading(module)
+        fill = partial(stock_peers._fill, module, ops.problem, stock_peers.usual_layer(ops.problem).scheme)
+        fill()
         try:
             module.quant_method.process_weights_after_loading(module)
         except PluginError as error:
             seen.error = str(error)
+        seen.changed = is_updated and _update(module, fill)
     return seen
 
 
@@ -218,6 +251,7 @@ def survey(gpu_name, model, folder):
     moe_backend = "flydsl" if gpu_name == "mi300x" else "auto"
 
     found = {("load", gain): load_check(ops, gain, model, moe_backend) for gain in (1, 1.2, 2, None)}
+    found["update"] = load_check(ops, 1, model, moe_backend, is_updated=True)
     found |= {("bench", gain): command(ops, gain, *bench, "--json") for gain in (1, 2, None)}
     found["bench", "text"] = command(ops, None, *bench)
     found["tune", None] = command(ops, None, *tune, "--json")

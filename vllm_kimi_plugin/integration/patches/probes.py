@@ -72,9 +72,12 @@ def entries(feature: Feature) -> Iterator[tuple[str, str, str]]:
 
 
 def _instances_have(cls: Any, name: str) -> bool:
-    constructors = (inspect.unwrap(vars(one).get("__init__", bool)) for one in getattr(cls, "__mro__", ()))
-    is_assigned = any(name in one.__code__.co_names for one in constructors if inspect.isfunction(one))
-    return is_assigned or name in getattr(cls, "__dataclass_fields__", ())
+    """Say whether it is a field, or a constructor names it. One that another plugin has replaced cannot be read."""
+    classes = (one for one in getattr(cls, "__mro__", ()) if _package(one.__module__) == _VLLM)
+    constructors = filter(inspect.isfunction, (inspect.unwrap(one.__init__) for one in classes))
+    return name in getattr(cls, "__dataclass_fields__", ()) or any(
+        name in one.__code__.co_names or _package(one.__module__) not in (_VLLM, "torch") for one in constructors
+    )
 
 
 def _probe_name(module: str, path: str, call: str) -> None:

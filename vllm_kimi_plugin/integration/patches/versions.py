@@ -32,9 +32,9 @@ _RENAMED_ENDINGS = {"Fp8BlockLinearKernel": "Fp8BlockScaledMMKernel", "Fp8Linear
 
 def kernel_of_class(name: str) -> str:
     """Return the selector's name for a kernel class of any supported release, or else the class's own."""
-    older = (name.removesuffix(new) + old for new, old in _RENAMED_ENDINGS.items() if name.endswith(new))
+    older = [name.removesuffix(new) + old for new, old in _RENAMED_ENDINGS.items() if name.endswith(new)]
     known = {one.lower(): kernel for one, kernel in KERNEL_OF_CLASS.items()}
-    return known.get(next(older, _ALIKE_CLASSES.get(name, name)).lower(), name)
+    return next((known[one.lower()] for one in (_ALIKE_CLASSES.get(name, name), *older) if one.lower() in known), name)
 
 
 def release_of(version: str) -> str:

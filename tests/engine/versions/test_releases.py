@@ -1,18 +1,21 @@
 """What must hold on every supported release of vLLM. `.ci/other-vllm` runs it on the oldest and the newest."""
 
+import json
+
 import pytest
 
 from tests.helpers.rehearsal.planted import experts, said
 from tests.helpers.rehearsal.stage import on_stage, rehearse
 from vllm_kimi_plugin.integration.patches import probes, versions
 from vllm_kimi_plugin.selection.features import SERVING, Feature
-from vllm_kimi_plugin.tools.planner.installed_vllm import installed_gaps
+from vllm_kimi_plugin.settings import data_folder
+from vllm_kimi_plugin.tools.planner import installed_vllm
 
 
 @pytest.mark.parametrize("gpu", ["h200", "mi300x"])
 def test_plan_knows_what_the_probe_finds(gpu):
     found = on_stage(gpu, probes.gaps, (*SERVING, Feature.REHEARSE))
-    assert set(found) == set(installed_gaps()), found
+    assert set(found) == set(installed_vllm.installed_gaps()), found
     assert set(found) <= {Feature.FLYDSL}
 
 
@@ -35,3 +38,13 @@ def test_kimi_and_v4_get_their_kernels(gpu, name, backend, kernel, model):
     assert not said(report, "stepping aside")
     assert not said(report, "does without")
     assert ("VLLM_ROCM_USE_AITER" in report.environment) == (gpu == "mi300x")
+
+
+def test_plan_probes_an_untested_vllm_once_and_follows_the_answer(monkeypatch, cli, model):
+    monkeypatch.setattr(installed_vllm, "installed_versions", lambda: {"vllm": "0.99.0.dev1"})
+    assert set(installed_vllm.installed_gaps()) <= {Feature.FLYDSL}
+    [kept] = (data_folder() / "probes").iterdir()
+    kept.write_text(json.dumps({**json.loads(kept.read_text()), "gaps": {"EXPERTS": "vLLM lacks a name"}}))
+    report = cli("plan", model("k2-int4"), "--gpu=mi300x", "--gpus=8")
+    assert (report["moe_backend"], report["layers"][0]["rejected"]["adaptive"]) == ("stock", "vLLM lacks a name")
+    assert "vLLM lacks a name, so the plugin does without its kernels for experts." in report["notes"]
