@@ -18,8 +18,8 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: "3.14"
       - name: Make room for vLLM and its CUDA wheels
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: python -m pip install uv
-      - run: .ci/other-vllm vllm
+      - run: .ci/other-vllm vllm 3.14

@@ -44,7 +44,10 @@ def _request(config: Any, arch: Architecture, model: Model, settings: Settings) 
     )
     if not (request.aiter_installed and speculation and context > 1):
         return request
-    sharing = context, parallel.cp_kv_cache_interleave_size, request.heads * context
+    interleave = max(parallel.cp_kv_cache_interleave_size, getattr(parallel, "dcp_kv_cache_interleave_size", 1))
+    if config.kv_transfer_config is not None:
+        interleave = cache.block_size  # vLLM may set that for a connector once the weights are loaded.
+    sharing = context, interleave, request.heads * context
     return replace(request, verifies_with_context=Device.current.aiter_verifies_drafts(*sharing))
 
 

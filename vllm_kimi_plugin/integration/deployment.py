@@ -98,6 +98,7 @@ def configured_deployment(config: Any, gpu: Gpu, pending: Changes | None = None)
         phase=_phase(config.kv_transfer_config),
         fused_allreduce=bool(is_fused) and config.parallel_config.tensor_parallel_size > 1,
         captures_routes=captures_routes(config),
+        takes_updates=config.weight_transfer_config is not None or config.model_config.enable_sleep_mode,
         gaps=probes.gaps(FOR_LAYERS),
     )
 

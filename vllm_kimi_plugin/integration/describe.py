@@ -29,8 +29,8 @@ _COVERED_ALL2ALL = ("allgather_reducescatter", "deepep_high_throughput")
 _PADDING_ALL2ALL = (
     "deepep_v2", "flashinfer_nvlink_one_sided", "mori_high_throughput", "mori_low_latency", "deepep_low_latency"
 )  # fmt: skip
-# These patch or fill a layer's tensors as they lie in memory, or are kept outside vLLM and may.
-_WRITING_IN_PLACE = ("sparse_nccl", "sparse_disk", "sharded_rdt", "nccl_m2n", "modelexpress", "connex")
+# These hand a checkpoint's tensors to the model's loader. Others write into a layer's tensors as they lie, or may.
+_COVERED_TRANSFERS = ("nccl", "ipc", "inproc")
 
 
 def _first_present(features: dict[str, object]) -> str | None:
@@ -76,7 +76,7 @@ def _configured(
     # Each feature, whether it is in use, and the way out.
     features = (
         ("LoRA", config.lora_config is not None, "Merge the adapter into the checkpoint, and leave out --enable-lora"),
-        (f"weight updates through {transfer}", transfer in _WRITING_IN_PLACE,
+        (f"weight updates through {transfer}", transfer not in (None, *_COVERED_TRANSFERS),
          "Name the nccl or ipc backend in --weight-transfer-config"),
         ("VLLM_RELOAD_MODE=direct", is_direct, "Unset VLLM_RELOAD_MODE"),
         (f"--weight-transfer-config where {no_updates}", no_updates, OTHER_VLLM),

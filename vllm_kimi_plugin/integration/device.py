@@ -52,7 +52,9 @@ class Device:
 
     def aiter_verifies_drafts(self, ranks: int, interleave: int, heads: int) -> bool:
         """Say whether AITER's attention can verify draft tokens with this decode context parallelism."""
-        return not probes.gap(Feature.DCP_DRAFTS) and compat.aiter_verifies_drafts(ranks, interleave, heads)
+        if cause := probes.gap(Feature.DCP_DRAFTS):
+            compat.warn_of_gap(Feature.DCP_DRAFTS, cause)
+        return not cause and compat.aiter_verifies_drafts(ranks, interleave, heads)
 
     def vllm_backend(self, kernel: str) -> str:
         """The value of `--moe-backend` or `--linear-backend` for a kernel."""

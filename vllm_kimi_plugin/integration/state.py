@@ -35,6 +35,8 @@ class EngineState:
     converted: dict[Any, list[Callable[[], None]]] = field(default_factory=dict)
     """The layers that the plugin converts or steers, each with what prepares its checks for a weight update."""
     updates: "list[Updates]" = field(default_factory=list)
+    update_refusal: str | None = None
+    """Why the weights cannot be updated, if a kernel that the plugin steered to rules that out."""
     until_release: ExitStack = field(default_factory=ExitStack, compare=False)
 
     def release(self, engine_id: str | None = None) -> None:

@@ -226,9 +226,15 @@ class Takeovers:
             steps.append(watch_experts(method, module, layer, spot_check, self.is_loaded))
         elif self.deployment.settings.self_check and choice.is_ours:
             steps.append(watch_linear(method, module, layer.scheme, self.is_loaded))
-        # What vLLM chose by itself for a feature that we lack, it also updates by itself.
-        if not layer.uncovered_feature:
-            state.converted[module] = steps
+        # A kernel that the user named, or that vLLM chose for a feature that we lack, is vLLM's to update.
+        if choice.is_untouched and (layer.uncovered_feature or layer.user_choice):
+            return
+        state.converted[module] = steps
+        if choice.kernel is None and choice.candidate.steered and choice.candidate.kernel == VllmKernel.AITER:
+            state.update_refusal = (
+                f"AITER's kernel keeps the weights of {name} where an update cannot replace them. With "
+                "--enable-sleep-mode or --weight-transfer-config, `auto` chooses another."
+            )
 
     def build(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> Any:
         undo, choice = undoer(module), None

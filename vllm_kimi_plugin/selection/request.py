@@ -100,6 +100,8 @@ class Deployment:
     """PREFILL or DECODE, for a server that leaves the other to another."""
     captures_routes: bool = False
     """`--enable-return-routed-experts`"""
+    takes_updates: bool = False
+    """`--weight-transfer-config` or `--enable-sleep-mode`"""
     gaps: Gaps = field(default_factory=dict, compare=False)
 
     @classmethod

@@ -187,6 +187,7 @@ def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | 
             obstacles["its results are reported to be wrong with fuse_allreduce_rms on"] = deployment.fused_allreduce
         else:
             obstacles["it cannot serve --enable-return-routed-experts"] = deployment.captures_routes
+            obstacles["it keeps its weights where an update cannot replace them"] = deployment.takes_updates
     if needed in deployment.gaps:
         obstacles[deployment.gaps[needed]] = True
     obstacles[f"it needs widths that divide by {STEP}"] = bool(shape.hidden % STEP or shape.intermediate % STEP)

@@ -7,6 +7,7 @@ import pytest
 from tests.helpers.rehearsal.configs import files_of, write
 from tests.helpers.rehearsal.planted import experts, said
 from tests.helpers.rehearsal.stage import on_stage, rehearse
+from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.tools.rehearsal.process import rehearse_in_fork
 
 
@@ -85,3 +86,21 @@ def test_rollouts_keep_a_fast_kernel(gpu, name, model):
     report, fallback, captures = on_stage(gpu, _routes_can_be_captured, gpu, [*arguments, *flags])
     expected = {("adaptive", "plugin")} if gpu == "mi300x" else experts(rehearse(gpu, *arguments))
     assert (experts(report), set(fallback.values()), captures) == (expected, {0}, True)
+
+
+def _reloaded(arguments):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    report = rehearse_in_fork("mi300x", arguments)
+    with pytest.raises(PluginError) as refusal:
+        Worker.reload_weights(None)
+    return experts(report), str(refusal.value)
+
+
+def test_v4_on_gfx942_leaves_aiter_for_updates_or_refuses_them(model):
+    arguments = [str(model("v4-mxfp4")), "-tp=8", "--kv-cache-dtype=fp8"]
+    built, refusal = on_stage("mi300x", _reloaded, arguments)
+    assert built == {("stock", "AiterW4A16ExpertsMonolithic")}
+    assert "--enable-sleep-mode or --weight-transfer-config" in refusal
+    for flag in ("--enable-sleep-mode", transfer("nccl"), "--enable-return-routed-experts"):
+        assert experts(rehearse("mi300x", *arguments, flag)) == {("adaptive", "plugin")}

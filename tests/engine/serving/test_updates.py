@@ -11,11 +11,12 @@ from safetensors.torch import load_file
 from tests.helpers.engine.checkpoints import changed
 from tests.helpers.engine.engines import EXACT, PROMPT, backends, engine, served
 from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.tools.demo.checkpoint import random_tensors
 from vllm_kimi_plugin.tools.demo.compare import ask
 from vllm_kimi_plugin.tools.server import fetch
 
 EXTENSION = "tests.helpers.fakes.transport.Extension"
-FOR_RL = {"weight_transfer_config": {"backend": "files"}, "worker_extension_cls": EXTENSION, "enable_sleep_mode": True}
+FOR_RL = {"weight_transfer_config": {"backend": "ipc"}, "worker_extension_cls": EXTENSION, "enable_sleep_mode": True}
 EXPERT = "model.layers.1.mlp.experts.5.up_proj"
 
 
@@ -75,7 +76,7 @@ def largest_gap(first, second):
 def test_serve_sleep_update_and_wake_over_http(tiny, tmp_path, number_format, gpu, backend, arguments):
     folder, settings = tiny(number_format).folder, {"gpu": gpu, "backend": backend}
     trained = changed(folder, tmp_path, train)
-    flags = ["--weight-transfer-config", json.dumps({"backend": "files"}), f"--worker-extension-cls={EXTENSION}"]
+    flags = ["--weight-transfer-config", json.dumps({"backend": "ipc"}), f"--worker-extension-cls={EXTENSION}"]
     with served(folder, *flags, "--enable-sleep-mode", *arguments, VLLM_SERVER_DEV_MODE="1", **settings) as server:
 
         def post(route, **body):
@@ -111,6 +112,8 @@ def test_an_update_after_dummy_weights_and_deep_sleep_keeps_the_addresses(checkp
     expected = fresh_answer(trained, **settings)
     with engine(folder, {**FOR_RL, "load_format": "dummy"}, **settings) as running:
         addresses = {name: one.data_ptr() for name, one in running.model.named_parameters()}
+        with pytest.raises(PluginError, match=r"lacks weights for lm_head.weight\."):
+            send(running, chunks(folder, lambda name: "lm_head" in name))
         send(running, chunks(folder))
         assert running.ask() != expected
         running.llm.sleep(level=2)
@@ -120,8 +123,8 @@ def test_an_update_after_dummy_weights_and_deep_sleep_keeps_the_addresses(checkp
         assert running.ask() == expected
         assert {name: one.data_ptr() for name, one in running.model.named_parameters()} == addresses
         # Once for each update.
-        assert running.log().count("experts matches its checkpoint") == 2
-        assert running.log().count("receipt for MoE experts") == 3
+        assert running.log().count("experts matches its checkpoint") == 3
+        assert running.log().count("receipt for MoE experts") == 4
 
 
 def test_a_bad_update_is_named_and_nothing_is_answered_until_a_whole_one(tiny, tmp_path):
@@ -155,7 +158,7 @@ def test_a_bad_update_is_named_and_nothing_is_answered_until_a_whole_one(tiny, t
         for message, sent in cases.items():
             with pytest.raises(Exception, match=message):
                 send(running, sent)
-            # Finishing once more mends nothing. vLLM 0.33 needs it before it starts another update.
+            # Finishing once more mends nothing. Before 0.35, vLLM needs it before it starts another update.
             with suppress(RuntimeError):
                 running.llm.collective_rpc("finish_weight_update")
             with pytest.raises(PluginError, match=f"after a weight update had failed .*{message}"):
@@ -165,8 +168,36 @@ def test_a_bad_update_is_named_and_nothing_is_answered_until_a_whole_one(tiny, t
             assert running.ask() == expected, message
         with pytest.raises(PluginError, match="lacks weights"):
             send(running, without("model.norm"))
+        with pytest.raises(PluginError, match="had failed"):
+            running.llm.collective_rpc("execute_dummy_batch")
         with pytest.raises(PluginError, match="holds a mix of old and new weights"):
             running.ask()
+
+
+def test_unquantized_experts_must_be_whole_too(tiny, tmp_path):
+    def with_plain_experts(config, tensors):
+        config["quantization_config"]["ignore"].append(r"re:.*\.experts\..*")
+        plain = {name: one for name, one in random_tensors(tmp_path / "plain").items() if ".experts." in name}
+        for name in [name for name in tensors if ".experts." in name]:
+            del tensors[name]
+        tensors.update(plain)
+
+    (tmp_path / "plain").mkdir()
+    folder = changed(tiny("int4").folder, tmp_path / "model", with_plain_experts)
+    with engine(folder, FOR_RL, kernels="reference") as running:
+        send(running, chunks(folder))
+        with pytest.raises(PluginError, match=r"lacks weights for model.layers.1.mlp.experts"):
+            send(running, chunks(folder, lambda name: EXPERT in name))
+
+
+def test_kimi_k3_takes_an_update_after_dummy_weights(checkpoints):
+    folder = checkpoints("k3")[0]
+    options = {**FOR_RL, "language_model_only": True, "enable_prefix_caching": False}
+    with engine(folder, options, kernels="reference") as running:
+        expected = running.ask()
+    with engine(folder, {**options, "load_format": "dummy"}, kernels="reference") as running:
+        send(running, chunks(folder, size=50))
+        assert running.ask() == expected
 
 
 def test_frozen_weights_need_not_be_sent(tiny):

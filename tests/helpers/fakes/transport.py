@@ -7,8 +7,6 @@ from vllm.distributed.weight_transfer.base import WeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine
 
-BACKEND = "files"
-
 
 @dataclass
 class FileUpdate(WeightTransferUpdateInfo):
@@ -28,4 +26,5 @@ class Extension:
     pass
 
 
-WeightTransferEngineFactory.register_engine(BACKEND, FileEngine)
+del WeightTransferEngineFactory._registry["ipc"]
+WeightTransferEngineFactory.register_engine("ipc", FileEngine)

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from enum import EnumType
 from functools import reduce
 from importlib import import_module
 from types import ModuleType
@@ -17,7 +18,9 @@ def _refuse_the_plugin(owner, name):
     frame = sys._getframe(2)
     while frame.f_globals["__name__"].startswith(("importlib", "_frozen", "vllm_kimi_plugin.integration.patches.temp")):
         frame = frame.f_back
-    if frame.f_globals["__name__"].startswith(_SERVING):
+    # Once vLLM has renamed a method, it no longer calls the plugin's override. And the rehearsal is not at issue.
+    is_spared = frame.f_code.co_name == name or frame.f_back.f_globals["__name__"].endswith(".rehearsal.tensors")
+    if frame.f_globals["__name__"].startswith(_SERVING) and not is_spared:
         raise AttributeError(f"{name} was renamed", name=name, obj=owner)
 
 
@@ -51,6 +54,12 @@ def _hide_in_class(cls, name):
                 vars(instance)[name] = value
 
     type.__setattr__(cls, name, Renamed())
+    if isinstance(cls, EnumType):  # Before Python 3.12, it would find its member in another way.
+
+        def absent_member(_cls, other):
+            raise AttributeError(other, name=other, obj=cls)
+
+        type.__setattr__(cls, "__class__", type("Renamed", (type(cls),), {"__getattr__": absent_member}))
     has = probes._instances_have
     probes._instances_have = lambda one, other: (one, other) != (cls, name) and has(one, other)
 

@@ -139,9 +139,9 @@ def _update(module, fill):
     from vllm_kimi_plugin.integration.state import state
 
     def tensors():
-        return {
-            (name, one.data_ptr(), one.view(torch.uint8).numpy().tobytes()) for name, one in module.named_parameters()
-        }
+        quant = module.quant_method.moe_quant_config
+        held = [*module.named_parameters(), ("the kernel's w1_scale", quant.w1_scale), ("w2_scale", quant.w2_scale)]
+        return {(name, one.data_ptr(), one.view(torch.uint8).numpy().tobytes()) for name, one in held}
 
     before, model, config = tensors(), torch.nn.ModuleDict({"experts": module}), get_current_vllm_config()
     model.load_weights = lambda _weights: fill()

@@ -8,16 +8,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial, wraps
+from itertools import product
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 from vllm_kimi_plugin.errors import PluginError, logger
+from vllm_kimi_plugin.integration.loading.spot_check import local_experts
 from vllm_kimi_plugin.integration.loading.watch import part_rows, parts_of
 from vllm_kimi_plugin.integration.patches import compat, versions
-from vllm_kimi_plugin.integration.patches.temporary import pinned_variable
 from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.settings import BACKEND, Backend, read_settings
 
@@ -46,13 +48,38 @@ def _is_loading(module: Any) -> bool:
 
 
 def _lacks_a_part(module: Any) -> bool:
-    """Say whether a fused matrix has got only some of its parts. vLLM would fill the others with zeros."""
-    if not isinstance(module, LinearBase) or not _is_loading(module):
-        return False
-    count, seen = len(part_rows(module)), dict[str, set[object]]()
-    for name, call in get_layerwise_info(module).loaded_weights:
-        seen.setdefault(name, set()).update(parts_of(next(iter(call.args[2:]), None), count))
-    return any(len(parts) < count for parts in seen.values())
+    """Say whether a fused matrix, or a stack of experts, has only some of its parts. vLLM would make the rest zero."""
+    calls, seen = get_layerwise_info(module).loaded_weights, dict[str, set[object]]()
+    if calls and isinstance(module, LinearBase):
+        count = len(part_rows(module))
+        for name, call in calls:
+            seen.setdefault(name, set()).update(parts_of(next(iter(call.args[2:]), None), count))
+        return any(len(parts) < count for parts in seen.values())
+    if calls and isinstance(module, RoutedExperts):
+        for name, call in calls:
+            given = call.arguments
+            if "expert_id" in given and given["loaded_weight"].dim() == 2:
+                seen.setdefault(name, set()).add((given["expert_id"], given["shard_id"]))
+        first_shards = ("w1", "w3") if module.moe_config.is_act_and_mul else ("w1",)
+        return not all(
+            parts.issuperset(product(local_experts(module), first_shards if name.startswith("w13") else ("w2",)))
+            for name, parts in seen.items()
+        )
+    return False
+
+
+def _is_unused(name: str, parameter: Any) -> bool:
+    return name.endswith("weight_shape") or getattr(parameter, "weight_loader_numel", None) == 0
+
+
+def _move_into_place(layer: Any) -> None:
+    """Have a layer's newly converted parameters share the memory of those that graphs hold.
+
+    vLLM copies them there too, but its kernels keep the new ones, and with them a second copy of the scales.
+    """
+    held, _ = get_layerwise_info(layer).kernel_tensors or ({}, {})
+    for name, parameter in held.items():
+        getattr(layer, name).data = parameter.data.copy_(getattr(layer, name))
 
 
 class Updates:
@@ -63,8 +90,11 @@ class Updates:
         self.preserved = versions.preserved_patterns(model_config)
         self.is_checked = read_settings().self_check
         self.required: set[str] = set()
-        """The parameters that the first load brought, or after dummy weights the first update."""
+        """The parameters that the first load brought. After dummy weights it is empty until the first update."""
+        self.plain_weights = {name for name, _ in model.named_parameters() if name.endswith(".weight")}
+        self.unused = {name for name, parameter in model.named_parameters() if _is_unused(name, parameter)}
         self.loaded: set[str] = set()
+        self.names_are_told = True
         self.converted: set[str] = set()
         self.lacking_parts: list[str] = []
         self.checkpoint_parameters: dict[str, dict[str, Any]] | None = None
@@ -79,6 +109,7 @@ class Updates:
         def convert_then_note(layer: Any) -> None:
             try:
                 convert(layer)
+                _move_into_place(layer)
             except BaseException as error:
                 self.abandon(error)
                 raise
@@ -96,6 +127,8 @@ class Updates:
         def show() -> None:
             for name in self.converted - shown:
                 module, of_update = self.layers[name], self.checkpoint_parameters
+                if _is_loading(module):
+                    continue  # vLLM is reloading this layer alone, as after it has lost a rank.
                 parameters = of_update[name] if of_update else _refusing_parameters(name, module)
                 stack.enter_context(compat.with_parameters(module, parameters))
                 shown.add(name)
@@ -120,6 +153,7 @@ class Updates:
             except BaseException as error:
                 self.abandon(error, has_written=True)
                 raise
+            self.names_are_told = names is not None
             if is_update:
                 self.loaded.update(names or ())
                 self.lacking_parts = [name for name, module in self.model.named_modules() if _lacks_a_part(module)]
@@ -138,6 +172,9 @@ class Updates:
             for name, module in self.layers.items()
         }
         self.loaded, self.converted, self.lacking_parts = set(), set(), []
+        if state.update_refusal:
+            self.abandon(error := PluginError(state.update_refusal))
+            raise error
         for prepare in (step for module in self.layers.values() for step in state.converted[module]):
             prepare()
 
@@ -157,15 +194,16 @@ class Updates:
         def is_preserved(name: str) -> bool:
             return any(fnmatchcase(name, pattern) for pattern in self.preserved)
 
-        unconverted = (
+        wanted = {name for name in (self.required or self.plain_weights) - self.unused if not is_preserved(name)}
+        unconverted = [
             name
             for name, module in self.layers.items()
             if name not in self.converted
-            and not all(is_preserved(own) for own, _ in module.named_parameters(name, recurse=False))
-        )
-        # The checks of a converted layer know which of its tensors count.
-        others = (name for name in self.required - self.loaded if name.rpartition(".")[0] not in self.layers)
-        return [*unconverted, *self.lacking_parts, *sorted(name for name in others if not is_preserved(name))]
+            and not all(is_preserved(f"{name}.{own}") for own in get_layerwise_info(module).restore_metadata[0])
+        ]
+        others = sorted(name for name in wanted - self.loaded if name.rpartition(".")[0] not in unconverted)
+        # Some models do not say what they have loaded.
+        return [*unconverted, *self.lacking_parts, *(others if self.names_are_told else ())]
 
     def finish(self) -> None:
         """End an update that vLLM has finished, and raise if it left anything out."""
@@ -183,6 +221,10 @@ class Updates:
         if _is_loading(self.model):
             raise PluginError("a request came in the middle of a weight update. Pause the server during an update.")
         self.finish()
+        self.refuse_after_failure()
+
+    def refuse_after_failure(self) -> None:
+        """Raise if the last update failed. Even a rank with no request of its own computes for the other replicas."""
         if self.failure:
             raise PluginError(f"a request came after a weight update had failed ({self.failure}). {_REPAIR}")
 
@@ -191,5 +233,3 @@ def follow(model: Any, config: Any) -> None:
     """Follow a new model's updates, if the plugin converts or steers any of its layers."""
     if layers := {name: module for name, module in model.named_modules() if module in state.converted}:
         state.updates.append(Updates(model, layers, config.model_config))
-        # Since 0.35, vLLM would otherwise write an update straight into the tensors, as if they had kept their layout.
-        state.until_release.enter_context(pinned_variable("VLLM_RELOAD_MODE", "layerwise"))

@@ -69,11 +69,11 @@ def _bad_values(tensor: Tensor, dialect: Dialect, name: str) -> Tensor:
 
 
 def _watch(
-    method: Any, on_created: Callable[[], None], before: Callable[[], None], after: Callable[[], None], is_loaded: bool
-) -> None:
-    """On the instance, because vLLM's loaders branch on the name of a method's class.
+    method: Any, on_created: Callable[[], None], before: Callable[[], None], after: Callable[[], None], is_due: bool
+) -> Callable[[], None]:
+    """Run the checks around the next conversion if `is_due`, and return what makes them due again.
 
-    Without `is_loaded`, the first weights bypass vLLM's loaders, as dummy ones do. Only updates are checked then.
+    This changes the instance, because vLLM's loaders branch on the name of a method's class.
     """
     create, process = method.create_weights, method.process_weights_after_loading
 
@@ -82,15 +82,20 @@ def _watch(
         on_created()
 
     def process_weights_after_loading(layer: Any) -> None:
-        nonlocal is_loaded
-        if is_loaded:
+        nonlocal is_due
+        is_checked, is_due = is_due, False
+        if is_checked:
             before()
         process(layer)
-        if is_loaded:
+        if is_checked:
             after()
-        is_loaded = True
+
+    def make_due() -> None:
+        nonlocal is_due
+        is_due = True
 
     method.create_weights, method.process_weights_after_loading = create_weights, process_weights_after_loading
+    return make_due
 
 
 def watch_experts(
@@ -150,7 +155,6 @@ def watch_experts(
                 bad = _bad_values(parameter.data, dialect, name).reshape(len(experts), len(shards), -1).any(-1)
                 for index, shard in bad.nonzero()[:1].tolist():
                     raise PluginError(f"{place(experts[index], shards[shard], name)} holds a scale that is not finite")
-        seen.clear()
         if blank:
             damaged = len({expert for expert, _, _ in blank})
             raise PluginError(
@@ -172,8 +176,9 @@ def watch_experts(
         for found in (seen, *dead.values()):
             found.clear()
         spot_check.again()
+        make_due()
 
-    _watch(method, on_created, verify, spot_check.run, is_loaded)
+    make_due = _watch(method, on_created, verify, spot_check.run, is_loaded)
     return start_again
 
 
@@ -232,7 +237,6 @@ def watch_linear(method: Any, module: Any, dialect: Dialect, is_loaded: bool = T
                 raise PluginError(f"{module.prefix}: {name} is missing from the checkpoint{which}")
             if name != dialect.codes and _bad_values(getattr(module, name).data, dialect, name).any():
                 raise PluginError(f"{module.prefix}: {name} holds a scale that is not finite")
-            loaded.clear()
         if blank:
             raise PluginError(f"{blank[0]} is all zeros. {ADVICE}")
         check.keep_weight()
@@ -242,6 +246,7 @@ def watch_linear(method: Any, module: Any, dialect: Dialect, is_loaded: bool = T
         for found in seen.values():
             found.clear()
         check.again()
+        make_due()
 
-    _watch(method, on_created, verify, check.run, is_loaded)
+    make_due = _watch(method, on_created, verify, check.run, is_loaded)
     return start_again

@@ -27,7 +27,7 @@ NAMES: dict[Feature, dict[str, str]] = {
             VllmConfig.weight_transfer_config VllmConfig.aux_output_config
             AttentionConfig.backend CacheConfig.user_specified_block_size
             KernelConfig.linear_backend KernelConfig.moe_backend ParallelConfig.all2all_backend
-            ParallelConfig.enable_elastic_ep PassConfig.fuse_allreduce_rms""",
+            ParallelConfig.enable_elastic_ep ModelConfig.enable_sleep_mode PassConfig.fuse_allreduce_rms""",
         "vllm.config.aux_output": "AuxOutputConfig.enable_return_routed_experts",
         "vllm.distributed": "get_ep_group get_tp_group get_world_group",
         "vllm.platforms": "current_platform",
@@ -113,9 +113,9 @@ NAMES: dict[Feature, dict[str, str]] = {
         **_CREATION,
         f"{_LOADER}.reload.layerwise": "get_layerwise_info(_) _place_kernel_tensors(_,_)",
         f"{_LOADER}.reload.types": """LayerReloadingInfo.can_load LayerReloadingInfo.loaded_weights
-            LayerReloadingInfo.reset LayerReloadingInfo.restore_metadata""",
+            LayerReloadingInfo.kernel_tensors LayerReloadingInfo.reset LayerReloadingInfo.restore_metadata""",
         "vllm.v1.worker.gpu_worker": """Worker.execute_model Worker.finish_weight_update Worker.reload_weights
-            Worker.update_weights""",
+            Worker.update_weights Worker.execute_dummy_batch(_)""",
     },
     Feature.STAGES: _CREATION,
     Feature.WORKERS: {"vllm.v1.worker.worker_base": "WorkerBase WorkerWrapperBase.shutdown"},

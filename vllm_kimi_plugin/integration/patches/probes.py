@@ -73,11 +73,11 @@ def entries(feature: Feature) -> Iterator[tuple[str, str, str]]:
 
 def _instances_have(cls: Any, name: str) -> bool:
     """Say whether it is a field, or a constructor names it. One that another plugin has replaced cannot be read."""
-    classes = (one for one in getattr(cls, "__mro__", ()) if _package(one.__module__) == _VLLM)
-    constructors = filter(inspect.isfunction, (inspect.unwrap(one.__init__) for one in classes))
-    return name in getattr(cls, "__dataclass_fields__", ()) or any(
-        name in one.__code__.co_names or _package(one.__module__) not in (_VLLM, "torch") for one in constructors
-    )
+    if hasattr(cls, "__dataclass_fields__"):
+        return name in cls.__dataclass_fields__
+    own = (vars(one).get("__init__") for one in getattr(cls, "__mro__", ()) if _package(one.__module__) == _VLLM)
+    constructors = [inspect.unwrap(one) for one in own if inspect.isfunction(one)]
+    return any(name in one.__code__.co_names or _package(one.__module__) != _VLLM for one in constructors)
 
 
 def _probe_name(module: str, path: str, call: str) -> None:
@@ -87,10 +87,10 @@ def _probe_name(module: str, path: str, call: str) -> None:
         for parent in parents:
             owner = getattr(owner, parent)
         found = None if not call and _instances_have(owner, name) else getattr(owner, name)
-    except ImportError as error:
-        raise ChangedError(f"vLLM lacks {module}.{path} ({error})") from error
     except AttributeError as error:
         raise ChangedError(f"vLLM lacks {module}.{path}") from error
+    except Exception as error:  # A module that cannot be imported raises many kinds.
+        raise ChangedError(f"vLLM lacks {module}.{path} ({type(error).__name__}: {error})") from error
     if call:
         words = re.findall(r"\w+", call)
         _probe_call(found, *[None] * words.count("_"), **dict.fromkeys(word for word in words if word != "_"))
