@@ -173,7 +173,8 @@ def watch_experts(
 
     def start_again() -> None:
         blank.clear()
-        for found in (seen, *dead.values()):
+        seen.clear()
+        for found in dead.values():
             found.clear()
         spot_check.again()
         make_due()
