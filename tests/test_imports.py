@@ -83,9 +83,16 @@ def test_no_folder_has_over_20_files():
     assert {folder: count for folder, count in Counter(path.parent for path in paths).items() if count > 20} == {}
 
 
-def test_the_serving_code_is_under_16000_lines():
+def _lines_without_docstrings(path):
+    text = path.read_text()
+    values = [node.value for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Expr)]
+    docstrings = [one for one in values if isinstance(one, ast.Constant) and isinstance(one.value, str)]
+    return text.count("\n") - sum(one.end_lineno - one.lineno + 1 for one in docstrings)
+
+
+def test_the_serving_code_is_under_15000_lines_docstrings_aside():
     serving = [path for path in SOURCES if path.relative_to(PACKAGE).parts[0] not in ("api.py", "cli", "tools")]
-    assert sum(path.read_text().count("\n") for path in serving) < 16000
+    assert sum(map(_lines_without_docstrings, serving)) < 15000
 
 
 def test_what_is_imported_is_declared_without_bounds():
