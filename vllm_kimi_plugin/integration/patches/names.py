@@ -25,7 +25,7 @@ NAMES: dict[Feature, dict[str, str]] = {
             VLLM_ROCM_USE_AITER_LINEAR VLLM_ROCM_USE_AITER_MLA VLLM_ROCM_USE_AITER_MOE""",
         "vllm.config": """get_current_vllm_config VllmConfig.try_verify_and_update_config VllmConfig.instance_id
             VllmConfig.weight_transfer_config VllmConfig.aux_output_config
-            AttentionConfig.backend CacheConfig.user_specified_block_size
+            AttentionConfig.backend CacheConfig.user_specified_block_size ModelConfig
             KernelConfig.linear_backend KernelConfig.moe_backend ParallelConfig.all2all_backend
             ParallelConfig.enable_elastic_ep ModelConfig.enable_sleep_mode PassConfig.fuse_allreduce_rms""",
         "vllm.config.aux_output": "AuxOutputConfig.enable_return_routed_experts",
