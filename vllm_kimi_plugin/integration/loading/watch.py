@@ -69,9 +69,14 @@ def _bad_values(tensor: Tensor, dialect: Dialect, name: str) -> Tensor:
 
 
 def _watch(
-    method: Any, on_created: Callable[[], None], before: Callable[[], None], after: Callable[[], None], is_due: bool
+    method: Any,
+    on_created: Callable[[], None],
+    before: Callable[[], None],
+    check: SpotCheck | LinearCheck,
+    forget: Callable[[], None],
+    is_due: bool,
 ) -> Callable[[], None]:
-    """Run the checks around the next conversion if `is_due`, and return what makes them due again.
+    """Run the checks around the next conversion if `is_due`, and return what prepares them for an update.
 
     This changes the instance, because vLLM's loaders branch on the name of a method's class.
     """
@@ -88,14 +93,16 @@ def _watch(
             before()
         process(layer)
         if is_checked:
-            after()
+            check.run()
 
-    def make_due() -> None:
+    def start_again() -> None:
         nonlocal is_due
+        forget()
+        check.again()
         is_due = True
 
     method.create_weights, method.process_weights_after_loading = create_weights, process_weights_after_loading
-    return make_due
+    return start_again
 
 
 def watch_experts(
@@ -171,16 +178,13 @@ def watch_experts(
         if idle := sorted(set().union(*dead.values())):
             logger.warning("vllm-kimi: %s: experts %s have a matrix of zeros, and add nothing", module.layer_name, idle)
 
-    def start_again() -> None:
+    def forget() -> None:
         blank.clear()
         seen.clear()
         for found in dead.values():
             found.clear()
-        spot_check.again()
-        make_due()
 
-    make_due = _watch(method, on_created, verify, spot_check.run, is_loaded)
-    return start_again
+    return _watch(method, on_created, verify, spot_check, forget, is_loaded)
 
 
 def parts_of(shard_id: Any, count: int) -> Iterable[object]:
@@ -242,12 +246,9 @@ def watch_linear(method: Any, module: Any, dialect: Dialect, is_loaded: bool = T
             raise PluginError(f"{blank[0]} is all zeros. {ADVICE}")
         check.keep_weight()
 
-    def start_again() -> None:
+    def forget() -> None:
         blank.clear()
         for found in seen.values():
             found.clear()
-        check.again()
-        make_due()
 
-    make_due = _watch(method, on_created, verify, check.run, is_loaded)
-    return start_again
+    return _watch(method, on_created, verify, check, forget, is_loaded)
