@@ -27,8 +27,8 @@ from vllm_kimi_plugin.kernels.linear import LinearKernel
 from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 LAYERS, TOKENS = ("k2-tp8", "k2-mlp-down-tp8"), (1, 64, 8192)
 ROUNDS, CALLS = 21, 30

@@ -33,11 +33,13 @@ _MOVED = (
     ("kernels", "kernels.selfcheck", "batched_check=batched bounds routing_check=routing trial variants"),
     ("kernels", "kernels.gemm", "fence lookup mainloop operand permute step sum_parts unpack_exact unpack_fp8"),
     ("kernels", "kernels.launch", "offline plan=replay workspace"),
+    ("models", "tools", "catalog"),
     ("models", "tools.planner", "drafts"),
     ("selection", "tools.planner", "command kv_cache layouts plan=planner search"),
     ("tuning.aiter_tables", "tools.aiter_tables", "imports predict shapes"),
     ("tuning", "tools.analysis", "disassembly layer_report load_queue padding static"),
     ("tuning", "tools", "sharing=profiles"),
+    ("tuning", "tools.bench", "workloads"),
     ("tuning.timing", "tools.bench", "benchmark humming search=tile_search"),
     ("cli.check:", "tools.check", "server_report"),
     ("cli.output:", "tools.progress", "progress say"),
@@ -63,6 +65,8 @@ _MOVED = (
     ("kernels.trial:", "kernels.selfcheck.trial", "Experts=ExpertSample"),
     ("kernels.unpack_exact:", "kernels.scales", "fit_to_tables encode_scales"),
     ("kernels.unpack_fp8:", "kernels.scales", "encode_scales=store_scales"),
+    ("models.describe:", "tools.configs", "edits_for_vllm text_size longest_sequence"),
+    ("models.files:", "tools.configs", "find_config with_modelopt_config read_config"),
     ("selection.gauges:", "tools.gauges", "samples_of choices_in merge_workers"),
     ("selection.kv_cache:", "tools.planner.kv_cache", "Kind=CacheKind"),
     ("tuning.aiter_tables.imports:", "tuning.aiter_tables.table", "FORMAT_VERSION"),
@@ -70,6 +74,7 @@ _MOVED = (
     ("tuning.aiter_tables.table:", "tuning.aiter_tables.table", "Kind=TableKind"),
     ("tuning.load_queue:", "tools.analysis.load_queue", "Load=PendingLoad"),
     ("tuning.timing.race:", "tools.bench.benchmark", "Floor"),
+    ("tuning.workloads:", "models.parts", "family_of"),
 )
 _ROWS = [(old, new, *(name.split("=") * 2)[:2]) for old, new, names in _MOVED for name in names.split()]
 _MODULES = {f"{old}.{a}".lstrip("."): f"{new}.{b}".lstrip(".") for old, new, a, b in _ROWS if not old.endswith(":")}

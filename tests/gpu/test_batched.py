@@ -6,8 +6,8 @@ import torch
 from tests.helpers.cases.dispatched import Batches
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.tools.bench.workloads import MOE_WORKLOADS, formats_of
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS, formats_of
 
 
 def batches_of(gpu, device, model, capacity, width=None):

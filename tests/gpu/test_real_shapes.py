@@ -11,8 +11,8 @@ from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.reference import relative_error
 from vllm_kimi_plugin.kernels.selfcheck.layers import check_linear, tolerance
+from vllm_kimi_plugin.tools.bench.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS, formats_of
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS, formats_of
 
 DTYPE = torch.bfloat16
 

@@ -4,9 +4,9 @@ import pytest
 
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.shapes import LinearShape
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import Problem
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 
 @pytest.mark.parametrize(

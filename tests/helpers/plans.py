@@ -9,7 +9,7 @@ from tests.helpers.fakes import quantization
 from tests.helpers.models.configs import EAGLE3_MLA, K3_DSPARK
 from tests.helpers.rehearsal.configs import write
 from tests.helpers.rehearsal.stage import rehearse
-from vllm_kimi_plugin.models.catalog import CATALOG
+from vllm_kimi_plugin.tools.catalog import CATALOG
 
 _DRAFTS = {"eagle3": EAGLE3_MLA, "dspark": K3_DSPARK}
 _SPECULATION = "--speculative-config="

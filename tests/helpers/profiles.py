@@ -2,8 +2,8 @@
 
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels.config import MoEConfig, Tile
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tuning.profile import Measurement
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 GPU, SHAPE = NAMED_GPUS["h100"], WORKLOADS["v4-tp8"]
 MEASUREMENT = Measurement(

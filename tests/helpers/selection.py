@@ -9,8 +9,8 @@ from vllm_kimi_plugin.kernels.shapes import LinearShape
 from vllm_kimi_plugin.selection.backend import select_backend
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.settings import Settings
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tuning.profile import Profile
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 MOE, DENSE = WORKLOADS["k2-tp8"], LinearShape(4608, 7168)
 

@@ -10,7 +10,7 @@ from vllm_kimi_plugin.hardware import GFX942
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.pack import PackedWeight, pack
 from vllm_kimi_plugin.kernels.shapes import MoEShape
-from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS
+from vllm_kimi_plugin.tools.bench.workloads import MOE_WORKLOADS
 
 
 @each_format

@@ -18,8 +18,8 @@ from vllm_kimi_plugin.kernels.launch.steps import Call, Launch, record_launches,
 from vllm_kimi_plugin.kernels.launch.workspace import lay_out
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe.hidden import offer_hidden, record_hidden
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 
 def meta(nbytes):

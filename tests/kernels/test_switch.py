@@ -14,8 +14,8 @@ from vllm_kimi_plugin.kernels.reference import Reference, relative_error
 from vllm_kimi_plugin.kernels.scales import raised_groups
 from vllm_kimi_plugin.kernels.schedule import launch_choice
 from vllm_kimi_plugin.kernels.shapes import LinearShape
+from vllm_kimi_plugin.tools.bench.workloads import EVERY_LAYER
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import EVERY_LAYER
 
 DTYPE, DENSE = torch.bfloat16, LinearShape(128, 128)
 

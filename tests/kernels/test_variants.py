@@ -19,8 +19,8 @@ from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.selfcheck import routing as routing_check
 from vllm_kimi_plugin.kernels.selfcheck.variants import variant_token_counts
 from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.tools.bench.workloads import EVERY_LAYER, WORKLOADS
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import EVERY_LAYER, WORKLOADS
 
 DTYPE = torch.bfloat16
 

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model, is_known
 from vllm_kimi_plugin.models.parts import Family
 from vllm_kimi_plugin.tools.aiter_tables.shapes import fp8_shapes
+from vllm_kimi_plugin.tools.catalog import CATALOG
 from vllm_kimi_plugin.tuning.aiter_tables.merge import COVERED_MODELS
 from vllm_kimi_plugin.tuning.aiter_tables.table import PRESHUFFLED
 

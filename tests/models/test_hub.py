@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.models.files import find_config
+from vllm_kimi_plugin.tools.configs import find_config
 
 
 @pytest.fixture

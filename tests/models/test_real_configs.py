@@ -11,11 +11,12 @@ import pytest
 from tests.helpers.data import CONFIGS, needs_data
 from tests.helpers.models.published import SECOND_FILES, STAND_INS
 from vllm_kimi_plugin.formats.dialects.lookup import scheme_of
-from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model
-from vllm_kimi_plugin.models.files import read_config, read_json
+from vllm_kimi_plugin.models.files import read_json
 from vllm_kimi_plugin.models.parts import Experts, Matrix, Parallelism
 from vllm_kimi_plugin.selection.memory import Sizer, as_stored
+from vllm_kimi_plugin.tools.catalog import CATALOG
+from vllm_kimi_plugin.tools.configs import read_config
 
 REAP = "0xSero__DeepSeek-V4-Flash-0731-REAP"
 

@@ -28,6 +28,7 @@ from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.kernels.config import Tile
 from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.tools.analysis.static import KernelReport
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tools.compare.page import render_page
 from vllm_kimi_plugin.tools.compare.record import SavedResults
 from vllm_kimi_plugin.tools.compare.report import make_report
@@ -35,7 +36,6 @@ from vllm_kimi_plugin.tools.compare.steps import plan_steps
 from vllm_kimi_plugin.tuning import profile
 from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, imported_path
 from vllm_kimi_plugin.tuning.attempts import read_attempt
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 DELETED = {
     "comparison.run": "Progress",

@@ -10,13 +10,13 @@ from vllm_kimi_plugin.formats import MXFP4, MXFP8
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.shapes import LinearShape
-from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model
 from vllm_kimi_plugin.models.parts import Parallelism
 from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS, precision_variables
 from vllm_kimi_plugin.selection.backend import select_backend
 from vllm_kimi_plugin.selection.request import Layer, layers_of
 from vllm_kimi_plugin.settings import BACKENDS, Backend
+from vllm_kimi_plugin.tools.catalog import CATALOG
 from vllm_kimi_plugin.tuning.profile import Measurement, Profile
 
 

@@ -18,10 +18,10 @@ from tests.helpers.data import DATA, needs_data
 from tests.helpers.engine.checkpoints import changed, wrap_as_k25
 from tests.helpers.plans import write_model
 from vllm_kimi_plugin.cli.main import main
-from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model
 from vllm_kimi_plugin.tools.aiter_tables.predict import Predictor, generate
 from vllm_kimi_plugin.tools.aiter_tables.shapes import fp8_shapes
+from vllm_kimi_plugin.tools.catalog import CATALOG
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
 from vllm_kimi_plugin.tuning.aiter_tables.merge import SHIPPED, STATES, merge
 from vllm_kimi_plugin.tuning.aiter_tables.table import (

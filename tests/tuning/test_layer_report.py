@@ -13,9 +13,9 @@ from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.tools.analysis.layer_report import report_layer
 from vllm_kimi_plugin.tools.analysis.padding import rows_ratio
+from vllm_kimi_plugin.tools.bench.workloads import EVERY_LAYER
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.profile import suits
-from vllm_kimi_plugin.tuning.workloads import EVERY_LAYER
 
 LAYERS = {name: shape for name, shape in EVERY_LAYER.items() if isinstance(shape, MoEShape)}
 

@@ -17,10 +17,9 @@ from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.reference import Reference
 from vllm_kimi_plugin.kernels.selfcheck.bounds import MismatchError
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape
-from vllm_kimi_plugin.tools.bench import humming
+from vllm_kimi_plugin.tools.bench import humming, workloads
 from vllm_kimi_plugin.tools.bench import tile_search as search
 from vllm_kimi_plugin.tools.bench.benchmark import OUT_OF_TIME
-from vllm_kimi_plugin.tuning import workloads
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.profile import Profile
 from vllm_kimi_plugin.tuning.timing.clock import Clock

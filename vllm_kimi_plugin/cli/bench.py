@@ -13,7 +13,7 @@ from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.settings import TRITON_BACKENDS, Backend
 from vllm_kimi_plugin.tools.bench.peers import SOURCES
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 
 _TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192, 16384)
 _ROUTINGS = ("uniform", "skewed")

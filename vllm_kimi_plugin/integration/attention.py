@@ -11,7 +11,7 @@ from vllm_kimi_plugin.errors import PluginError, logger
 from vllm_kimi_plugin.hardware import Architecture
 from vllm_kimi_plugin.integration.deployment import parallelism_of
 from vllm_kimi_plugin.integration.device import Device
-from vllm_kimi_plugin.integration.patches import probes, versions
+from vllm_kimi_plugin.integration.patches import compat, probes, versions
 from vllm_kimi_plugin.integration.pending import Changes
 from vllm_kimi_plugin.models.parts import Cache, Model
 from vllm_kimi_plugin.selection.attention import AITER_MLA, AttentionRequest, select_attention
@@ -44,7 +44,10 @@ def _request(config: Any, arch: Architecture, model: Model, settings: Settings) 
     )
     if not (request.aiter_installed and speculation and context > 1):
         return request
-    interleave = max(parallel.cp_kv_cache_interleave_size, getattr(parallel, "dcp_kv_cache_interleave_size", 1))
+    if cause := probes.gap(Feature.DCP_DRAFTS):
+        compat.warn_of_gap(Feature.DCP_DRAFTS, cause)
+        return replace(request, verifies_with_context=False)
+    interleave = versions.interleave_size(parallel)
     if config.kv_transfer_config is not None:
         interleave = cache.block_size  # vLLM may set that for a connector once the weights are loaded.
     sharing = context, interleave, request.heads * context

@@ -1,6 +1,7 @@
 """Report what the engine chose: in the log, in the gauges, and in the key of vLLM's compile cache."""
 
 import hashlib
+import logging
 from collections.abc import Mapping
 
 from vllm_kimi_plugin.errors import logger
@@ -15,6 +16,13 @@ def _keep_largest(gauge: str, labels: tuple[str, ...], value: float) -> None:
     values[labels] = max(float(value), values.get(labels, 0.0))
 
 
+def say_once(level: int, cause: str, line: str) -> None:
+    """Log one line for a cause in each engine. vLLM's `info_once` would log on one rank only."""
+    if cause not in state.log_lines:
+        state.log_lines.add(cause)
+        logger.log(level, "vllm-kimi: %s", line)
+
+
 def announce(
     kind: str,
     number_format: str,
@@ -26,11 +34,9 @@ def announce(
     speedup: float | None = None,
     exact_tokens: int | None = None,
 ) -> None:
-    """Log a choice the first time that it is made. vLLM's `info_once` would log on one rank only."""
+    """Log a choice the first time that it is made, and keep it for the gauges and the compile cache's key."""
     line = f"{kind}: format={number_format} backend={backend} kernel={kernel} ({reason})"
-    if line not in state.log_lines:
-        state.log_lines.add(line)
-        logger.info("vllm-kimi: %s", line)
+    say_once(logging.INFO, line, line)
     record_choice(kind, number_format, backend, kernel)
     for gauge, value in {"choice": 1, "fallback": fallback, "measured_speedup": speedup}.items():
         if value is not None:

@@ -60,7 +60,7 @@ def _kernel_option(kernels: Any, scheme: Scheme, is_moe: bool) -> tuple[str, str
     """Return the option of vLLM's that names this layer's kernel, and its value."""
     if is_moe:
         return "--moe-backend", kernels.moe_backend
-    overrides = versions.kernel_option(kernels, "linear_backend_per_quant") or {}
+    overrides = kernels.linear_backend_per_quant or {}
     keys = {"nvfp4": ("nvfp4_w4a16", "nvfp4_w4a4"), "int4": ("mixed_precision",)}.get(scheme.name, (scheme.name,))
     found = ((f"linear_backend_per_quant.{key}", overrides[key]) for key in keys if overrides.get(key))
     return next(found, ("--linear-backend", kernels.linear_backend))
@@ -80,7 +80,7 @@ def _configured(
          "Name the nccl or ipc backend in --weight-transfer-config"),
         ("VLLM_RELOAD_MODE=direct", is_direct, "Unset VLLM_RELOAD_MODE"),
         (f"--weight-transfer-config where {no_updates}", no_updates, OTHER_VLLM),
-        ("--monokernel", versions.kernel_option(config.kernel_config, "monokernel"), "Leave out --monokernel"),
+        ("--monokernel", versions.has_monokernel(config.kernel_config), "Leave out --monokernel"),
         ("weights saved in another kernel's layout", "sharded" in config.load_config.load_format,
          f"Serve the original checkpoint, without --load-format={config.load_config.load_format}"),
         ("elastic expert parallelism", is_moe and parallel.enable_elastic_ep, "Leave out --enable-elastic-ep"),

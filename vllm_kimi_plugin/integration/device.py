@@ -6,9 +6,8 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from vllm_kimi_plugin.hardware import ARCHITECTURES, Architecture, Gpu, detect_gpu
-from vllm_kimi_plugin.integration.patches import compat, probes
+from vllm_kimi_plugin.integration.patches import compat
 from vllm_kimi_plugin.kernels.shapes import Shape
-from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 
 
@@ -52,9 +51,7 @@ class Device:
 
     def aiter_verifies_drafts(self, ranks: int, interleave: int, heads: int) -> bool:
         """Say whether AITER's attention can verify draft tokens with this decode context parallelism."""
-        if cause := probes.gap(Feature.DCP_DRAFTS):
-            compat.warn_of_gap(Feature.DCP_DRAFTS, cause)
-        return not cause and compat.aiter_verifies_drafts(ranks, interleave, heads)
+        return compat.aiter_verifies_drafts(ranks, interleave, heads)
 
     def vllm_backend(self, kernel: str) -> str:
         """The value of `--moe-backend` or `--linear-backend` for a kernel."""

@@ -16,8 +16,7 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm_kimi_plugin.integration.patches.temporary import overridden
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
-from vllm_kimi_plugin.models.parts import Family
-from vllm_kimi_plugin.tuning.workloads import family_of
+from vllm_kimi_plugin.models.parts import Family, family_of
 
 _DECISIVE_LOGIT = 1e4
 """Outweighs any correction bias of DeepSeek-V4's router."""

@@ -48,7 +48,7 @@ def _keep_aiter_accurate(config: Any, arch: Architecture, sizer: Sizer, changes:
         elif passes.fuse_allreduce_rms:
             logger.warning("vllm-kimi: FlyDSL's results are reported to be wrong with fuse_allreduce_rms, which is on")
     # K3's specialized decode reads the weights as AITER's 4-bit kernel lays them out.
-    if versions.kernel_option(config.kernel_config, "monokernel") or probes.gap(Feature.AITER):
+    if versions.has_monokernel(config.kernel_config) or probes.gap(Feature.AITER):
         return
     changes.variables |= precision_variables(layers, deployment, os.environ)
     # Where the quantization could not be read, K3's experts may still be MXFP4.

@@ -75,13 +75,11 @@ def _refusal(choice: _Choice, layer: Layer, module: Any, build_stock: Callable[[
     return None
 
 
-def _say_once(level: int, cause: str, line: str) -> None:
+def _say_on_first_rank(level: int, cause: str, line: str) -> None:
     """Log one line for a cause, from the first rank of each pipeline stage."""
     parallel = get_current_vllm_config().parallel_config
-    is_first = parallel.rank % parallel.tensor_parallel_size == 0 and not parallel.data_parallel_rank_local
-    if is_first and cause not in state.log_lines:
-        state.log_lines.add(cause)
-        logger.log(level, "vllm-kimi: %s", line)
+    if parallel.rank % parallel.tensor_parallel_size == 0 and not parallel.data_parallel_rank_local:
+        decisions.say_once(level, cause, line)
 
 
 @dataclass
@@ -181,11 +179,11 @@ class Takeovers:
         )  # fmt: skip
         if slow:
             refuse_fallback(self.deployment, slow[1])
-            _say_once(logging.WARNING, *slow)
+            _say_on_first_rank(logging.WARNING, *slow)
         elif layer.user_kernel and layer not in self._explained and chosen.backend == Backend.STOCK:
             self._explained.add(layer)
             if line := what_auto_would_run(layer, self.deployment):
-                _say_once(logging.INFO, line, line)
+                _say_on_first_rank(logging.INFO, line, line)
         self.precision_warning.consider(layer, chosen, self.deployment)
 
     @contextmanager

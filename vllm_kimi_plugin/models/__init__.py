@@ -1,5 +1,5 @@
 """A model's matrices, experts and caches, read from its config without vLLM or torch.
 
-`describe` picks the module of the model's family, which lists its `parts` with a `builder`. `files` finds the config,
-and `catalog` has the sizes of the models that the kernels are built for.
+`describe` picks the module of the model's family, which lists its `parts` with a `builder`. `files` reads a
+checkpoint's JSON files and the headers of its shards.
 """

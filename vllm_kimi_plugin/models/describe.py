@@ -1,7 +1,6 @@
 """Pick the description for a config."""
 
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,6 @@ from vllm_kimi_plugin.formats.dialects.lookup import check_quantization
 from vllm_kimi_plugin.models import _fields, deepseek_v3, deepseek_v4, gqa, kimi_k3
 from vllm_kimi_plugin.models.builder import Builder
 from vllm_kimi_plugin.models.parts import Model
-from vllm_kimi_plugin.schema import NUMBER
 
 _FAMILIES = {
     **dict.fromkeys(("kimi_k2", "kimi_k25", "deepseek_v3", "deepseek_v32"), deepseek_v3),
@@ -23,29 +21,6 @@ _FAMILIES = {
 def is_known(model_type: object) -> bool:
     """Whether it should be possible to size it. New versions of Kimi and DeepSeek count."""
     return str(model_type) in _FAMILIES or bool(re.fullmatch(r"(kimi_k|deepseek_v)\d+", str(model_type)))
-
-
-def edits_for_vllm(config: Mapping[str, Any]) -> dict[str, Any]:
-    """SGLang's copy of V4 has a type of its own, and FP8 experts. `--hf-overrides` comes too late for that type."""
-    if config.get("model_type") != "deepseek_ref":
-        return {}
-    return {"model_type": "deepseek_v4", "expert_dtype": config.get("expert_dtype", "fp8")}
-
-
-def text_size(config: Mapping[str, Any], key: str) -> int:
-    """Of any architecture. 0 if the config does not say."""
-    text = config.get("text_config")
-    value = (text if isinstance(text, Mapping) and text else config).get(key)
-    return value if type(value) is int and value > 0 else 0
-
-
-def longest_sequence(config: Mapping[str, Any]) -> int:
-    """As vLLM derives it. 0 if the config does not say."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters")
-    is_stretched = isinstance(rope, Mapping) and rope.get("rope_type", rope.get("type")) in ("linear", "dynamic")
-    factor = rope.get("factor", 1) if rope and is_stretched else 1
-    NUMBER(factor, "rope factor")
-    return int(min(text_size(config, "max_position_embeddings"), sys.maxsize) * (factor or 1))
 
 
 def describe_model(config: Mapping[str, Any], is_amd: bool = False) -> Model:

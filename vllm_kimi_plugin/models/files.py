@@ -2,20 +2,18 @@
 
 import json
 import os
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.formats.dialects.lookup import quantization_of
-from vllm_kimi_plugin.storage import expand_home, read_bytes
+from vllm_kimi_plugin.storage import read_bytes
 
 MAX_CONFIG_BYTES = 16 * 2**20
 MAX_INDEX_BYTES = 256 * 2**20
 MAX_HEADER_BYTES = 64 * 2**20
 MAX_NESTING = 32
 
-_CONFIG, _MODELOPT_CONFIG, _INDEX = "config.json", "hf_quant_config.json", "model.safetensors.index.json"
+_INDEX = "model.safetensors.index.json"
 
 
 def _too_deep(value: object) -> bool:
@@ -43,53 +41,6 @@ def read_json(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise PluginError(f"{path} does not hold a JSON object")
     return value
-
-
-def _download_configs(repository: str) -> Path:
-    from huggingface_hub import constants, hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        path = Path(hf_hub_download(repository, _CONFIG))
-    except (OSError, ValueError, EntryNotFoundError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise PluginError(
-            f"{repository} is no file or folder here, and the hub has no {_CONFIG} for it: {cause}"
-        ) from error
-    try:
-        hf_hub_download(repository, _MODELOPT_CONFIG)
-    except (OSError, EntryNotFoundError) as error:
-        # A mirror's plain 404 arrives as the cause of a LocalEntryNotFoundError.
-        response = getattr(error, "response", getattr(error.__cause__, "response", None))
-        is_absent = response is not None and response.status_code == HTTPStatus.NOT_FOUND
-        # Without that file, a ModelOpt checkpoint would pass for an unquantized one.
-        if not (is_absent or constants.HF_HUB_OFFLINE or quantization_of(read_json(path))):
-            raise PluginError(
-                f"the hub did not say whether {repository} has a {_MODELOPT_CONFIG}. "
-                "Try again, or set HF_HUB_OFFLINE=1 to go by the cache."
-            ) from error
-    return path
-
-
-def find_config(model: str) -> Path:
-    """`model` is a folder, a JSON file or a hub id."""
-    path = expand_home(model)
-    if path.is_dir():
-        return path / _CONFIG
-    is_hub_id = model.count("/") == 1 and model[0] not in "/.~" and path.suffix != ".json"
-    return _download_configs(model) if is_hub_id and not path.exists() else path
-
-
-def with_modelopt_config(config: dict[str, Any], path: Path) -> dict[str, Any]:
-    """ModelOpt may keep its settings in a second file, which counts only if the first has none."""
-    second = path.with_name(_MODELOPT_CONFIG)
-    if quantization_of(config) or not os.path.lexists(second):
-        return config
-    return {**config, "quantization_config": read_json(second)}
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    return with_modelopt_config(read_json(path), path)
 
 
 def _shard_bytes(path: Path) -> int:

@@ -23,6 +23,12 @@ class Family(StrEnum):
     __repr__ = str.__repr__
 
 
+def family_of(shape: MoEShape) -> Family:
+    """The family that experts stand for when they have no model around them: the one with their activation."""
+    limit, beta, _ = shape.activation
+    return Family.KIMI_K3 if beta else Family.DEEPSEEK_V4 if limit else Family.KIMI_K2
+
+
 class Parallelism(NamedTuple):
     tensor: int = 1
     pipeline: int = 1

@@ -14,11 +14,11 @@ from vllm_kimi_plugin.integration.patches import probes, versions
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
 from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.selection.gauges import PREFIX, Gauges
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tools.gauges import merge_workers, samples_of
 from vllm_kimi_plugin.tools.progress import progress
 from vllm_kimi_plugin.tools.server import fetch
 from vllm_kimi_plugin.tuning.profile import installed_versions
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 if TYPE_CHECKING:
     from vllm_kimi_plugin.kernels.layout import Layout

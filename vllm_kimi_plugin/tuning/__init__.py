@@ -1,5 +1,5 @@
 """Tile configs for the kernels, and the measurements that choose between kernels.
 
-`defaults` computes configs for any layer, and `workloads` lists the layers that they are held to. `profile` stores
-what `timing` measures, and `attempts` remembers a first start that could not measure. `aiter_tables` tunes AITER.
+`defaults` computes configs for any layer. `profile` stores what `timing` measures, and `attempts` remembers a first
+start that could not measure. `aiter_tables` tunes AITER.
 """

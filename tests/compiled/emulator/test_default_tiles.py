@@ -10,8 +10,8 @@ from vllm_kimi_plugin.kernels.config import config_for
 from vllm_kimi_plugin.kernels.layout import BACKENDS, Layout
 from vllm_kimi_plugin.kernels.selfcheck.layers import check_layer
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 pytestmark = pytest.mark.usefixtures("emulator")
 DTYPE, LARGEST_ERROR = torch.bfloat16, 0.006

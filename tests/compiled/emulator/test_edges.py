@@ -16,8 +16,8 @@ from vllm_kimi_plugin.kernels.moe.layer import moe
 from vllm_kimi_plugin.kernels.moe.routing import Routing
 from vllm_kimi_plugin.kernels.pack import PackedWeight, pack
 from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.tools.bench.workloads import MOE_WORKLOADS
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS
 
 pytestmark = pytest.mark.usefixtures("emulator")
 

@@ -7,7 +7,7 @@ import pytest
 
 from vllm_kimi_plugin.cli import bench_static
 from vllm_kimi_plugin.tools.analysis import executed
-from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS
+from vllm_kimi_plugin.tools.bench.workloads import MOE_WORKLOADS
 
 COMMAND = "bench", "--static", "--executed"
 K2 = MOE_WORKLOADS["k2-tp8"]

@@ -22,8 +22,8 @@ from vllm_kimi_plugin.kernels.launch.offline import linear_launches, moe_launche
 from vllm_kimi_plugin.kernels.launch.replay import run_recorded
 from vllm_kimi_plugin.kernels.launch.steps import Launch, launch
 from vllm_kimi_plugin.kernels.layout import Layout
+from vllm_kimi_plugin.tools.bench.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
 
 HAS_FIXED_PTXAS = triton.knobs.nvidia.ptxas_blackwell.version == "13.3"
 needs_fixed_ptxas = pytest.mark.skipif(not HAS_FIXED_PTXAS, reason="this Triton has no fixed assembler")

@@ -16,8 +16,8 @@ from vllm_kimi_plugin.kernels.moe.batched import batched_config, expert_chunks
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.tools.analysis.disassembly import disassemble
 from vllm_kimi_plugin.tools.analysis.static import Gemm, inspect_gemm
+from vllm_kimi_plugin.tools.bench.workloads import MOE_WORKLOADS, formats_of
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS, formats_of
 
 # vLLM's default of 256 tokens from each of 8 ranks.
 CAPACITY = 2048

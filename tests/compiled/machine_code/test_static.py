@@ -25,8 +25,8 @@ from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.tools.analysis import static
 from vllm_kimi_plugin.tools.analysis.static import inspect_gemm, shipped_gemms
+from vllm_kimi_plugin.tools.bench.workloads import MOE_WORKLOADS, formats_of
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS, formats_of
 
 each_format = pytest.mark.parametrize("name", FORMATS)
 

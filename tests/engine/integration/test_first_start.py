@@ -11,7 +11,7 @@ from tests.helpers.rehearsal.stage import on_stage, rehearse
 from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
 from vllm_kimi_plugin.selection.request import AITER
 from vllm_kimi_plugin.settings import MEASURE, PRECISION, SELF_CHECK, data_folder
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 
 
 def _configure(folder, *flags, units=None, starts=1):

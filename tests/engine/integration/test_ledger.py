@@ -8,7 +8,7 @@ from vllm_kimi_plugin.formats.dialects.compressed_tensors import KIMI_K3
 from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.integration.loading import ledger
 from vllm_kimi_plugin.selection.request import Layer
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 
 
 @pytest.mark.parametrize("rank", [0, 3])

@@ -21,10 +21,10 @@ from tests.helpers.rehearsal.planted import experts, rehearse_with, said
 from tests.helpers.rehearsal.stage import on_stage, rehearse
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.models.describe import describe_model
-from vllm_kimi_plugin.models.files import read_config
 from vllm_kimi_plugin.selection import attention
 from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
 from vllm_kimi_plugin.selection.request import AITER
+from vllm_kimi_plugin.tools.configs import read_config
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
 from vllm_kimi_plugin.tuning.aiter_tables.merge import SHIPPED
 from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, to_csv

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from vllm_kimi_plugin.formats import INT4, MXFP4
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tuning.timing.problem import Batch, Problem
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 K2 = WORKLOADS["k2-tp8"]
 

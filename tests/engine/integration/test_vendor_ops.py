@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.helpers.rehearsal.stage import on_stage
-from tests.helpers.rehearsal.vendor_ops import aiter_activations_when_timing_k3, survey
+from tests.helpers.rehearsal.vendor_ops import aiter_activations_when_timing_k3, survey, updated_on_aiter
 from vllm_kimi_plugin.settings import DATA_DIR
 
 # The peers, and what `auto` runs without a measurement.
@@ -42,6 +42,14 @@ def test_an_update_is_converted_and_checked_as_the_first_load_was(case):
     assert updated.changed <= {"w13_weight_shape", "w2_weight_shape"}
     assert updated.log.count("model.experts matches its checkpoint (0.") == 2
     assert set(updated.calls) == set(case[0]["load", 1].calls)
+
+
+@pytest.mark.parametrize("name", ["k3-mxfp4", "v4-mxfp4"])
+def test_so_is_an_update_on_aiters_mxfp4_kernels(name):
+    updated = on_stage("mi355x", updated_on_aiter, name)
+    assert "kernel=aiter " in updated.log
+    assert updated.log.count("model.experts matches its checkpoint (0.") == 2
+    assert updated.changed == set()
 
 
 def test_bench(case):

@@ -37,3 +37,11 @@ def test_an_image_request(tiny, tmp_path):
         assert not any("packed" in name for name, _ in running.model.vision_tower.named_parameters())
     assert result.prompt_token_ids == [1, 255, 255, 255, 255, 2]
     assert math.isfinite(result.outputs[0].cumulative_logprob)
+
+
+def test_an_encoder_only_instance_starts(tiny, tmp_path):
+    """A rehearsal cannot tell, since it has no image processor."""
+    folder = with_media_token(changed(tiny("int4").folder, tmp_path, wrap_as_k25))
+    with engine(folder, {"load_format": "dummy", "mm_encoder_only": True}, kernels="reference") as running:
+        names = [name for name, _ in running.model.named_parameters()]
+    assert {name.partition(".")[0] for name in names} == {"vision_tower", "mm_projector"}

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.helpers.engine.checkpoints import changed
+from tests.helpers.engine.checkpoints import changed, tiny_qwen3_moe
 from tests.helpers.engine.engines import EXACT, PROMPT, backends, engine, served
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.tools.demo.checkpoint import random_tensors
@@ -256,3 +256,16 @@ def test_vllm_captures_the_routes_of_our_experts(tiny):
     [(layer, routes)] = captured
     assert (layer, len(routes)) == (1, len(expected.tokens) - 1)
     assert (routes[:, 0] != routes[:, 1]).all()
+
+
+def test_an_engine_returns_the_routed_experts(tmp_path):
+    """On a model with grouped-query attention, for which a CPU has prefix caching."""
+    from vllm import SamplingParams
+
+    model = tiny_qwen3_moe(tmp_path)
+    with engine(tmp_path, {"enable_return_routed_experts": True}, backend="w4a16") as running:
+        [result] = running.llm.generate("4 b", SamplingParams(temperature=0, max_tokens=2, ignore_eos=True))
+        assert backends(running.choices()) == {("MoE experts", "int4", "w4a16")}
+    tokens = torch.tensor([[*result.prompt_token_ids, result.outputs[0].token_ids[0]]])
+    expected = torch.stack(model(tokens, output_router_logits=True).router_logits, 1).topk(2).indices
+    assert torch.tensor(result.outputs[0].routed_experts).sort().values.tolist() == expected.sort().values.tolist()

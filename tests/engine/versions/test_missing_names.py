@@ -1,11 +1,15 @@
 """A name that vLLM loses costs the plugin the feature that needs it, and no more."""
 
 import ast
+import logging
 import re
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+from pydantic import BaseModel
 
 import vllm_kimi_plugin
 from tests.helpers.rehearsal.planted import experts, rehearse_with, said
@@ -16,6 +20,7 @@ from vllm_kimi_plugin.integration.patches.names import NAMES, ONLY_WHERE
 from vllm_kimi_plugin.selection.features import SERVING, Feature
 
 PACKAGE = Path(vllm_kimi_plugin.__file__).parent
+SOURCES = [*PACKAGE.rglob("*.py"), *(PACKAGE / "overlays").glob("*.py")]
 FEATURES_OF = {}
 for feature, modules in NAMES.items():
     for module, text in modules.items():
@@ -90,13 +95,45 @@ def test_the_table_has_every_name_that_the_plugin_imports():
     listed = {f"{module}.{name.partition('.')[0]}" for module, name in FEATURES_OF} | {key[0] for key in FEATURES_OF}
     # The stand-ins for a GPU write into these modules, and take no name from them.
     listed |= {"vllm._custom_ops", "vllm.utils.deep_gemm", "vllm.distributed"}
-    sources = [*PACKAGE.rglob("*.py"), *(PACKAGE / "overlays").glob("*.py")]
     imported = {
         f"{node.module}.{alias.name}"
-        for path in sources
+        for path in SOURCES
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "vllm"
         for alias in node.names
     }
     assert len(imported) > 80
     assert imported - listed == set()
+
+
+def _defined(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        if isinstance(node, ast.ClassDef | ast.Module):
+            fields = (line for line in node.body if isinstance(line, ast.Assign | ast.AnnAssign))
+            yield from (one.id for line in fields for one in ast.walk(line) if isinstance(one, ast.Name))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+def _read(tree):
+    libraries = {one.name for node in ast.walk(tree) if isinstance(node, ast.Import) for one in node.names} - {"vllm"}
+    for node in ast.walk(tree):
+        is_read = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load) and not node.attr.startswith("__")
+        if is_read and not f"{ast.unparse(node)}.".startswith(tuple(f"{name}." for name in libraries)):
+            yield node.attr
+
+
+def test_the_table_has_every_attribute_that_a_server_reads():
+    """An attribute is taken for vLLM's unless the plugin, Python or one of these libraries has one of that name."""
+    trees = {path: ast.parse(path.read_text()) for path in SOURCES if "tools" not in path.relative_to(PACKAGE).parts}
+    others = (str, dict, list, set, ExitStack, Path, logging.Logger, torch.Tensor, torch.nn.Module(), BaseModel)
+    known = {name for tree in trees.values() for name in _defined(tree)}.union(*map(dir, others))
+    known |= {"_replace", "buffer", "co_names", "exec_module", "f_globals", "findall", "obj", "set", "value", "wait"}
+    # A checkpoint's own fields, the plugin's mark on a layer, and what vLLM's constructors hand the plugin.
+    known |= {"moe_intermediate_size", "to_dict", "packed_names", "apply_weights", "worker"}
+    integration = [tree for path, tree in trees.items() if "integration" in path.parts and path.name != "versions.py"]
+    read = {name for tree in integration for name in _read(tree)} - known
+    assert len(read) > 120
+    assert read - {part for _, name in FEATURES_OF for part in name.split(".")} == set()

@@ -7,9 +7,17 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from tests.formats import packed
-from vllm_kimi_plugin.tools.demo.checkpoint import MLP_WEIGHTS, TinyCheckpoint, random_tensors, reference_model
+from vllm_kimi_plugin.tools.demo.checkpoint import (
+    MLP_WEIGHTS,
+    TinyCheckpoint,
+    random_tensors,
+    reference_model,
+    save_byte_tokenizer,
+)
+from vllm_kimi_plugin.tools.demo.quantize import compress, decompress, save_packed, scheme_for
 
 TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
 # K3's config class reads these with the prefix, and K2.5's without.
@@ -51,6 +59,26 @@ def packed_by_its_tool(folder, dialect, dialect_of=None, **quantization):
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {**packed.load(dialect)[0], **ignore, **quantization}
     return TinyCheckpoint(save(folder, config, tensors), reference_model(values), modules)
+
+
+def tiny_qwen3_moe(folder):
+    """Write one with INT4 experts, and return it as transformers runs it on their values."""
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 8, "num_experts_per_tok": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+    config = Qwen3MoeConfig(vocab_size=256, num_hidden_layers=2, initializer_range=0.06, **sizes, **heads)
+    torch.manual_seed(0)
+    Qwen3MoeForCausalLM(config).bfloat16().save_pretrained(folder)
+    save_byte_tokenizer(folder)
+    tensors, scheme = (
+        {name: one.clone() for name, one in load_file(folder / "model.safetensors").items()},
+        scheme_for("int4"),
+    )
+    modules = {
+        name.removesuffix(".weight"): compress(one, scheme) for name, one in tensors.items() if "experts" in name
+    }
+    save_packed(folder, tensors, modules, scheme, ["lm_head", r"re:.*mlp\.gate$", "re:.*self_attn.*"])
+    tensors |= {f"{module}.weight": decompress(parts, scheme) for module, parts in modules.items()}
+    return Qwen3MoeForCausalLM.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
 
 
 def add_mtp_layer(config, tensors):

@@ -5,7 +5,7 @@ import torch
 from tests.formats import packed
 from tests.helpers.engine.checkpoints import VISION, save
 from tests.helpers.fakes.quantization import CONFIGS, DENSE
-from vllm_kimi_plugin.models.catalog import CATALOG
+from vllm_kimi_plugin.tools.catalog import CATALOG
 from vllm_kimi_plugin.tools.demo.checkpoint import save_byte_tokenizer
 from vllm_kimi_plugin.tools.demo.quantize import compress, decompress, scheme_for
 

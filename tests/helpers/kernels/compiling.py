@@ -15,8 +15,8 @@ from vllm_kimi_plugin.kernels.launch.offline import (
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe.batched import batched_config
 from vllm_kimi_plugin.kernels.shapes import STEP
+from vllm_kimi_plugin.tools.bench.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
 
 
 def _launches(gpu, layout, workload, tokens, dtype=torch.bfloat16):

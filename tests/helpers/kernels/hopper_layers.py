@@ -19,8 +19,8 @@ from vllm_kimi_plugin.kernels.reference import Reference, relative_error
 from vllm_kimi_plugin.kernels.selfcheck.batched import try_batched
 from vllm_kimi_plugin.kernels.selfcheck.trial import ExpertSample, random_tokens, try_linear
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape
+from vllm_kimi_plugin.tools.bench.workloads import EVERY_LAYER
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import EVERY_LAYER
 
 GPU = NAMED_GPUS["h100"]
 

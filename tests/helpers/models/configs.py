@@ -4,7 +4,7 @@ import copy
 
 from tests.helpers.fakes.quantization import CONFIGS
 from tests.helpers.rehearsal import configs as matrix
-from vllm_kimi_plugin.models.catalog import CATALOG
+from vllm_kimi_plugin.tools.catalog import CATALOG
 
 _K2, _K3, _V4 = (matrix.OWN[name] for name in ("k2-int4", "k3-mxfp4", "v4-mxfp4"))
 _V32 = {

@@ -5,7 +5,7 @@ import json
 
 from tests.helpers.data import real_configs
 from tests.helpers.fakes.quantization import CONFIGS, DENSE
-from vllm_kimi_plugin.models.catalog import CATALOG
+from vllm_kimi_plugin.tools.catalog import CATALOG
 
 _TOWER = ["re:.*vision_tower.*", "re:.*mm_projector.*"]
 _NOT_EXPERTS = ["*lm_head", "*self_attn*", "*shared_experts*", "*vision_tower*", "*mm_projector*"]

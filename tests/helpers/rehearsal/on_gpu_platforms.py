@@ -12,7 +12,7 @@ import torch
 
 from tests.helpers.fakes.quantization import CONFIGS
 from vllm_kimi_plugin.integration.state import state
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 
 DIALECTS = {**CONFIGS, "k3": {"quant_method": "mxfp4"}, "v4": {**CONFIGS["fp8"], "quant_method": "deepseek_v4_fp8"}}
 DIALECTS["v4-nvfp4"] = {**CONFIGS["v4-nvfp4"], "quant_method": "deepseek_v4_fp8"}

@@ -33,6 +33,7 @@ from vllm_kimi_plugin.tuning.timing.problem import Problem
 LAYERS = {
     "k2-int4": (INT4, MoEShape(4, 2, 256, 256)),
     "k3-mxfp4": (MXFP4, MoEShape(4, 2, 256, 256, Activation(beta=4.0, linear_beta=25.0))),
+    "v4-mxfp4": (MXFP4, MoEShape(4, 2, 256, 256, Activation(limit=10.0))),
 }
 _SIZES = {
     "hidden_size": 256, "routed_expert_hidden_size": 256, "moe_intermediate_size": 256,
@@ -95,6 +96,8 @@ class Ops:
         shuffle.shuffle_weight.side_effect = first
         shuffle.shuffle_scale_for_int4.side_effect = lambda scales, **_: scales.unflatten(1, (-1, 2)).mT
         shuffle.pack_int8_to_packed_int4.side_effect = lambda values: values.flatten()[::2]
+        shuffle.shuffle_weight_a16w4.side_effect = shuffle.shuffle_scale_a16w4.side_effect = first
+        shuffle.shuffle_scale.side_effect = import_module("aiter.utility.fp4_utils").e8m0_shuffle.side_effect = first
         import_module("aiter").dtypes.i4x2 = torch.uint8
         import_module("vllm.model_executor.layers.fused_moe.fused_flydsl_moe")
         torch.ops.vllm.fused_flydsl_moe_impl, torch.ops.vllm.rocm_aiter_fused_moe = self.flydsl, self.aiter
@@ -166,13 +169,18 @@ def load_check(ops, gain, model, moe_backend, is_updated=False):
     from vllm_kimi_plugin.integration import lone_layer
     from vllm_kimi_plugin.integration.measure import stock_peers
 
-    quantization = CONFIGS["int4"] if model == "k2-int4" else {"quant_method": "mxfp4"}
+    source = files_of(model)["config.json"]
+    method, quantization = {
+        "k2-int4": ("compressed-tensors", CONFIGS["int4"]),
+        "k3-mxfp4": ("mxfp4", {}),
+        "v4-mxfp4": ("deepseek_v4_fp8", source.get("quantization_config")),
+    }[model]
     # There is no forward context while a model loads.
     with stock_peers.lone_engine("cpu"), override_forward_context(None), observed(ops, gain) as seen:
         config, seen.error = get_current_vllm_config(), None
         config.kernel_config.moe_backend = moe_backend
-        config.model_config.hf_config.model_type = files_of(model)["config.json"]["model_type"]
-        quant_config = get_quantization_config(quantization["quant_method"]).from_config(dict(quantization))
+        config.model_config.hf_config.model_type = source["model_type"]
+        quant_config = get_quantization_config(method).from_config(dict(quantization))
         module = lone_layer.lone_layer(ops.problem.shape, quant_config, "model.experts", torch.bfloat16)
         record_metadata_for_reloading(module)
         fill = partial(stock_peers._fill, module, ops.problem, stock_peers.usual_layer(ops.problem).scheme)
@@ -260,6 +268,12 @@ def survey(gpu_name, model, folder):
     names = ("humming-fp8", "humming") if gpu_name == "h100" else ("flydsl",)
     found |= {("first", gain): first_start(ops, gain, names) for gain in (1, 2)}
     return found
+
+
+def updated_on_aiter(model):
+    ops = Ops(Problem(*LAYERS[model], "cpu"))
+    prepare("mi355x", ops)
+    return load_check(ops, 1, model, "auto", is_updated=True)
 
 
 def aiter_activations_when_timing_k3():

@@ -32,7 +32,7 @@ from vllm_kimi_plugin.integration.lone_layer import lone_layer, run_experts
 from vllm_kimi_plugin.integration.methods.build import fp8_method, stock_method
 from vllm_kimi_plugin.integration.patches import compat
 from vllm_kimi_plugin.kernels.shapes import MoEShape
-from vllm_kimi_plugin.models.parts import Family
+from vllm_kimi_plugin.models.parts import Family, family_of
 from vllm_kimi_plugin.selection.aiter import precision_variables
 from vllm_kimi_plugin.selection.backend import Candidate, contenders
 from vllm_kimi_plugin.selection.request import AITER, Deployment, Layer
@@ -40,7 +40,6 @@ from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel, is_same_library
 from vllm_kimi_plugin.settings import FP8, TRITON_BACKENDS, Backend, Settings
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Run
-from vllm_kimi_plugin.tuning.workloads import family_of
 
 _OTHER_KERNELS = (
     VllmKernel.MARLIN,

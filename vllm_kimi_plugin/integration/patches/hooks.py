@@ -83,16 +83,19 @@ def _follow_worker(module: ModuleType) -> None:
         @wraps(initialize)
         def initialize_then_receive(worker: Any, *arguments: Any, **named: Any) -> None:
             initialize(worker, *arguments, **named)
-            with compat.or_step_aside():
-                _begin_engine(worker.vllm_config)
+            with compat.needed_for(Feature.WORKERS):
+                config = worker.vllm_config
+                with compat.or_step_aside():
+                    _begin_engine(config)
 
         @wraps(shut_down)
         def shut_down_then_release(wrapper: Any) -> None:
             try:
                 shut_down(wrapper)
             finally:
-                if wrapper.worker is None or wrapper.worker.vllm_config.instance_id == state.engine_id:
-                    state.release()
+                with compat.needed_for(Feature.WORKERS):
+                    if wrapper.worker is None or wrapper.worker.vllm_config.instance_id == state.engine_id:
+                        state.release()
 
         module.WorkerBase.__init__, module.WorkerWrapperBase.shutdown = initialize_then_receive, shut_down_then_release
 
@@ -104,9 +107,9 @@ def _join_stages(module: ModuleType) -> None:
         @wraps(create)
         def create_together(loader: Any, vllm_config: Any, *arguments: Any, **named: Any) -> Any:
             # A later model is a draft, which only the last stage builds.
-            is_shared = not state.has_model and vllm_config.parallel_config.pipeline_parallel_size > 1
-            state.has_model = True
-            if not is_shared or vllm_config.quant_config is None or not compat.usable():
+            is_first, state.has_model = not state.has_model, True
+            is_shared = is_first and compat.usable() and vllm_config.parallel_config.pipeline_parallel_size > 1
+            if not is_shared or probes.gap(Feature.STAGES) or vllm_config.quant_config is None:
                 return create(loader, vllm_config, *arguments, **named)
             with import_module("vllm_kimi_plugin.integration.ranks").stages_together(vllm_config.model_config.is_moe):
                 return create(loader, vllm_config, *arguments, **named)

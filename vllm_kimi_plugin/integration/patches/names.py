@@ -2,7 +2,7 @@
 
 `probes` looks each one up. `Class.name` may be a method, a field or an attribute that the constructor sets. Brackets
 hold the arguments of a call, with an underscore for each positional one. `versions` has the names that some supported
-release lacks.
+release lacks, and each overlay probes the code that it fixes.
 """
 
 from vllm_kimi_plugin.selection.features import Feature
@@ -19,37 +19,69 @@ _ANY_LINEAR = {
 _ANY_CONFIG = {_QUANT: "register_quantization_config"}
 _CREATION = {f"{_LOADER}.base_loader": "BaseModelLoader.create_model(_,_,_)"}
 
+
+def _of(owner: str, names: str) -> str:
+    return "".join(f" {owner}.{name} " for name in names.split())
+
+
 NAMES: dict[Feature, dict[str, str]] = {
     Feature.PLUGIN: {
         "vllm.envs": """environment_variables VLLM_BATCH_INVARIANT VLLM_MOE_USE_DEEP_GEMM VLLM_ROCM_USE_AITER
             VLLM_ROCM_USE_AITER_LINEAR VLLM_ROCM_USE_AITER_MLA VLLM_ROCM_USE_AITER_MOE""",
-        "vllm.config": """get_current_vllm_config VllmConfig.try_verify_and_update_config VllmConfig.instance_id
-            VllmConfig.weight_transfer_config VllmConfig.aux_output_config
-            AttentionConfig.backend CacheConfig.user_specified_block_size ModelConfig
-            KernelConfig.linear_backend KernelConfig.moe_backend ParallelConfig.all2all_backend
-            ParallelConfig.enable_elastic_ep ModelConfig.enable_sleep_mode PassConfig.fuse_allreduce_rms""",
+        "vllm.config": "get_current_vllm_config ModelConfig"
+        + _of("VllmConfig", """attention_config aux_output_config cache_config compilation_config instance_id
+            kernel_config kv_transfer_config load_config lora_config model_config offload_config parallel_config
+            scheduler_config speculative_config try_verify_and_update_config weight_transfer_config""")
+        + _of("ModelConfig", """dtype enable_sleep_mode enforce_eager get_head_size get_total_num_kv_heads hf_config
+            hf_text_config model quantization use_mla""")
+        + _of("ParallelConfig", """all2all_backend data_parallel_backend data_parallel_rank_local data_parallel_size
+            decode_context_parallel_size enable_elastic_ep enable_expert_parallel pipeline_parallel_size
+            prefill_context_parallel_size rank ray_runtime_env tensor_parallel_size use_ray""")
+        + _of("CacheConfig", "block_size cache_dtype gpu_memory_utilization user_specified_block_size")
+        + _of("KernelConfig", "linear_backend linear_backend_per_quant moe_backend")
+        + _of("SchedulerConfig", "max_num_batched_tokens max_num_seqs")
+        + _of("SpeculativeConfig", "draft_model_config method num_speculative_tokens target_model_config")
+        + """AttentionConfig.backend CompilationConfig.pass_config PassConfig.fuse_allreduce_rms LoadConfig.load_format
+            KVTransferConfig.is_kv_consumer KVTransferConfig.is_kv_producer WeightTransferConfig.backend
+            OffloadConfig.prefetch OffloadConfig.uva PrefetchOffloadConfig.offload_group_size
+            UVAOffloadConfig.cpu_offload_gb""",
         "vllm.config.aux_output": "AuxOutputConfig.enable_return_routed_experts",
-        "vllm.distributed": "get_ep_group get_tp_group get_world_group",
-        "vllm.platforms": "current_platform",
+        "vllm.distributed": "get_ep_group get_tp_group get_world_group"
+        + _of("GroupCoordinator", "cpu_group rank_in_group ranks world_size"),
+        "vllm.platforms": "current_platform"
+        + _of("Platform", """get_device_name get_device_total_memory is_cuda is_cuda_alike is_device_capability
+            is_fp8_fnuz is_rocm"""),
         "vllm.platforms.rocm": "on_gfx942 on_gfx950",
         "vllm.utils.deep_gemm": "is_deep_gemm_supported",
         _QUANT: "get_quantization_config",
-        f"{_LAYERS}.linear": "LinearBase",
-        f"{_LAYERS}.vocab_parallel_embedding": "ParallelLMHead",
-        _MOE: """RoutedExperts.expert_map_manager RoutedExperts.layer_name RoutedExperts.swiglu_limit
-            FusedMoEMethodBase.is_monolithic FusedMoEMethodBase.maybe_roundup_sizes(_,_,_,_,_)""",
+        f"{_QUANT}.base_config": _of("QuantizationConfig", "online_quantization_config packed_modules_mapping")
+        + _of("QuantizeMethodBase", "create_weights process_weights_after_loading"),
+        f"{_QUANT}.online.base": "OnlineQuantizationConfig.resolve_quant_method_cls(_,_,_)",
+        f"{_LAYERS}.linear": "LinearBase ReplicatedLinear.weight_loader"
+        + _of("LinearBase", "input_size output_size params_dtype prefix quant_method"),
+        f"{_LAYERS}.vocab_parallel_embedding": "ParallelLMHead ParallelLMHead.org_vocab_size",
+        _MOE: _of("RoutedExperts", """expert_map_manager global_num_experts layer_name moe_config params_dtype
+            swiglu_alpha swiglu_beta swiglu_limit""")
+        + _of("FusedMoEMethodBase", "is_monolithic maybe_roundup_sizes(_,_,_,_,_) supports_eplb"),
         f"{_MOE}.activation": "MoEActivation.SILU MoEActivation.SITU",
-        f"{_MOE}.config": """FusedMoEConfig.activation_situ_beta FusedMoEConfig.has_hash_routing
-            FusedMoEConfig.hidden_dim_unpadded FusedMoEParallelConfig.use_all2all_kernels
-            FusedMoEParallelConfig.use_deepep_ll_kernels""",
+        f"{_MOE}.config": _of("FusedMoEConfig", """activation activation_situ_beta activation_situ_linear_beta dp_size
+            experts_per_token has_bias has_hash_routing hidden_dim hidden_dim_unpadded in_dtype intermediate_size
+            intermediate_size_per_partition moe_backend moe_parallel_config num_experts num_local_experts pcp_size
+            routing_method swiglu_limit tp_rank tp_size""")
+        + _of("FusedMoEParallelConfig", "enable_eplb ep_size use_all2all_kernels use_deepep_ll_kernels"),
+        f"{_MOE}.expert_map_manager": "ExpertMapManager.expert_map ExpertMapManager.num_fused_shared_experts",
+        f"{_MOE}.modular_kernel": "FusedMoEExpertsMonolithic.supports_routing_replay_capture",
     },
     Feature.EXPERTS: {
-        "vllm.forward_context": "get_forward_context is_forward_context_available",
-        _MOE: "FusedMoEMethodBase.__init__(_,_) RoutedExperts._expert_routing_tables(_)",
+        "vllm.forward_context": """get_forward_context is_forward_context_available ForwardContext.dp_metadata
+            DPMetadata.num_tokens_across_dp_cpu""",
+        _MOE: """FusedMoEMethodBase.__init__(_,_) RoutedExperts._expert_routing_tables(_)
+            RoutedExperts.apply_router_weight_on_input""",
         f"{_MOE}.all2all_utils": "maybe_make_prepare_finalize(_,_,_,allow_new_interface,input_dtype)",
         f"{_MOE}.config": """FUSED_MOE_UNQUANTIZED_CONFIG FusedMoEConfig.max_num_tokens FusedMoEConfig.sp_size
             FusedMoEConfig.use_deepep_ht_kernels""",
         f"{_MOE}.modular_kernel": """FusedMoEActivationFormat.BatchedExperts FusedMoEExpertsModular.__init__(_,_,_)
+            ExpertTokensMetadata.expert_num_tokens FusedMoEKernel.fused_experts
             FusedMoEKernel.apply(_,_,_,_,_,_,activation,global_num_experts,expert_map,apply_router_weight_on_input,
                                  shared_experts,shared_experts_input)""",
         f"{_MOE}.topk_weight_and_reduce": "TopKWeightAndReduceDelegate TopKWeightAndReduceNoOP",
@@ -63,7 +95,7 @@ NAMES: dict[Feature, dict[str, str]] = {
     },
     Feature.HUMMING_FP8: {
         "vllm.envs": "VLLM_HUMMING_INPUT_QUANT_CONFIG",
-        f"{_QUANT}.mxfp4": "Mxfp4MoEMethod",
+        f"{_QUANT}.mxfp4": "Mxfp4MoEMethod Mxfp4MoEMethod.activation_key",
         f"{_QUANT}.utils.quant_utils": "kFp8Dynamic128Sym",
     },
     Feature.FLYDSL: {
@@ -73,7 +105,9 @@ NAMES: dict[Feature, dict[str, str]] = {
     Feature.COMPRESSED_TENSORS: {
         **_ANY_CONFIG,
         f"{_QUANT}.compressed_tensors.compressed_tensors": """CompressedTensorsConfig.get_scheme_dict(_,_,_)
-            CompressedTensorsConfig._add_fused_moe_to_target_scheme_map(_) CompressedTensorsConfig.transform_config""",
+            CompressedTensorsConfig._add_fused_moe_to_target_scheme_map(_) CompressedTensorsConfig.transform_config
+            CompressedTensorsConfig.ignore""",
+        _MOE: _of("RoutedExperts", "ckpt_down_proj_name ckpt_gate_proj_name ckpt_up_proj_name"),
         f"{_QUANT}.compressed_tensors.utils": "should_ignore_layer(_,ignore,fused_mapping)",
     },
     Feature.MODELOPT: {
@@ -83,30 +117,36 @@ NAMES: dict[Feature, dict[str, str]] = {
     },
     Feature.QUARK: {
         **_ANY_CONFIG,
-        f"{_QUANT}.quark.quark": "QuarkConfig._find_matched_config(_,_,_)",
+        f"{_QUANT}.quark.quark": "QuarkConfig._find_matched_config(_,_,_) QuarkConfig.quant_config",
         f"{_QUANT}.quark.utils": "should_ignore_layer(_,_,_,check_children)",
     },
     Feature.KIMI_K3: {**_ANY_CONFIG, f"{_QUANT}.mxfp4": "Mxfp4Config"},
     Feature.DEEPSEEK_V4: {
         **_ANY_CONFIG,
+        f"{_QUANT}.fp8": "Fp8Config.ignored_layers Fp8Config.weight_block_size",
         f"{_QUANT}.utils.quant_utils": "is_layer_skipped(_,_,_)",
         "vllm.models.deepseek_v4.quant_config": "DeepseekV4FP8Config",
         "vllm.models.deepseek_v41.quant_config": "DeepseekV4FP8Config",
     },
     Feature.AITER: {"vllm._aiter_ops": "rocm_aiter_ops.is_enabled rocm_aiter_ops.refresh_env_variables()"},
     Feature.DCP_DRAFTS: {
+        "vllm.config": "ParallelConfig.cp_kv_cache_interleave_size",
         _AITER_MLA: """_asm_dcp_verify_configured(_,_,_) _asm_dcp_verify_heads(_) _segmented_dcp_verify_supported(_,_)
-            _triton_dcp_verify_supported(_,_)"""
+            _triton_dcp_verify_supported(_,_)""",
     },
     Feature.LONE_LAYER: {
-        "vllm.config": "ModelConfig set_current_vllm_config",
-        "vllm.distributed": "init_distributed_environment initialize_model_parallel",
+        "vllm.config": """ModelConfig set_current_vllm_config ParallelConfig.assigned_physical_gpu_ids
+            ParallelConfig.eplb_config EPLBConfig.num_redundant_experts""",
+        "vllm.distributed": "cleanup_dist_env_and_memory init_distributed_environment initialize_model_parallel",
+        "vllm.platforms": "Platform.device_control_env_var",
         "vllm.forward_context": "is_forward_context_available set_forward_context",
         "vllm.utils.torch_utils": "set_default_torch_dtype",
         "vllm.v1.worker.workspace": "init_workspace_manager reset_workspace_manager",
         f"{_LAYERS}.linear": "ReplicatedLinear",
-        _MOE: "override_config RoutedExperts.forward_modular RoutedExperts.forward_monolithic",
-        f"{_MOE}.config": "FusedMoEParallelConfig.make_no_parallel RoutingMethodType.DeepseekV4",
+        _MOE: "override_config RoutedExperts.forward_modular RoutedExperts.forward_monolithic"
+        + _of("FusedMoEMethodBase", "get_fused_moe_quant_config moe_quant_config topk_indices_dtype"),
+        f"{_MOE}.config": """FusedMoEParallelConfig.make_no_parallel FusedMoEConfig.rocm_aiter_fmoe_enabled
+            FusedMoEConfig.router_logits_dtype RoutingMethodType.DeepSeekV3 RoutingMethodType.DeepseekV4""",
         f"{_MOE}.expert_map_manager": "ExpertMapManager",
     },
     Feature.UPDATES: {
@@ -114,14 +154,20 @@ NAMES: dict[Feature, dict[str, str]] = {
         f"{_LOADER}.reload.layerwise": "get_layerwise_info(_) _place_kernel_tensors(_,_)",
         f"{_LOADER}.reload.types": """LayerReloadingInfo.can_load LayerReloadingInfo.loaded_weights
             LayerReloadingInfo.kernel_tensors LayerReloadingInfo.reset LayerReloadingInfo.restore_metadata""",
+        f"{_MOE}.config": "FusedMoEConfig.is_act_and_mul",
+        "vllm.v1.core.sched.output": "SchedulerOutput.total_num_scheduled_tokens",
         "vllm.v1.worker.gpu_worker": """Worker.execute_model Worker.finish_weight_update Worker.reload_weights
             Worker.update_weights Worker.execute_dummy_batch(_)""",
     },
-    Feature.STAGES: _CREATION,
-    Feature.WORKERS: {"vllm.v1.worker.worker_base": "WorkerBase WorkerWrapperBase.shutdown"},
+    Feature.STAGES: {**_CREATION, "vllm.config": "ModelConfig.is_moe VllmConfig.quant_config"},
+    Feature.WORKERS: {
+        "vllm.v1.worker.worker_base": "WorkerBase WorkerBase.vllm_config WorkerWrapperBase.shutdown"
+    },
     Feature.GAUGES: {
+        "vllm.config": "ModelConfig.served_model_name",
         "vllm.v1.engine.core": "EngineCore.collective_rpc",
-        "vllm.v1.engine.core_client": "AsyncMPClient.get_supported_tasks_async",
+        "vllm.v1.engine.core_client": _of("AsyncMPClient", """call_utility_all_async engine_ranks_managed
+            get_supported_tasks_async"""),
     },
     Feature.FNUZ_OVERLAY: {
         "vllm.model_executor.utils": "replace_parameter",
@@ -153,6 +199,7 @@ NAMES: dict[Feature, dict[str, str]] = {
     Feature.DRY_RUN: {
         "vllm.engine.arg_utils": "EngineArgs.create_engine_config",
         "vllm.model_executor.kernels.linear": "register_linear_kernel(_,_,_)",
+        "vllm.model_executor.models.registry": "_SUBPROCESS_COMMAND",
         "vllm.platforms": "PlatformEnum",
         "vllm.platforms.cpu": "CpuPlatform.check_and_update_config",
     },
@@ -165,7 +212,7 @@ NAMES: dict[Feature, dict[str, str]] = {
         f"{_MOE}.fused_moe": """get_moe_configs get_moe_wna16_block_config invoke_fused_moe_wna16_triton_kernel
             try_get_optimal_moe_config"""
     },
-}
+}  # fmt: skip
 
 ONLY_WHERE = {
     "vllm.platforms.rocm": "is_rocm",

@@ -28,13 +28,14 @@ _ALIKE_CLASSES = {
     "FlashInferFp8DeepGemmDynamicBlockLinearKernel": "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
 }
 _RENAMED_ENDINGS = {"Fp8BlockLinearKernel": "Fp8BlockScaledMMKernel", "Fp8LinearKernel": "FP8ScaledMMLinearKernel"}
+_KERNEL_OF_LOWERCASE = {name.lower(): kernel for name, kernel in KERNEL_OF_CLASS.items()}
 
 
 def kernel_of_class(name: str) -> str:
     """Return the selector's name for a kernel class of any supported release, or else the class's own."""
     older = [name.removesuffix(new) + old for new, old in _RENAMED_ENDINGS.items() if name.endswith(new)]
-    known = {one.lower(): kernel for one, kernel in KERNEL_OF_CLASS.items()}
-    return next((known[one.lower()] for one in (_ALIKE_CLASSES.get(name, name), *older) if one.lower() in known), name)
+    found = (_KERNEL_OF_LOWERCASE.get(one.lower()) for one in (_ALIKE_CLASSES.get(name, name), *older))
+    return next(filter(None, found), name)
 
 
 def release_of(version: str) -> str:
@@ -56,9 +57,14 @@ def variable(name: str) -> Any:
     return getattr(envs, name, None)
 
 
-def kernel_option(config: Any, name: str) -> Any:
-    """Return `monokernel` or `linear_backend_per_quant`, which not every release has."""
-    return getattr(config, name, None)
+def has_monokernel(kernel_config: Any) -> bool:
+    """Say whether --monokernel is on, which not every release has."""
+    return bool(getattr(kernel_config, "monokernel", False))
+
+
+def interleave_size(parallel: Any) -> int:
+    """Return how many tokens in a row a DCP rank keeps. The option's old name is deprecated, but still counts."""
+    return int(max(parallel.cp_kv_cache_interleave_size, getattr(parallel, "dcp_kv_cache_interleave_size", 1)))
 
 
 def preserved_patterns(model_config: Any) -> tuple[str, ...]:
@@ -154,6 +160,12 @@ def host_view_function() -> tuple[Any, str]:
 
     module, name = import_module("vllm.v1.worker.gpu.buffer_utils"), "get_accelerator_view_from_cpu_tensor"
     return module if hasattr(module, name) else current_platform, name
+
+
+def share_memory_nodes(cpu_worker: Any) -> None:
+    """Let the dry run's replicas share a NUMA node. From 0.35, vLLM gives each its own, and most machines have one."""
+    if nodes := getattr(cpu_worker, "get_worker_memory_nodes", None):
+        cpu_worker.get_worker_memory_nodes = lambda _assigned: nodes(None)
 
 
 def offer_fp8_experts(experts: type) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.models.describe import describe_model
-from vllm_kimi_plugin.models.files import find_config, read_config
 from vllm_kimi_plugin.processes import started
 from vllm_kimi_plugin.settings import data_folder, read_settings
 from vllm_kimi_plugin.storage import write_atomically
 from vllm_kimi_plugin.tools.aiter_tables.imports import import_table
 from vllm_kimi_plugin.tools.aiter_tables.shapes import fp8_shapes
+from vllm_kimi_plugin.tools.configs import find_config, read_config
 from vllm_kimi_plugin.tools.planner.machine import find_machine
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter
 from vllm_kimi_plugin.tuning.aiter_tables.merge import COVERED_MODELS, STATES, merge

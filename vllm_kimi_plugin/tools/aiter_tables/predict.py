@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from vllm_kimi_plugin.hardware import NAMED_GPUS
-from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.describe import describe_model
 from vllm_kimi_plugin.tools.aiter_tables import shapes
+from vllm_kimi_plugin.tools.catalog import CATALOG
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter, is_ck, suits
 from vllm_kimi_plugin.tuning.aiter_tables.merge import OTHER_UNITS, SAME_UNITS
 from vllm_kimi_plugin.tuning.aiter_tables.table import (

@@ -26,10 +26,10 @@ from vllm_kimi_plugin.kernels.reference import Reference, relative_error
 from vllm_kimi_plugin.kernels.schedule import launch_choice
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.settings import Backend
+from vllm_kimi_plugin.tools.bench.workloads import MOE_WORKLOADS
 from vllm_kimi_plugin.tools.emulator import emulate
 from vllm_kimi_plugin.tools.emulator.program import INSTRUCTION_CLASSES
 from vllm_kimi_plugin.tuning.defaults import default_schedule
-from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS
 
 _ALLOWED_ERROR = 0.015
 """In any token's result. Summing 8 experts in bfloat16 explains a third of it."""

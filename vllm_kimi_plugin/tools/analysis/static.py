@@ -24,8 +24,8 @@ from vllm_kimi_plugin.tools.analysis.disassembly import Disassembly, disassemble
 from vllm_kimi_plugin.tools.analysis.layer_report import LayerReport, report_layer, two_byte_operand_loads
 from vllm_kimi_plugin.tools.analysis.load_queue import replay
 from vllm_kimi_plugin.tools.analysis.padding import tiles_per_expert
+from vllm_kimi_plugin.tools.bench.workloads import EVERY_LAYER
 from vllm_kimi_plugin.tuning.defaults import SIMDS, default_schedule
-from vllm_kimi_plugin.tuning.workloads import EVERY_LAYER
 
 _FLOAT_MULTIPLY = re.compile(r"FMUL|v_(pk_)?mul_f32")
 _FMA_PIPE = re.compile(r"IMAD|FMUL|FFMA|FADD|H(FMA|MUL|ADD)2")

@@ -10,13 +10,13 @@ from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.settings import Backend
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 from vllm_kimi_plugin.tuning.profile import Profile
 from vllm_kimi_plugin.tuning.timing.clock import Clock
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Timing, plugin_contender
 from vllm_kimi_plugin.tuning.timing.turns import NoisyError, time_in_turns
-from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
 Peers = Callable[[Problem], list[Contender]]
 """Stock's default comes first."""

@@ -16,11 +16,10 @@ from torch import Tensor
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
-from vllm_kimi_plugin.models.parts import Family
+from vllm_kimi_plugin.models.parts import Family, family_of
 from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
 from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Run
-from vllm_kimi_plugin.tuning.workloads import family_of
 
 _WEIGHTS: dict[Any, dict[str, Any]] = {
     NVFP4: {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"},

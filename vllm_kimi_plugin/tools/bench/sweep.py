@@ -12,10 +12,10 @@ from vllm_kimi_plugin.settings import Backend, data_folder
 from vllm_kimi_plugin.storage import read_text, write_atomically
 from vllm_kimi_plugin.tools.bench.benchmark import OUT_OF_TIME, benchmark
 from vllm_kimi_plugin.tools.bench.peers import installed_source, open_peers
+from vllm_kimi_plugin.tools.bench.workloads import MOE_WORKLOADS, formats_of
 from vllm_kimi_plugin.tools.progress import progress
 from vllm_kimi_plugin.tuning.profile import load_profile
 from vllm_kimi_plugin.tuning.timing import clock as timing
-from vllm_kimi_plugin.tuning.workloads import MOE_WORKLOADS, formats_of
 
 _Case = tuple[str, str, str, int]
 

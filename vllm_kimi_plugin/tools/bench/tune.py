@@ -6,7 +6,6 @@ from typing import Any
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
-from vllm_kimi_plugin.models.files import find_config, read_config
 from vllm_kimi_plugin.selection.backend import select_backend
 from vllm_kimi_plugin.selection.obstacles import obstacle
 from vllm_kimi_plugin.selection.request import Layer
@@ -14,6 +13,7 @@ from vllm_kimi_plugin.selection.stock import REFUSES
 from vllm_kimi_plugin.settings import FP8, Backend, data_folder
 from vllm_kimi_plugin.tools.bench.peers import open_peers
 from vllm_kimi_plugin.tools.bench.tile_search import Tuner
+from vllm_kimi_plugin.tools.configs import find_config, read_config
 from vllm_kimi_plugin.tools.planner.machine import choose_fit, find_machine, make_planner
 from vllm_kimi_plugin.tools.progress import progress
 from vllm_kimi_plugin.tuning.profile import Profile, profile_path, record_measurement, user_profile, variant_for

@@ -92,7 +92,7 @@ def install_dry_run() -> None:
     torch.cpu._is_amx_tile_supported = lambda: False
     after_import("vllm.engine.arg_utils", _default_engine_arguments)
     after_import("vllm.platforms.cpu", _keep_process_layout)
-    after_import("vllm.v1.worker.cpu_worker", parallel.share_memory_nodes)
+    after_import("vllm.v1.worker.cpu_worker", versions.share_memory_nodes)
     after_import("vllm.v1.worker.cpu_worker", sleep.add_to_worker)
     after_import("vllm.platforms.cpu", sleep.add_to_platform)
     for target, values in _REPLACEMENTS.items():

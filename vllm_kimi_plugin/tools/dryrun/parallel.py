@@ -19,12 +19,6 @@ def _reduce_scatterv(group: Any, tensor: Tensor, dim: int = -1, sizes: list[int]
     return (total.split(sizes, dim) if sizes else total.chunk(group.world_size, dim))[group.rank_in_group]
 
 
-def share_memory_nodes(module: Any) -> None:
-    # vLLM gives each replica a NUMA node of its own, and most machines have one.
-    if nodes := getattr(module, "get_worker_memory_nodes", None):
-        module.get_worker_memory_nodes = lambda _assigned: nodes(None)
-
-
 def _to_physical(
     topk_ids: Tensor,
     expert_load_view: Tensor,

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_kimi_plugin.models.builder import Builder
-from vllm_kimi_plugin.models.catalog import CATALOG
 from vllm_kimi_plugin.models.deepseek_v3 import latent_attention
-from vllm_kimi_plugin.models.describe import text_size
 from vllm_kimi_plugin.models.parts import Cache, Draft, Matrix, Plain
+from vllm_kimi_plugin.tools.catalog import CATALOG
+from vllm_kimi_plugin.tools.configs import text_size
 
 _K2 = CATALOG["k2"]["text_config"]
 _HIDDEN = _K2["hidden_size"]

@@ -4,8 +4,8 @@ from argparse import Namespace
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.models.describe import longest_sequence
-from vllm_kimi_plugin.models.files import find_config, read_config, stored_bytes
+from vllm_kimi_plugin.models.files import stored_bytes
+from vllm_kimi_plugin.tools.configs import find_config, longest_sequence, read_config
 from vllm_kimi_plugin.tools.planner.command import further_options, serve_command
 from vllm_kimi_plugin.tools.planner.fit import Fit, Serving
 from vllm_kimi_plugin.tools.planner.layouts import GPUS_PER_NODE, Wanted, nodes_for

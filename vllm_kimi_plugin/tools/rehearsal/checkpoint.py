@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from vllm_kimi_plugin.models.files import find_config, read_json, with_modelopt_config
+from vllm_kimi_plugin.models.files import read_json
+from vllm_kimi_plugin.tools.configs import find_config, with_modelopt_config
 
 _MODELOPT_CONFIG = "hf_quant_config.json"
 _DATA = (".json", ".safetensors")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_kimi_plugin.models.describe import longest_sequence, text_size
 from vllm_kimi_plugin.models.parts import Parallelism
+from vllm_kimi_plugin.tools.configs import longest_sequence, text_size
 from vllm_kimi_plugin.tools.planner.fit import FEWEST_TOKENS, Fit, Serving
 from vllm_kimi_plugin.tools.rehearsal.fixes import OUT_OF_MEMORY
 from vllm_kimi_plugin.tools.rehearsal.process import Rehearse

@@ -1,9 +1,9 @@
 """The layers that the kernels are built for."""
 
-from vllm_kimi_plugin.kernels.shapes import MoEShape, Shape
-from vllm_kimi_plugin.models.catalog import CATALOG
+from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.models.describe import describe_model
-from vllm_kimi_plugin.models.parts import Experts, Family, Matrix, Parallelism
+from vllm_kimi_plugin.models.parts import Experts, Matrix, Parallelism
+from vllm_kimi_plugin.tools.catalog import CATALOG
 
 _MODELS = {name: describe_model(CATALOG[name]) for name in ("k2", "k3", "v4")}
 _EXPERTS = {name: next(part for part in model.weights if isinstance(part, Experts)) for name, model in _MODELS.items()}
@@ -41,9 +41,3 @@ def formats_of(workload: str) -> tuple[str, ...]:
     if workload in LINEAR_WORKLOADS:
         return ("nvfp4",)
     return ("nvfp4", "int4") if workload.startswith("k2") else ("mxfp4",)
-
-
-def family_of(shape: MoEShape) -> Family:
-    """The family that experts stand for when they have no model around them: the one with their activation."""
-    limit, beta, _ = shape.activation
-    return Family.KIMI_K3 if beta else Family.DEEPSEEK_V4 if limit else Family.KIMI_K2
