@@ -37,5 +37,5 @@ def test_what_starts_without_the_plugin_starts_with_it_and_no_refusal_is_this_ma
                 or rehearse("mi300x", folder, "-tp=8", flag, VLLM_PLUGINS="").starts
             ):
                 faults[flag] = report.error
-    # A rehearsal loads no image processor.
+    # A rehearsal loads no image processor. serving/test_features.py starts an engine with this flag.
     assert set(faults) == {"--mm-encoder-only"}, faults

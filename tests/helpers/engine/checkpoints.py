@@ -5,7 +5,7 @@ import re
 import shutil
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from tokenizers import Tokenizer
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
@@ -69,13 +69,9 @@ def tiny_qwen3_moe(folder):
     torch.manual_seed(0)
     Qwen3MoeForCausalLM(config).bfloat16().save_pretrained(folder)
     save_byte_tokenizer(folder)
-    tensors, scheme = (
-        {name: one.clone() for name, one in load_file(folder / "model.safetensors").items()},
-        scheme_for("int4"),
-    )
-    modules = {
-        name.removesuffix(".weight"): compress(one, scheme) for name, one in tensors.items() if "experts" in name
-    }
+    tensors, scheme = load((folder / "model.safetensors").read_bytes()), scheme_for("int4")
+    experts = [name.removesuffix(".weight") for name in tensors if ".experts." in name]
+    modules = {module: compress(tensors[f"{module}.weight"], scheme) for module in experts}
     save_packed(folder, tensors, modules, scheme, ["lm_head", r"re:.*mlp\.gate$", "re:.*self_attn.*"])
     tensors |= {f"{module}.weight": decompress(parts, scheme) for module, parts in modules.items()}
     return Qwen3MoeForCausalLM.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
