@@ -57,7 +57,7 @@ def _late_refusal(module: Any) -> str | None:
         return f"{type(method).__name__} does not support EPLB"
     if captures_routes(get_current_vllm_config()) and method.is_monolithic:
         experts = getattr(method, "experts_cls", None)
-        if not (experts and experts.__new__(experts).supports_routing_replay_capture()):
+        if gap(Feature.ROUTES) or not (experts and experts.__new__(experts).supports_routing_replay_capture()):
             return "it routes by itself, and cannot serve --enable-return-routed-experts"
     return None
 

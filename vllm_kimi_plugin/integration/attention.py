@@ -47,10 +47,7 @@ def _request(config: Any, arch: Architecture, model: Model, settings: Settings) 
     if cause := probes.gap(Feature.DCP_DRAFTS):
         compat.warn_of_gap(Feature.DCP_DRAFTS, cause)
         return replace(request, verifies_with_context=False)
-    interleave = versions.interleave_size(parallel)
-    if config.kv_transfer_config is not None:
-        interleave = cache.block_size  # vLLM may set that for a connector once the weights are loaded.
-    sharing = context, interleave, request.heads * context
+    sharing = context, versions.interleave_with_a_draft(config), request.heads * context
     return replace(request, verifies_with_context=Device.current.aiter_verifies_drafts(*sharing))
 
 

@@ -12,7 +12,7 @@ from vllm_kimi_plugin.integration.patches import probes, versions
 from vllm_kimi_plugin.integration.pending import Changes
 from vllm_kimi_plugin.models.describe import describe_model, is_known
 from vllm_kimi_plugin.models.parts import Parallelism
-from vllm_kimi_plugin.selection.features import FOR_LAYERS
+from vllm_kimi_plugin.selection.features import FOR_LAYERS, Feature
 from vllm_kimi_plugin.selection.memory import Sizer, as_stored, expanded
 from vllm_kimi_plugin.selection.request import DECODE, PREFILL, SWITCHES, Deployment
 from vllm_kimi_plugin.settings import data_folder, read_settings
@@ -76,7 +76,7 @@ def captures_routes(config: Any) -> bool:
 
 
 def _phase(transfer: Any) -> str | None:
-    if transfer is None or transfer.is_kv_producer == transfer.is_kv_consumer:
+    if transfer is None or probes.gap(Feature.LONE_LAYER) or transfer.is_kv_producer == transfer.is_kv_consumer:
         return None
     return PREFILL if transfer.is_kv_producer else DECODE
 

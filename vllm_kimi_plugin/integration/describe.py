@@ -60,7 +60,7 @@ def _kernel_option(kernels: Any, scheme: Scheme, is_moe: bool) -> tuple[str, str
     """Return the option of vLLM's that names this layer's kernel, and its value."""
     if is_moe:
         return "--moe-backend", kernels.moe_backend
-    overrides = kernels.linear_backend_per_quant or {}
+    overrides = getattr(kernels, "linear_backend_per_quant", None) or {}  # Only `Feature.FP8_LINEAR` depends on it.
     keys = {"nvfp4": ("nvfp4_w4a16", "nvfp4_w4a4"), "int4": ("mixed_precision",)}.get(scheme.name, (scheme.name,))
     found = ((f"linear_backend_per_quant.{key}", overrides[key]) for key in keys if overrides.get(key))
     return next(found, ("--linear-backend", kernels.linear_backend))

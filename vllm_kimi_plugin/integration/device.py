@@ -6,8 +6,9 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from vllm_kimi_plugin.hardware import ARCHITECTURES, Architecture, Gpu, detect_gpu
-from vllm_kimi_plugin.integration.patches import compat
+from vllm_kimi_plugin.integration.patches import compat, probes
 from vllm_kimi_plugin.kernels.shapes import Shape
+from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 
 
@@ -44,10 +45,12 @@ class Device:
         return bool(current_platform.is_rocm()) and find_spec("aiter") is not None
 
     def has_deep_gemm(self) -> bool:
+        if not current_platform.is_cuda() or probes.gap(Feature.FP8_EXPERTS):
+            return False
         from vllm import envs
         from vllm.utils.deep_gemm import is_deep_gemm_supported
 
-        return bool(current_platform.is_cuda() and envs.VLLM_MOE_USE_DEEP_GEMM and is_deep_gemm_supported())
+        return bool(envs.VLLM_MOE_USE_DEEP_GEMM and is_deep_gemm_supported())
 
     def aiter_verifies_drafts(self, ranks: int, interleave: int, heads: int) -> bool:
         """Say whether AITER's attention can verify draft tokens with this decode context parallelism."""

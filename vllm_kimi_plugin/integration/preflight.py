@@ -137,7 +137,8 @@ def _work_out(config: Any, arch: Architecture, settings: Settings) -> Changes:
     if sizer is not None:
         if is_covered and config.load_config.load_format in ("auto", "safetensors") and folder.is_dir():
             stored_bytes(folder)
-        _check_that_fp8_fits(config, sizer, settings)
+        if not probes.gap(Feature.FP8_EXPERTS):
+            _check_that_fp8_fits(config, sizer, settings)
         note_size(config, sizer, changes)
     if architecture is not None:
         settle_attention(config, arch, architecture, settings, changes)

@@ -23,6 +23,7 @@ class Feature(StrEnum):
     DCP_DRAFTS = "AITER's attention for a draft with DCP"
     LONE_LAYER = "measuring and checking vLLM's kernels"
     UPDATES = "checked weight updates"
+    ROUTES = "routed experts from the kernels that route by themselves"
     STAGES = "self-checks that pipeline stages share"
     WORKERS = "handing AITER's tables to Ray's workers, and releasing an engine's state"
     GAUGES = "its gauges"

@@ -85,6 +85,7 @@ def _settled(folder, *flags):
     return SimpleNamespace(
         variables={name: os.environ[name] for name in (AITER, SITU_ACTIVATIONS) if name in os.environ},
         aiters_own={name for name in os.environ if name.startswith("AITER_SITUV2")},
+        has_aiter_mla=f"{AITER}_MLA" not in os.environ,
         is_fused=config.compilation_config.pass_config.fuse_allreduce_rms,
     )
 
@@ -290,6 +291,15 @@ def test_attention_follows_the_architecture_whatever_the_quantization(name, quan
     config.get("text_config", config)["quantization_config"] = quantization
     config["quantization_config"] = quantization
     assert on_stage(gpu, _settled, write(tmp_path / "model", {"config.json": config}), "-tp", 8).variables == variables
+
+
+@pytest.mark.parametrize(("connector", "keeps_aiter"), [("Offloading", True), ("Nixl", False)])
+def test_only_nixl_keeps_aiter_from_verifying_a_draft_with_dcp(connector, keeps_aiter, model, tmp_path):
+    draft = {"method": "eagle3", "model": str(write(tmp_path / "draft", {"config.json": EAGLE3_MLA}))}
+    transfer = json.dumps({"kv_connector": f"{connector}Connector", "kv_role": "kv_consumer"})
+    flags = ["-tp=8", "-dcp=8", "--block-size=64", "-sc", json.dumps({**draft, "num_speculative_tokens": 3})]
+    settled = on_stage("mi300x", _settled, model("k2-int4"), *flags, "--kv-transfer-config", transfer)
+    assert settled.has_aiter_mla == keeps_aiter
 
 
 @pytest.mark.parametrize(("interleave", "backend"), [(1, "ROCM_AITER_MLA"), (64, "TRITON_MLA")])

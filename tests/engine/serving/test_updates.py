@@ -112,8 +112,8 @@ def test_an_update_after_dummy_weights_and_deep_sleep_keeps_the_addresses(checkp
     expected = fresh_answer(trained, **settings)
     with engine(folder, {**FOR_RL, "load_format": "dummy"}, **settings) as running:
         addresses = {name: one.data_ptr() for name, one in running.model.named_parameters()}
-        with pytest.raises(PluginError, match=r"lacks weights for lm_head.weight\."):
-            send(running, chunks(folder, lambda name: "lm_head" in name))
+        with pytest.raises(PluginError, match=r"lacks weights for .*e_score_correction_bias\."):
+            send(running, chunks(folder, lambda name: "correction_bias" in name))
         send(running, chunks(folder))
         assert running.ask() != expected
         running.llm.sleep(level=2)
@@ -200,14 +200,25 @@ def test_kimi_k3_takes_an_update_after_dummy_weights(checkpoints):
         assert running.ask() == expected
 
 
-def test_frozen_weights_need_not_be_sent(tiny):
-    folder, frozen = tiny("int4").folder, {"sleep_preserve_parameter_names": ["*.experts.*", "model.norm.*"]}
+@pytest.mark.parametrize("experts", ["*.experts.*", "*.experts.*weight*"])
+def test_frozen_weights_need_not_be_sent(tiny, experts):
+    folder, frozen = tiny("int4").folder, {"sleep_preserve_parameter_names": [experts, "model.norm.*"]}
     with engine(folder, {**FOR_RL, **frozen}, kernels="reference") as running:
         expected = running.ask()
         running.llm.sleep(level=2)
         running.llm.wake_up()
         send(running, chunks(folder, lambda name: ".experts." in name or name.startswith("model.norm")))
         assert running.ask() == expected
+
+
+def test_a_layer_is_not_frozen_unless_sleep_keeps_all_that_it_has_once_converted(tiny):
+    of_checkpoint = ["*.experts.*_packed", "*.experts.*_scale", "*.experts.*_shape"]
+    folder, options = tiny("int4").folder, {**FOR_RL, "sleep_preserve_parameter_names": of_checkpoint}
+    with (
+        engine(folder, options, kernels="reference") as running,
+        pytest.raises(PluginError, match=r"lacks weights for model.layers.1.mlp.experts"),
+    ):
+        send(running, chunks(folder, lambda name: ".experts." in name))
 
 
 def test_ways_that_write_into_a_converted_layer_are_refused_and_say_why(tiny):
@@ -241,6 +252,13 @@ def test_ways_that_write_into_a_converted_layer_are_refused_and_say_why(tiny):
             model.load_weights(tensors.items())
             finalize_layerwise_reload(model, config.model_config)
         running.llm.reset_prefix_cache()
+        assert running.ask() == expected
+
+        # Where a kernel rules updates out, the same calls leave the model whole.
+        state.update_refusal = "Not on this kernel."
+        initialize_layerwise_reload(model)
+        with pytest.raises(PluginError, match=r"Not on this kernel\. Nothing was written"):
+            model.load_weights(tensors.items())
         assert running.ask() == expected
 
 

@@ -112,7 +112,7 @@ def keep_codes_name(layer: Any, prefix: str, dialect: Dialect) -> None:
 
 
 def put_packed(layer: Any, prefix: str, dialect: Dialect, weight: PackedWeight) -> None:
-    layer.packed_names = (*dialect.needed[:2], "row_scales")
+    layer.packed_names = (*dialect.needed[:2], "weight_row_scales")
     put(layer, {prefix + name: tensor for name, tensor in zip(layer.packed_names, weight, strict=True)})
 
 

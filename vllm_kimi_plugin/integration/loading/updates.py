@@ -4,7 +4,8 @@ vLLM's layerwise reload does the work: it gives each layer its checkpoint's para
 have come, and copies the result into the memory that graphs hold. This module sees that an update is whole.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial, wraps
@@ -24,6 +25,7 @@ from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.settings import BACKEND, Backend, read_settings
 
 _REPAIR = "The model now holds a mix of old and new weights, and answers no request until a whole update succeeds."
+_ATTENTION_SCALE = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
 
 
 def _refuse_raw_load(name: str, *_arguments: Any, **_named: Any) -> None:
@@ -72,6 +74,11 @@ def _is_unused(name: str, parameter: Any) -> bool:
     return name.endswith("weight_shape") or getattr(parameter, "weight_loader_numel", None) == 0
 
 
+def _is_plain(name: str, parameter: Any, layers: Container[str]) -> bool:
+    """Say whether every checkpoint has this parameter of a layer that is not converted. Attention's scales may lack."""
+    return parameter.numel() > 0 and name.rpartition(".")[0] not in layers and not _ATTENTION_SCALE.search(name)
+
+
 def _move_into_place(layer: Any) -> None:
     """Have a layer's newly converted parameters share the memory of those that graphs hold.
 
@@ -85,13 +92,12 @@ def _move_into_place(layer: Any) -> None:
 class Updates:
     """Sees each call of one model's `load_weights`, and knows whether the weights are of one piece."""
 
-    def __init__(self, model: Any, layers: dict[str, Any], model_config: Any) -> None:
-        self.model, self.layers = model, layers
-        self.preserved = versions.preserved_patterns(model_config)
+    def __init__(self, model: Any, layers: dict[str, Any], is_preserved: Callable[[str], bool]) -> None:
+        self.model, self.layers, self.is_preserved = model, layers, is_preserved
         self.is_checked = read_settings().self_check
         self.required: set[str] = set()
         """The parameters that the first load brought. After dummy weights it is empty until the first update."""
-        self.plain_weights = {name for name, _ in model.named_parameters() if name.endswith(".weight")}
+        self.plain_weights = {name for name, one in model.named_parameters() if _is_plain(name, one, layers)}
         self.unused = {name for name, parameter in model.named_parameters() if _is_unused(name, parameter)}
         self.loaded: set[str] = set()
         self.names_are_told = True
@@ -167,16 +173,20 @@ class Updates:
         """Begin to follow an update, if vLLM has begun one."""
         if self.checkpoint_parameters is not None or not _is_loading(self.model):
             return
+        if state.update_refusal:
+            self._restore_tensors()
+            raise PluginError(f"{state.update_refusal} Nothing was written.")
         self.checkpoint_parameters = {
             name: dict(module.named_parameters(recurse=False, remove_duplicate=False))
             for name, module in self.layers.items()
         }
         self.loaded, self.converted, self.lacking_parts = set(), set(), []
-        if state.update_refusal:
-            self.abandon(error := PluginError(state.update_refusal))
-            raise error
         for prepare in (step for module in self.layers.values() for step in state.converted[module]):
             prepare()
+
+    def _restore_tensors(self) -> None:
+        for module in self.model.modules():
+            compat.abandon_update(module)
 
     def _end(self, failure: str | None) -> None:
         self.checkpoint_parameters, self.converted, self.failure = None, set(self.layers), failure
@@ -185,22 +195,18 @@ class Updates:
         """End an update that raised. Left alone, vLLM would mix the tensors that it holds back into the next one."""
         if self.checkpoint_parameters is None and not (has_written and self.converted):
             return
-        for module in self.model.modules():
-            compat.abandon_update(module)
+        self._restore_tensors()
         self._end(f"{type(error).__name__}: {error}")
         logger.error("vllm-kimi: a weight update failed (%s). %s", self.failure, _REPAIR)
 
-    def _missing(self) -> list[str]:
-        def is_preserved(name: str) -> bool:
-            return any(fnmatchcase(name, pattern) for pattern in self.preserved)
+    def _is_frozen(self, layer: str) -> bool:
+        """Say whether sleep keeps all of a layer. vLLM goes by the names that its parameters have once converted."""
+        names = {name for name, _ in self.model.named_parameters() if name.rpartition(".")[0] == layer}
+        return all(map(self.is_preserved, names - self.unused))
 
-        wanted = {name for name in (self.required or self.plain_weights) - self.unused if not is_preserved(name)}
-        unconverted = [
-            name
-            for name, module in self.layers.items()
-            if name not in self.converted
-            and not all(is_preserved(f"{name}.{own}") for own in get_layerwise_info(module).restore_metadata[0])
-        ]
+    def _missing(self) -> list[str]:
+        wanted = {name for name in (self.required or self.plain_weights) - self.unused if not self.is_preserved(name)}
+        unconverted = [name for name in self.layers if name not in self.converted and not self._is_frozen(name)]
         others = sorted(name for name in wanted - self.loaded if name.rpartition(".")[0] not in unconverted)
         # Some models do not say what they have loaded.
         return [*unconverted, *self.lacking_parts, *(others if self.names_are_told else ())]
@@ -229,7 +235,12 @@ class Updates:
             raise PluginError(f"a request came after a weight update had failed ({self.failure}). {_REPAIR}")
 
 
-def follow(model: Any, config: Any) -> None:
+def follow(model: Any, config: Any, is_draft: bool = False) -> None:
     """Follow a new model's updates, if the plugin converts or steers any of its layers."""
+    patterns, prefix = versions.preserved_patterns(config.model_config), "draft." * is_draft
+
+    def is_preserved(name: str) -> bool:
+        return any(fnmatchcase(prefix + name, pattern) for pattern in patterns)
+
     if layers := {name: module for name, module in model.named_modules() if module in state.converted}:
-        state.updates.append(Updates(model, layers, config.model_config))
+        state.updates.append(Updates(model, layers, is_preserved))

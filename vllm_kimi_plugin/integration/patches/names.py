@@ -26,25 +26,23 @@ def _of(owner: str, names: str) -> str:
 
 NAMES: dict[Feature, dict[str, str]] = {
     Feature.PLUGIN: {
-        "vllm.envs": """environment_variables VLLM_BATCH_INVARIANT VLLM_MOE_USE_DEEP_GEMM VLLM_ROCM_USE_AITER
+        "vllm.envs": """environment_variables VLLM_BATCH_INVARIANT VLLM_ROCM_USE_AITER
             VLLM_ROCM_USE_AITER_LINEAR VLLM_ROCM_USE_AITER_MLA VLLM_ROCM_USE_AITER_MOE""",
         "vllm.config": "get_current_vllm_config ModelConfig"
         + _of("VllmConfig", """attention_config aux_output_config cache_config compilation_config instance_id
-            kernel_config kv_transfer_config load_config lora_config model_config offload_config parallel_config
+            kernel_config kv_transfer_config load_config lora_config model_config parallel_config
             scheduler_config speculative_config try_verify_and_update_config weight_transfer_config""")
         + _of("ModelConfig", """dtype enable_sleep_mode enforce_eager get_head_size get_total_num_kv_heads hf_config
             hf_text_config model quantization use_mla""")
         + _of("ParallelConfig", """all2all_backend data_parallel_backend data_parallel_rank_local data_parallel_size
             decode_context_parallel_size enable_elastic_ep enable_expert_parallel pipeline_parallel_size
-            prefill_context_parallel_size rank ray_runtime_env tensor_parallel_size use_ray""")
+            prefill_context_parallel_size rank tensor_parallel_size use_ray""")
         + _of("CacheConfig", "block_size cache_dtype gpu_memory_utilization user_specified_block_size")
-        + _of("KernelConfig", "linear_backend linear_backend_per_quant moe_backend")
+        + _of("KernelConfig", "linear_backend moe_backend")
         + _of("SchedulerConfig", "max_num_batched_tokens max_num_seqs")
         + _of("SpeculativeConfig", "draft_model_config method num_speculative_tokens target_model_config")
         + """AttentionConfig.backend CompilationConfig.pass_config PassConfig.fuse_allreduce_rms LoadConfig.load_format
-            KVTransferConfig.is_kv_consumer KVTransferConfig.is_kv_producer WeightTransferConfig.backend
-            OffloadConfig.prefetch OffloadConfig.uva PrefetchOffloadConfig.offload_group_size
-            UVAOffloadConfig.cpu_offload_gb""",
+            WeightTransferConfig.backend""",
         "vllm.config.aux_output": "AuxOutputConfig.enable_return_routed_experts",
         "vllm.distributed": "get_ep_group get_tp_group get_world_group"
         + _of("GroupCoordinator", "cpu_group rank_in_group ranks world_size"),
@@ -52,13 +50,12 @@ NAMES: dict[Feature, dict[str, str]] = {
         + _of("Platform", """get_device_name get_device_total_memory is_cuda is_cuda_alike is_device_capability
             is_fp8_fnuz is_rocm"""),
         "vllm.platforms.rocm": "on_gfx942 on_gfx950",
-        "vllm.utils.deep_gemm": "is_deep_gemm_supported",
         _QUANT: "get_quantization_config",
         f"{_QUANT}.base_config": _of("QuantizationConfig", "online_quantization_config packed_modules_mapping")
         + _of("QuantizeMethodBase", "create_weights process_weights_after_loading"),
         f"{_QUANT}.online.base": "OnlineQuantizationConfig.resolve_quant_method_cls(_,_,_)",
         f"{_LAYERS}.linear": "LinearBase ReplicatedLinear.weight_loader"
-        + _of("LinearBase", "input_size output_size params_dtype prefix quant_method"),
+        + _of("LinearBase", "input_size output_size params_dtype prefix quant_method tp_size"),
         f"{_LAYERS}.vocab_parallel_embedding": "ParallelLMHead ParallelLMHead.org_vocab_size",
         _MOE: _of("RoutedExperts", """expert_map_manager global_num_experts layer_name moe_config params_dtype
             swiglu_alpha swiglu_beta swiglu_limit""")
@@ -70,13 +67,13 @@ NAMES: dict[Feature, dict[str, str]] = {
             routing_method swiglu_limit tp_rank tp_size""")
         + _of("FusedMoEParallelConfig", "enable_eplb ep_size use_all2all_kernels use_deepep_ll_kernels"),
         f"{_MOE}.expert_map_manager": "ExpertMapManager.expert_map ExpertMapManager.num_fused_shared_experts",
-        f"{_MOE}.modular_kernel": "FusedMoEExpertsMonolithic.supports_routing_replay_capture",
     },
     Feature.EXPERTS: {
         "vllm.forward_context": """get_forward_context is_forward_context_available ForwardContext.dp_metadata
             DPMetadata.num_tokens_across_dp_cpu""",
         _MOE: """FusedMoEMethodBase.__init__(_,_) RoutedExperts._expert_routing_tables(_)
-            RoutedExperts.apply_router_weight_on_input""",
+            FusedMoEMethodBase.moe FusedMoEMethodBase.moe_kernel RoutedExperts.activation
+            RoutedExperts.apply_router_weight_on_input RoutedExperts.expert_map""",
         f"{_MOE}.all2all_utils": "maybe_make_prepare_finalize(_,_,_,allow_new_interface,input_dtype)",
         f"{_MOE}.config": """FUSED_MOE_UNQUANTIZED_CONFIG FusedMoEConfig.max_num_tokens FusedMoEConfig.sp_size
             FusedMoEConfig.use_deepep_ht_kernels""",
@@ -87,9 +84,16 @@ NAMES: dict[Feature, dict[str, str]] = {
         f"{_MOE}.topk_weight_and_reduce": "TopKWeightAndReduceDelegate TopKWeightAndReduceNoOP",
     },
     Feature.LINEAR: _ANY_LINEAR,
-    Feature.FP8_EXPERTS: {f"{_QUANT}.fp8": "Fp8Config(weight_block_size) Fp8MoEMethod.__init__(_,_,_)"},
+    Feature.FP8_EXPERTS: {
+        "vllm.config": """VllmConfig.offload_config OffloadConfig.prefetch OffloadConfig.uva
+            PrefetchOffloadConfig.offload_group_size UVAOffloadConfig.cpu_offload_gb""",
+        "vllm.envs": "VLLM_MOE_USE_DEEP_GEMM",
+        "vllm.utils.deep_gemm": "is_deep_gemm_supported",
+        f"{_QUANT}.fp8": "Fp8Config(weight_block_size) Fp8MoEMethod.__init__(_,_,_)",
+    },
     Feature.FP8_LINEAR: {
         **_ANY_LINEAR,
+        "vllm.config": "KernelConfig.linear_backend_per_quant",
         "vllm.model_executor.kernels.linear": "init_fp8_linear_kernel(_,_,_,_,_)",
         f"{_QUANT}.utils.quant_utils": "kFp8Dynamic128Sym kFp8Static128BlockSym",
     },
@@ -130,13 +134,14 @@ NAMES: dict[Feature, dict[str, str]] = {
     },
     Feature.AITER: {"vllm._aiter_ops": "rocm_aiter_ops.is_enabled rocm_aiter_ops.refresh_env_variables()"},
     Feature.DCP_DRAFTS: {
-        "vllm.config": "ParallelConfig.cp_kv_cache_interleave_size",
+        "vllm.config": "KVTransferConfig.has_connector ParallelConfig.cp_kv_cache_interleave_size",
         _AITER_MLA: """_asm_dcp_verify_configured(_,_,_) _asm_dcp_verify_heads(_) _segmented_dcp_verify_supported(_,_)
             _triton_dcp_verify_supported(_,_)""",
     },
     Feature.LONE_LAYER: {
         "vllm.config": """ModelConfig set_current_vllm_config ParallelConfig.assigned_physical_gpu_ids
-            ParallelConfig.eplb_config EPLBConfig.num_redundant_experts""",
+            ParallelConfig.eplb_config EPLBConfig.num_redundant_experts KVTransferConfig.is_kv_consumer
+            KVTransferConfig.is_kv_producer""",
         "vllm.distributed": "cleanup_dist_env_and_memory init_distributed_environment initialize_model_parallel",
         "vllm.platforms": "Platform.device_control_env_var",
         "vllm.forward_context": "is_forward_context_available set_forward_context",
@@ -160,8 +165,10 @@ NAMES: dict[Feature, dict[str, str]] = {
             Worker.update_weights Worker.execute_dummy_batch(_)""",
     },
     Feature.STAGES: {**_CREATION, "vllm.config": "ModelConfig.is_moe VllmConfig.quant_config"},
+    Feature.ROUTES: {f"{_MOE}.modular_kernel": "FusedMoEExpertsMonolithic.supports_routing_replay_capture"},
     Feature.WORKERS: {
-        "vllm.v1.worker.worker_base": "WorkerBase WorkerBase.vllm_config WorkerWrapperBase.shutdown"
+        "vllm.config": "ParallelConfig.ray_runtime_env",
+        "vllm.v1.worker.worker_base": "WorkerBase WorkerBase.vllm_config WorkerWrapperBase.shutdown",
     },
     Feature.GAUGES: {
         "vllm.config": "ModelConfig.served_model_name",

@@ -3,8 +3,9 @@
 import os
 from typing import Any
 
-from vllm_kimi_plugin.integration.patches import compat
+from vllm_kimi_plugin.integration.patches import compat, probes
 from vllm_kimi_plugin.integration.pending import Changes
+from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.tuning.aiter_tables.merge import install_table, or_aiters_own
 
 
@@ -12,6 +13,8 @@ def hand_over(config: Any, changes: Changes) -> None:
     """Plan to put the variables and AITER's tables in the config too, if Ray will start the workers."""
     parallel, variables = config.parallel_config, changes.variables
     if not changes.environment or not (parallel.use_ray or parallel.data_parallel_backend == "ray"):
+        return
+    if probes.gap(Feature.WORKERS):
         return
     # vLLM copies the driver's environment only after a worker's imports, and those read AITER's switches.
     runtime = dict(parallel.ray_runtime_env or {})

@@ -62,8 +62,14 @@ def has_monokernel(kernel_config: Any) -> bool:
     return bool(getattr(kernel_config, "monokernel", False))
 
 
-def interleave_size(parallel: Any) -> int:
-    """Return how many tokens in a row a DCP rank keeps. The option's old name is deprecated, but still counts."""
+def interleave_with_a_draft(config: Any) -> int:
+    """Return how many tokens in a row a DCP rank will keep. vLLM settles that once the weights are loaded."""
+    parallel, transfer = config.parallel_config, config.kv_transfer_config
+    pulls = transfer is not None and transfer.has_connector("NixlConnector")
+    may_change = getattr(parallel, "_allow_auto_resolve_cp_interleave_size", True)
+    if pulls and may_change and not transfer.has_connector("MoRIIOConnector"):
+        return int(config.cache_config.block_size)
+    # The option's old name is deprecated, but still counts.
     return int(max(parallel.cp_kv_cache_interleave_size, getattr(parallel, "dcp_kv_cache_interleave_size", 1)))
 
 

@@ -21,12 +21,13 @@ def add_to_loader(module: ModuleType) -> None:
 
         @wraps(create)
         def create_then_follow(loader: Any, vllm_config: Any, *arguments: Any, **named: Any) -> Any:
+            is_draft = state.has_model
             model = create(loader, vllm_config, *arguments, **named)
             if state.converted:
                 # Since 0.35, vLLM may write an update straight into the tensors, as if they had kept their layout.
                 state.until_release.enter_context(pinned_variable("VLLM_RELOAD_MODE", "layerwise"))
                 if not probes.gap(Feature.UPDATES):
-                    import_module("vllm_kimi_plugin.integration.loading.updates").follow(model, vllm_config)
+                    import_module("vllm_kimi_plugin.integration.loading.updates").follow(model, vllm_config, is_draft)
             return model
 
         module.BaseModelLoader.create_model = create_then_follow
