@@ -22,6 +22,6 @@ def quantize(number_format: str, folder: Path) -> Path:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("number_format", choices=FORMATS)
+    parser.add_argument("number_format", choices=[*FORMATS, "int4-zp-g128"])
     parser.add_argument("folder", type=Path)
     quantize(**vars(parser.parse_args()))

@@ -1,6 +1,7 @@
 """The kernels without vLLM: pack a weight, run a linear or MoE layer, and get the reference. See docs/api.md."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import triton
 from torch import Tensor
 
 from vllm_kimi_plugin.errors import PluginError, logger
-from vllm_kimi_plugin.formats import FORMATS, INT4, MXFP4, NVFP4
+from vllm_kimi_plugin.formats import FORMATS, INT4, KERNEL_FORMATS, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
@@ -33,6 +34,8 @@ __all__ = [
     "MoE",
     "PluginError",
     "QuantizedWeight",
+    "load_linear",
+    "load_moe",
     "random_weight",
     "relative_error",
 ]
@@ -63,15 +66,21 @@ def _gpu_for(device: torch.device) -> Gpu:
 
 def _check_weight(name: str, weight: QuantizedWeight, dimensions: int, device: torch.device) -> None:
     """The kernels read raw bytes, so another dtype would give wrong numbers and no error."""
-    _require(weight.format in FORMATS.values(), f"{name} is {weight.format}; the kernels take {', '.join(FORMATS)}")
+    _require(isinstance(weight, QuantizedWeight), f"{name} must be a QuantizedWeight, and is a {type(weight).__name__}")
+    is_taken = weight.format in KERNEL_FORMATS.values()
+    _require(is_taken, f"{name} is {weight.format}; the kernels take {', '.join(FORMATS)}")
     _require(weight.codes.ndim == dimensions, f"{name} must have {dimensions} dimensions, and has {weight.codes.ndim}")
     _require(weight.codes.numel(), f"{name} is empty")
     _require(weight.columns <= MAX_COLUMNS, f"{name} has {weight.columns} columns, and the limit is {MAX_COLUMNS}")
-    scale_dtypes = dict.fromkeys(scale_dtype(weight.format, dtype) for dtype in _DTYPES)
-    for part, dtypes in {"codes": [torch.uint8], "scales": scale_dtypes, "row_scales": [torch.float32]}.items():
-        tensor, allowed = getattr(weight, part), " or ".join(map(str, dtypes))
+    like = INT4 if weight.format.has_zero_points else weight.format
+    scale_dtypes = dict.fromkeys(scale_dtype(like, dtype) for dtype in _DTYPES)
+    as_bytes = [torch.uint8]
+    parts = {"codes": as_bytes, "scales": scale_dtypes, "row_scales": [torch.float32], "zero_points": as_bytes}
+    for (part, dtypes), tensor in zip(parts.items(), weight.tensors, strict=False):
+        allowed = " or ".join(map(str, dtypes))
         _require(tensor.dtype in dtypes, f"{name}.{part} must be {allowed}, and is {tensor.dtype}")
         _require(tensor.device == device, f"{name}.{part} is on {tensor.device}, and the rest on {device}")
+    _require(weight.zero_points is None or weight.zero_points.max() <= 15, f"{name}.zero_points must be from 0 to 15")
 
 
 @dataclass(frozen=True)
@@ -204,3 +213,23 @@ class MoE(_Layer):
         """The same in plain torch, rounding where the kernels round."""
         reference = self._kernel.reference_for(len(x))
         return reference.moe(x, w13, w2, topk_weights, topk_ids, None, self._shape.activation)
+
+
+def _moved(weight: QuantizedWeight, device: torch.device | str | None) -> QuantizedWeight:
+    target = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    return weight.map(lambda tensor: tensor.to(target))
+
+
+def load_linear(folder: str | Path, name: str, *, device: torch.device | str | None = None, **options: Any) -> Linear:
+    """Return the checkpoint's module of that name, such as "model.layers.0.mlp.down_proj". See `Linear` for options."""
+    from vllm_kimi_plugin.tools.checkpoints import Checkpoint
+
+    return Linear(_moved(Checkpoint(folder).matrix(name), device), **options)
+
+
+def load_moe(folder: str | Path, layer: int, *, device: torch.device | str | None = None, **options: Any) -> MoE:
+    """Return the routed experts of the checkpoint's layer with that number. See `MoE` for options."""
+    from vllm_kimi_plugin.tools.checkpoints import Checkpoint
+
+    w13, w2, shape = Checkpoint(folder).experts(layer)
+    return MoE(_moved(w13, device), _moved(w2, device), shape.top_k, **{"activation": shape.activation, **options})

@@ -21,9 +21,7 @@ def test_reads_what_the_library_packed(name):
     assert set(dialect.needed) <= set(tensors) <= {*dialect.needed, *dialect.unused}
 
 
-@pytest.mark.parametrize(
-    ("field", "value"), [("group_size", 48), ("symmetric", False), ("actorder", "group"), ("strategy", "channel")]
-)
+@pytest.mark.parametrize(("field", "value"), [("group_size", 48), ("actorder", "group"), ("strategy", "channel")])
 def test_other_variants_name_their_field(field, value):
     scheme = scheme_for("int4").model_dump(mode="json")
     scheme["weights"][field] = value

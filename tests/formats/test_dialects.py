@@ -18,7 +18,16 @@ def scheme(quantization, name=EXPERT):
 
 
 @pytest.mark.parametrize(
-    "name", ["modelopt-nvfp4", "modelopt-mxfp8", "quark-mxfp4", "quark-nvfp4", "quark-w4a8", *packed.LLM_COMPRESSOR]
+    "name",
+    [
+        "modelopt-nvfp4",
+        "modelopt-mxfp8",
+        "quark-mxfp4",
+        "quark-nvfp4",
+        "quark-w4a8",
+        *packed.LLM_COMPRESSOR,
+        *packed.QWEIGHT,
+    ],
 )
 def test_reads_what_the_tool_packed(name):
     config, matrices = packed.load(name)
@@ -48,7 +57,13 @@ def changed(name, path, value):
         ("quark-mxfp4", ["algo_config"], [{"name": "rotation"}]),
         ("quark-nvfp4", ["global_quant_config", "weight", 0, "group_size"], 32),
         ("quark-nvfp4", ["global_quant_config", "weight", 1, "is_scale_quant"], False),
-        ("int4-g128", ["config_groups", "group_0", "weights", "symmetric"], False),
+        ("gptq", ["desc_act"], True),
+        ("gptq", ["group_size"], -1),
+        ("gptq", ["checkpoint_format"], "marlin"),
+        ("gptq", ["pack_dtype"], "int16"),
+        ("awq", ["version"], "gemv"),
+        ("auto-round", ["packing_format"], "auto_round:llm_compressor"),
+        ("auto-round", ["data_type"], "mx_fp"),
         ("int4-g128", ["config_groups", "group_0", "weights", "actorder"], "group"),
         ("int4-g128", ["format"], "marlin-24"),
         ("w4afp8", ["config_groups", "group_0", "input_activations"], {"type": "int", "num_bits": 8, "dynamic": True}),

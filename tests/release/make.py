@@ -47,6 +47,7 @@ def command(*arguments):
 
 def write_stored(scratch):
     import torch
+    from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
     from vllm_kimi_plugin.formats.dialects.compressed_tensors import KIMI_K3
     from vllm_kimi_plugin.formats.receipt import Receipt
@@ -55,7 +56,6 @@ def write_stored(scratch):
     from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
     from vllm_kimi_plugin.selection.request import Layer
     from vllm_kimi_plugin.tuning import profile
-    from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
     profile.installed_versions = lambda: MEASURED_WITH
     tile, shape = Tile(16, 128, 4, 3, max_registers=128), WORKLOADS["k3-tp8"]
@@ -71,10 +71,11 @@ def write_stored(scratch):
 
 def write_stored_since_c17994a(scratch):
     """Returns the keys of the reports that it made."""
+    from vllm_kimi_plugin.tuning.workloads import WORKLOADS
+
     from tests.comparison.scripted import made_up_report
     from vllm_kimi_plugin.hardware import NAMED_GPUS
     from vllm_kimi_plugin.tuning import attempts, profile
-    from vllm_kimi_plugin.tuning.workloads import WORKLOADS
 
     race = "int4", WORKLOADS["k2-tp8"], "fp8"
     profile.record_race(scratch, NAMED_GPUS["h200"], "NVIDIA H200", race, RACE)

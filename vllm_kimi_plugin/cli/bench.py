@@ -9,7 +9,7 @@ from vllm_kimi_plugin.cli import bench_static
 from vllm_kimi_plugin.cli.arguments import positive
 from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.formats import KERNEL_FORMATS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.settings import TRITON_BACKENDS, Backend
 from vllm_kimi_plugin.tools.bench.peers import SOURCES
@@ -21,7 +21,9 @@ _ROUTINGS = ("uniform", "skewed")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    parser.add_argument("--format", nargs="+", choices=FORMATS, help="default: those that each model is published in")
+    parser.add_argument(
+        "--format", nargs="+", choices=KERNEL_FORMATS, help="default: those that each model is published in"
+    )
     parser.add_argument(
         "--backend",
         nargs="+",

@@ -10,7 +10,7 @@ from typing import Any
 from vllm_kimi_plugin.cli.arguments import positive
 from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.formats import FORMATS, KERNEL_FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES
 from vllm_kimi_plugin.processes import in_workers
 from vllm_kimi_plugin.tools.progress import progress
@@ -66,7 +66,7 @@ def _inspect(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     from vllm_kimi_plugin.tools.analysis.static import inspect_gemm, shipped_gemms
 
     cases = product(arguments.arch, arguments.backend, arguments.format or FORMATS)
-    layouts = [Layout(FORMATS[name], backend, ARCHITECTURES[arch]) for arch, backend, name in cases]
+    layouts = [Layout(KERNEL_FORMATS[name], backend, ARCHITECTURES[arch]) for arch, backend, name in cases]
     gemms = [(gemm,) for gemm in shipped_gemms(layouts, arguments.every_shape)]
     return [*map(asdict, progress(in_workers(arguments.jobs, inspect_gemm, gemms), "Compiling", len(gemms)))]
 

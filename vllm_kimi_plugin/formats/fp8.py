@@ -1,5 +1,7 @@
 """FP8 E4M3, and how 4-bit weights are brought into its range."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -35,10 +37,9 @@ def power_of_two(exponents: Tensor) -> Tensor:
 
 def _has_values(weight: QuantizedWeight) -> Tensor:
     """For each group, whether any of its codes stands for something other than zero."""
-    values = weight.format.values
     # Where the top bit is a sign, zero has two codes.
-    magnitudes = weight.codes & 0x77 if values.count(0.0) == 2 else weight.codes
-    return (magnitudes != 0x11 * values.index(0.0)).unflatten(-1, (-1, weight.format.group_size // 2)).any(-1)
+    magnitudes = weight.codes & 0x77 if weight.format.values.count(0.0) == 2 else weight.codes
+    return (magnitudes.unflatten(-1, (-1, weight.format.group_size // 2)) != weight.zero_bytes()).any(-1)
 
 
 def smallest_scale(number_format: NumberFormat) -> float:
@@ -53,9 +54,13 @@ def fit_rows(weight: QuantizedWeight) -> QuantizedWeight:
     """
     # Quantizers give an all-zero group any scale, often 1, which must not set the row's range.
     scales = decode_scales(weight.scales).where(_has_values(weight), 0)
+    if weight.format.has_zero_points:
+        # The kernels keep 11 bits of such a scale, which is all that a 16-bit one has.
+        mantissas, exponents = torch.frexp(scales)
+        scales = torch.ldexp(mantissas.half().float(), exponents)
     shift = headroom(scales.abs().amax(-1), OCP_MAX / weight.format.largest)
     row_scales = weight.row_scales * power_of_two(-shift)
-    return QuantizedWeight(weight.format, weight.codes, scales * power_of_two(shift)[..., None], row_scales)
+    return replace(weight, scales=scales * power_of_two(shift)[..., None], row_scales=row_scales)
 
 
 def fit_to_fp8(weight: QuantizedWeight) -> QuantizedWeight:
@@ -74,11 +79,16 @@ def fit_to_fp8(weight: QuantizedWeight) -> QuantizedWeight:
     if misfits[0].numel():
         groups = codes.unflatten(-1, (-1, number_format.group_size // 2)).clone()
         old_scales = scales[misfits]
-        scales[misfits] = new_scales = old_scales.abs().clamp(min=floor)
-        wanted = decode_codes(number_format, groups[misfits]) * (old_scales / new_scales)[:, None]
-        values, order = wanted.new_tensor(number_format.values).sort(stable=True)
-        nearest = torch.bucketize(wanted, (values[1:] + values[:-1]) / 2)
-        nibbles = order.to(torch.uint8)[nearest]
+        new_scales, values = old_scales.abs().clamp(min=floor), decode_codes(number_format, groups[misfits])
+        if weight.zero_points is None:
+            grid, order = values.new_tensor(number_format.values).sort(stable=True)
+            nearest = torch.bucketize(values * (old_scales / new_scales)[:, None], (grid[1:] + grid[:-1]) / 2)
+            nibbles = order.to(torch.uint8)[nearest]
+        else:
+            # With the scale's sign kept, each code only moves towards its zero point.
+            zeros, new_scales = weight.zero_points[misfits][:, None], new_scales.copysign(old_scales)
+            nibbles = (((values - zeros) * (old_scales / new_scales)[:, None]).round() + zeros).to(torch.uint8)
+        scales[misfits] = new_scales
         groups[misfits] = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
         codes = groups.flatten(-2)
-    return QuantizedWeight(number_format, codes, scales, weight.row_scales)
+    return replace(weight, codes=codes, scales=scales)

@@ -13,7 +13,13 @@ class NumberFormat:
     values: tuple[float, ...]
     """What each code stands for, before scaling."""
     scale_type: str | None
-    """The name of a one-byte torch dtype, where "uint8" holds E8M0 exponents. None for the model's dtype."""
+    """The name of a torch dtype, where "uint8" holds E8M0 exponents. None for the model's dtype."""
+    has_zero_points: bool = False
+    """Each group has a code that stands for zero, which is subtracted from the group's values."""
+
+    @property
+    def is_integer(self) -> bool:
+        return self.name.startswith("int")
 
     @property
     def codes_per_byte(self) -> int:

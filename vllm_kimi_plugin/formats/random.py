@@ -26,7 +26,11 @@ def random_weight(
     else:
         scales = exponents.exp2_().to(scale_dtype(number_format, dtype))
     row_scales = (1 + torch.rand(*rows, device=device, generator=generator)) / (0.8 * number_format.largest)
-    return QuantizedWeight(number_format, codes, scales, row_scales * columns**-0.5)
+    zero_points = None
+    if number_format.has_zero_points:
+        scales = scales.half().float()  # As checkpoints have them.
+        zero_points = torch.randint(16, scales.shape, dtype=torch.uint8, device=device, generator=generator)
+    return QuantizedWeight(number_format, codes, scales, row_scales * columns**-0.5, zero_points)
 
 
 def checkpoint_like_weight(
@@ -42,8 +46,9 @@ def checkpoint_like_weight(
     weight.row_scales.fill_(2.0**power if number_format == NVFP4 else 1)
     if number_format == MXFP4:
         weight.scales.sub_(-power)
-    elif number_format == INT4:
+    elif number_format.is_integer:
         weight.scales.mul_(2.0**power)
+    if number_format == INT4:
         for nibble, zero in ((0x0F, 0x08), (0xF0, 0x80)):
             weight.codes.add_((weight.codes & nibble) == 0, alpha=zero)
     return weight

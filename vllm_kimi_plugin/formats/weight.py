@@ -1,11 +1,14 @@
 """A quantized matrix, independent of the checkpoint it came from and the GPU it goes to."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.formats.int4 import GROUP_SIZES, INT4, INT4_ZP
 from vllm_kimi_plugin.formats.number_format import NumberFormat
 
 CHUNK_WEIGHTS = 2**25
@@ -41,7 +44,11 @@ def interleave_nibbles(words: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """weight[..., n, k] = value of the code * scale of its group * scale of its row."""
+    """weight[..., n, k] = (value of the code - zero point of its group) * scale of its group * scale of its row.
+
+    `INT4` may be given groups of 64 or 128, and zero points. The format then becomes the one that has those zero
+    points, or without them each scale is repeated for groups of 32.
+    """
 
     format: NumberFormat
     codes: Tensor
@@ -50,15 +57,43 @@ class QuantizedWeight:
     """[..., N, K / group_size], as the format stores them."""
     row_scales: Tensor
     """float32 [..., N]. Per-tensor scales go here, so fused matrices keep their own."""
+    zero_points: Tensor | None = None
+    """uint8 from 0 to 15, shaped as the scales, in a format that has them."""
 
     def __post_init__(self) -> None:
+        for name, tensor in zip(("codes", "scales", "row_scales", "zero_points"), self.tensors, strict=False):
+            if not isinstance(tensor, Tensor) or (name != "row_scales" and not tensor.dim()):
+                raise PluginError(f"{name} must be a tensor with a dimension for the weight's columns")
+        size = self.columns / max(self.scales.shape[-1], 1)
+        if self.format == INT4 and size in GROUP_SIZES:
+            if self.zero_points is not None:
+                object.__setattr__(self, "format", INT4_ZP[int(size)])
+            elif size > INT4.group_size:
+                object.__setattr__(self, "scales", self.scales.repeat_interleave(int(size) // INT4.group_size, -1))
         rows, groups = self.codes.shape[:-1], self.columns / self.format.group_size
         if self.scales.shape != (*rows, groups) or self.row_scales.shape != rows:
-            raise ValueError(
-                f"{self.format.name} codes of shape {tuple(self.codes.shape)} need one scale per "
-                f"{self.format.group_size} weights and one per row, but the scales have shapes "
-                f"{tuple(self.scales.shape)} and {tuple(self.row_scales.shape)}"
+            sizes = "32, 64 or 128" if self.format == INT4 else self.format.group_size
+            raise PluginError(
+                f"{self.format.name} codes of shape {tuple(self.codes.shape)} need one scale per {sizes} weights and "
+                f"one per row, but scales has shape {tuple(self.scales.shape)} and row_scales "
+                f"{tuple(self.row_scales.shape)}"
             )
+        wanted = tuple(self.scales.shape) if self.format.has_zero_points else None
+        if (found := None if self.zero_points is None else tuple(self.zero_points.shape)) != wanted:
+            raise PluginError(f"the shape of zero_points must be {wanted} for this {self.format}, and is {found}")
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The fields after `format`, without zero points where there are none."""
+        return self.codes, self.scales, self.row_scales, *(() if self.zero_points is None else (self.zero_points,))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+        """Apply a function that changes only the dimensions before K, or the device, to each tensor."""
+        return QuantizedWeight(self.format, *map(function, self.tensors))
+
+    def zero_bytes(self) -> Tensor | int:
+        """Return the byte of two codes that stand for zero: as [..., N, groups, 1] if each group has its own."""
+        return 0x11 * (self.format.values.index(0.0) if self.zero_points is None else self.zero_points[..., None])
 
     @property
     def rows(self) -> int:
@@ -70,7 +105,7 @@ class QuantizedWeight:
 
     def __getitem__(self, index: int | slice | tuple[int | slice, slice] | Tensor | None) -> "QuantizedWeight":
         """Index the dimensions before K."""
-        return QuantizedWeight(self.format, self.codes[index], self.scales[index], self.row_scales[index])
+        return self.map(lambda tensor: tensor[index])
 
     def chunks(self, row_multiple: int) -> list[tuple[slice, slice]]:
         """Indices that cut [experts, N, K] into pieces of about CHUNK_WEIGHTS, or smaller ones on a CPU."""
@@ -83,6 +118,8 @@ class QuantizedWeight:
     def group_values(self) -> Tensor:
         """float32 [..., N, K]: the weights before their row scales."""
         values = decode_codes(self.format, self.codes).unflatten(-1, (-1, self.format.group_size))
+        if self.zero_points is not None:
+            values -= self.zero_points[..., None]
         return values.mul_(decode_scales(self.scales)[..., None]).flatten(-2)
 
     def dequantize(self) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vllm_kimi_plugin.errors import PluginError, logger
-from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.formats import KERNEL_FORMATS
 from vllm_kimi_plugin.integration import decisions
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.ranks import Ranks
@@ -34,7 +34,7 @@ def _variants(
     """Each with its schedule, and whether that is a profile's."""
     assert deployment.gpu is not None
     for portable in (False, True):
-        layout = Layout(FORMATS[layer.format], backend, deployment.gpu.arch, portable)
+        layout = Layout(KERNEL_FORMATS[layer.format], backend, deployment.gpu.arch, portable)
         defaults = default_schedule(deployment.gpu, layout, dtype, layer.shape, deployment.repeatable)
         as_tuned = backend != Backend.W4A16 and not portable and not deployment.repeatable and dtype.itemsize == 2
         if as_tuned and (tuned := deployment.profile.schedule(layer.format, layer.shape, defaults)) != defaults:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from vllm_kimi_plugin.formats import FORMATS, INT4, MXFP4, NVFP4, NumberFormat
+from vllm_kimi_plugin.formats import KERNEL_FORMATS, MXFP4, NumberFormat
 from vllm_kimi_plugin.formats.fp8 import fp8_dtype
 from vllm_kimi_plugin.hardware import ARCHITECTURES, GFX950, Architecture
 from vllm_kimi_plugin.settings import Backend
@@ -36,7 +36,7 @@ class Layout:
     """Plain Triton only: no inline assembly, intrinsic or scaled matrix instruction."""
 
     def __post_init__(self) -> None:
-        if self.format not in (NVFP4, MXFP4, INT4):
+        if self.format != KERNEL_FORMATS.get(self.format.name):
             raise ValueError(f"the kernels have no layout for {self.format}")
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ class Layout:
     @cache
     def parse(name: str) -> "Layout":
         number_format, backend, arch, variant = name.split("/")
-        return Layout(FORMATS[number_format], backend, ARCHITECTURES[arch], variant == "portable")
+        return Layout(KERNEL_FORMATS[number_format], backend, ARCHITECTURES[arch], variant == "portable")
 
     @property
     def is_fp8(self) -> bool:
@@ -103,7 +103,12 @@ class Layout:
             2   0 2 1 3 4 6 5 7
             4   0 4 2 6 1 5 3 7
         """
-        return 1 if not self.is_fp8 or self.format != INT4 else 2 if self.arch.is_amd else 4
+        return 1 if not (self.is_fp8 and self.format.is_integer) else 2 if self.arch.is_amd else 4
+
+    @property
+    def scale_lanes(self) -> int:
+        """How many of a step's four lanes share one stored scale. Each lane has 32 columns."""
+        return max(1, self.format.group_size // 32)
 
     @property
     def gate_run(self) -> int:
@@ -111,16 +116,22 @@ class Layout:
         return 2 if self.arch.is_amd else 8
 
     def operand_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
-        """AMD has no packed arithmetic in bfloat16, so it reads in float16, with a power of two for each token."""
+        """Return the dtype that the GEMMs multiply in. float16 for bfloat16 comes with a power of two for each token.
+
+        AMD has no packed arithmetic in bfloat16, and on any GPU it would round a float16 scale.
+        """
         if self.is_fp8:
             return fp8_dtype(self.arch.fnuz)
-        needs_half = self.arch.is_amd and not (self.portable or self.keeps_fp4)
+        has_half_scales = self.format.is_integer and self.format.scale_type is not None
+        needs_half = (self.arch.is_amd or has_half_scales) and not (self.portable or self.keeps_fp4)
         return torch.float16 if needs_half and model_dtype == torch.bfloat16 else model_dtype
 
     def constants(self) -> dict[str, Any]:
         """The main loop's compile-time arguments."""
+        integers = "int4-zp" if self.format.has_zero_points else "int4"
         return {
-            "FORMAT": self.format.name,
+            "FORMAT": integers if self.format.is_integer else self.format.name,
+            "SCALE_LANES": self.scale_lanes,
             "AMD": self.arch.is_amd,
             "PORTABLE": self.portable,
             "NATIVE": self.keeps_fp4,

@@ -34,7 +34,7 @@ def _linear_kernel(
 ) -> None:  # fmt: skip
     first_column, split = tl.program_id(0) * C.BLOCK_N, tl.program_id(2)
     if prefetches(C.PDL, C.BLOCK_M):
-        prefetch_weights(words_ptr, scales_ptr, first_column, split, C.BLOCK_N, C.K, C.SPLIT_K)
+        prefetch_weights(words_ptr, scales_ptr, first_column, split, C.BLOCK_N, C)
     wait_for_previous(C.PDL)
     tokens, live = tile_rows(tl.program_id(1) * C.BLOCK_M, token_count, C.BLOCK_M)
     total = multiply_tile(

@@ -18,7 +18,7 @@ class PackedWeight(NamedTuple):
     words: Tensor
     """int32 [experts, N, K / 8]"""
     scales: Tensor
-    """[experts, N, K / 32]"""
+    """[experts, N, K / 32], or with one for each larger group"""
     row_scales: Tensor
     """float32 [experts, N]"""
 
@@ -35,7 +35,7 @@ class PackedWeight(NamedTuple):
         rows, columns = padded(rows), padded(columns)
         return cls(
             torch.empty(experts, rows, columns // 8, dtype=torch.int32, device=device),
-            torch.empty(experts, rows, columns // 32, dtype=dtype, device=device),
+            torch.empty(experts, rows, columns // 32 // layout.scale_lanes, dtype=dtype, device=device),
             torch.empty(experts, rows, dtype=torch.float32, device=device),
         )
 
@@ -48,14 +48,14 @@ def _arrange_rows(tensor: Tensor, layout: Layout, gated: bool) -> Tensor:
     return result.unflatten(2, (-1, layout.gate_run)).transpose(1, 2).flatten(1, 3)
 
 
-def _to_fragments(tensor: Tensor, width: int, layout: Layout) -> Tensor:
-    """Order [E, N, K / 32 * width] as lanes hold it, so that it loads straight into their registers.
+def _to_fragments(tensor: Tensor, width: int, layout: Layout, lanes: int = 4) -> Tensor:
+    """Order [E, N, K / 128 * lanes * width] as lanes hold it, so that it loads straight into their registers.
 
     NVIDIA   [16 rows' fragment][step][row][lane][width]
     AMD      [16 rows' fragment][step][lane][row][width]
     """
     experts, rows, _ = tensor.shape
-    fragments = tensor.view(experts, rows // FRAGMENT_ROWS, FRAGMENT_ROWS, -1, 4, width)
+    fragments = tensor.view(experts, rows // FRAGMENT_ROWS, FRAGMENT_ROWS, -1, lanes, width)
     order = (0, 1, 3, 4, 2, 5) if layout.arch.is_amd else (0, 1, 3, 2, 4, 5)
     return fragments.permute(order).reshape(tensor.shape)
 
@@ -67,20 +67,16 @@ def _pad_columns(weight: QuantizedWeight) -> QuantizedWeight:
         return weight
     codes = torch.nn.functional.pad(weight.codes, (0, missing // 2), value=0x11 * weight.format.values.index(0.0))
     scales = torch.cat([weight.scales, *[weight.scales[..., -1:]] * (missing // weight.format.group_size)], -1)
-    return QuantizedWeight(weight.format, codes, scales, weight.row_scales)
+    zeros = weight.zero_points
+    zeros = None if zeros is None else torch.nn.functional.pad(zeros, (0, scales.shape[-1] - zeros.shape[-1]))
+    return QuantizedWeight(weight.format, codes, scales, weight.row_scales, zeros)
 
 
 def _pack_chunk(weight: QuantizedWeight, layout: Layout, gated: bool) -> PackedWeight:
-    weight = _pad_columns(weight)
-    weight = QuantizedWeight(
-        weight.format,
-        _arrange_rows(weight.codes, layout, gated),
-        _arrange_rows(weight.scales, layout, gated),
-        _arrange_rows(weight.row_scales, layout, gated),
-    )
-    fitted = fit_scales(weight, layout)
-    words, scales = encode_words(fitted.codes, layout), store_scales(fitted.scales, layout, weight.scales.dtype)
-    return PackedWeight(_to_fragments(words, 4, layout), _to_fragments(scales, 1, layout), fitted.row_scales)
+    fitted = fit_scales(_pad_columns(weight).map(lambda tensor: _arrange_rows(tensor, layout, gated)), layout)
+    scales = store_scales(fitted.scales, layout, weight.scales.dtype, fitted.zero_points)
+    words = _to_fragments(encode_words(fitted.codes, layout), 4, layout)
+    return PackedWeight(words, _to_fragments(scales, 1, layout, 4 // layout.scale_lanes), fitted.row_scales)
 
 
 def pack(weight: QuantizedWeight, layout: Layout, *, gated: bool = False) -> PackedWeight:

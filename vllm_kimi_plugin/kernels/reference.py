@@ -14,7 +14,16 @@ from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.gemm.operand import SMALLEST_PEAK, SMALLEST_POWER
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe.activation import activate_reference
-from vllm_kimi_plugin.kernels.scales import HALF_FLOOR, INT4_FACTORS, INT4_UNIT, fit_scales, store_scales, stored_dtype
+from vllm_kimi_plugin.kernels.scales import (
+    HALF_FLOOR,
+    INT4_FACTORS,
+    INT4_UNIT,
+    ZERO_POINT_UNIT,
+    ZERO_STEP,
+    fit_scales,
+    store_scales,
+    stored_dtype,
+)
 from vllm_kimi_plugin.kernels.shapes import Activation
 
 
@@ -40,10 +49,12 @@ class Reference:
             return self._as_fp8(fit_to_fp8(weight))
         if layout and weight.format != NVFP4:
             operand = layout.operand_dtype(dtype)
+            if weight.format.has_zero_points:
+                return _with_zero_points(weight, layout, operand)
             if torch.float16 in (operand, stored_dtype(layout, weight.scales.dtype)):
                 return _by_way_of_float16(weight, layout, operand)
         # FP4 times its scale is exact in 16 bits; INT4's product rounds as it does in any W4A16 kernel.
-        rounding = dtype if weight.format.scale_type is None else torch.float32
+        rounding = dtype if weight.format.is_integer else torch.float32
         return weight.group_values().to(rounding).float().mul_(weight.row_scales[..., None])
 
     def _as_fp8(self, fitted: QuantizedWeight) -> Tensor:
@@ -119,6 +130,14 @@ def _by_way_of_float16(weight: QuantizedWeight, layout: Layout, operand: torch.d
         # The FMA subtracts eight steps from the code's product, and those were rounded first.
         values += (8 * steps - (8 * steps).half()).repeat_interleave(weight.format.group_size, -1)
     return values.to(operand).float().mul_(fitted.row_scales[..., None] / INT4_UNIT.value)
+
+
+def _with_zero_points(weight: QuantizedWeight, layout: Layout, operand: torch.dtype) -> Tensor:
+    """The difference is exact, and its product with the stored scale is rounded once."""
+    fitted = fit_scales(weight, layout)
+    steps = (fitted.scales * INT4_FACTORS[torch.float16]).half().float() * ZERO_STEP.value
+    values = replace(fitted, scales=steps).group_values()
+    return values.to(operand).float().mul_(fitted.row_scales[..., None] / ZERO_POINT_UNIT.value)
 
 
 def _round_hidden(hidden: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,12 +1,15 @@
 """The group scales of a packed weight, which both readers take.
 
 A fitted scale is the checkpoint's, times the power of two that brings its row into FP8's range (`fit_rows`). Storing
-it takes the checkpoint's own bytes:
+it takes the checkpoint's own bytes, and 12 bits more with a zero point:
 
     MXFP4   E8M0
     NVFP4   unsigned E5M3, the upper bits of a float16, of 2^7 times the scale. Two make an int16
     INT4    a float. A 16-bit one holds the scale times 2^10 (float16) or 2^119 (bfloat16), so that its product
             with the dtype's smallest number is the scale times INT4_UNIT
+    INT4 with zero points
+            an int32 of two float16: below, the scale times 2^10, never negative; above, minus the zero point
+            times ZERO_STEP
 """
 
 from dataclasses import replace
@@ -16,14 +19,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
+from vllm_kimi_plugin.formats import MXFP4, NVFP4
 from vllm_kimi_plugin.formats.fp8 import fit_rows, fit_to_fp8, smallest_scale
-from vllm_kimi_plugin.formats.weight import QuantizedWeight, decode_scales
+from vllm_kimi_plugin.formats.weight import QuantizedWeight, decode_scales, scale_dtype
 from vllm_kimi_plugin.hardware import SM90
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.settings import Backend
 
 INT4_UNIT = tl.constexpr(2.0**-14)
+ZERO_STEP = tl.constexpr(2.0**-9)
+"""A code read as a float16, times that dtype's largest power of two, is the code times this."""
+ZERO_POINT_UNIT = tl.constexpr(2.0**10 * ZERO_STEP.value)
+"""As INT4_UNIT, with zero points."""
 HALF_FLOOR = tl.constexpr(127 - 20)
 """Read as float16, an MXFP4 scale is raised to this exponent, 26 below that of its row's largest."""
 INT4_FACTORS = {torch.float16: 2.0**10, torch.bfloat16: 2.0**119, torch.float32: 1.0}
@@ -36,8 +43,11 @@ _DEAD_ROW = 2.0**-16
 
 def stored_dtype(layout: Layout, dtype: torch.dtype) -> torch.dtype:
     """`dtype` is that of the checkpoint's scales. AMD multiplies pairs in float16 only."""
-    if layout.format != INT4:
+    if not layout.format.is_integer:
         return torch.uint8 if layout.format == MXFP4 else torch.int16
+    if layout.format.has_zero_points:
+        return torch.int32
+    dtype = scale_dtype(layout.format, dtype)
     return torch.float16 if layout.arch.is_amd and dtype == torch.bfloat16 else dtype
 
 
@@ -45,14 +55,19 @@ def fit_to_tables(weight: QuantizedWeight) -> QuantizedWeight:
     """The same matrix, with what the readers cannot take moved out of its group scales.
 
     A scale that is not finite spoils its row's result, so it goes to the row scale. A scale of zero goes to its codes,
-    and so does the sign of an NVFP4 scale.
+    and so does the sign of an NVFP4 scale, or of one with a zero point.
     """
-    scales, zeros = decode_scales(weight.scales), 0x11 * weight.format.values.index(0.0)
+    scales = decode_scales(weight.scales)
     groups, stored = weight.codes.unflatten(-1, (-1, weight.format.group_size // 2)), weight.scales
     if weight.format == NVFP4:
         scale_bytes = stored.view(torch.uint8)
         groups, stored = groups ^ (scale_bytes >> 7)[..., None] * 0x88, (scale_bytes & 0x7F).view(stored.dtype)
-    codes = groups.masked_fill(((scales == 0) | ~scales.isfinite())[..., None], zeros).flatten(-2)
+    elif weight.zero_points is not None:
+        # (code - zero) * -scale = ((15 - code) - (15 - zero)) * scale
+        flips = (scales < 0).to(torch.uint8) * 15
+        groups, stored = groups ^ flips[..., None] * 0x11, stored.abs()
+        weight = replace(weight, zero_points=weight.zero_points ^ flips)
+    codes = groups.where(((scales != 0) & scales.isfinite())[..., None], weight.zero_bytes()).flatten(-2)
     row_scales = weight.row_scales.where(scales.isfinite().all(-1), torch.nan)
     return replace(weight, codes=codes, scales=stored, row_scales=row_scales)
 
@@ -62,8 +77,16 @@ def fit_scales(weight: QuantizedWeight, layout: Layout) -> QuantizedWeight:
     return (fit_to_fp8 if layout.backend == Backend.W4A8 else fit_rows)(fit_to_tables(weight))
 
 
-def store_scales(scales: Tensor, layout: Layout, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """Fitted scales to one stored element for each 32 weights. `dtype` is that of the checkpoint's scales."""
+def store_scales(
+    scales: Tensor, layout: Layout, dtype: torch.dtype = torch.bfloat16, zero_points: Tensor | None = None
+) -> Tensor:
+    """Turn fitted scales into one stored element for each group, or for two of NVFP4's.
+
+    `dtype` is that of the checkpoint's scales.
+    """
+    if zero_points is not None:
+        halves = scales * INT4_FACTORS[torch.float16], (0 - zero_points.float()) * ZERO_STEP.value
+        return torch.stack(halves, -1).half().view(torch.int32)[..., 0]
     if layout.format == MXFP4:
         return (scales.view(torch.int32) >> 23).clamp(min=_SMALLEST_E8M0).to(torch.uint8)
     if layout.format == NVFP4:
@@ -109,3 +132,10 @@ def decode_e8m0(stored: tl.tensor) -> tl.tensor:
 @triton.jit
 def decode_e5m3(stored: tl.tensor) -> tl.tensor:
     return (stored << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**-7
+
+
+@triton.jit
+def split_zero_points(stored: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the stored float16 scales, and minus the zero points in float32."""
+    upper = (stored >> 16).to(tl.uint16).to(tl.float16, bitcast=True)
+    return stored.to(tl.uint16).to(tl.float16, bitcast=True), upper.to(tl.float32) * (1.0 / ZERO_STEP)

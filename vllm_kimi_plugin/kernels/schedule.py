@@ -22,7 +22,7 @@ class AdaptiveSchedule(NamedTuple):
 
 def default_exact_tokens(number_format: str, shape: Shape) -> int:
     """While its experts get few rows, a layer waits for memory and FP8 gains nothing. FP4 costs more to read."""
-    rows = 32 if number_format == "int4" else 16
+    rows = 32 if number_format.startswith("int4") else 16
     return rows * shape.experts // shape.top_k if isinstance(shape, MoEShape) else rows
 
 

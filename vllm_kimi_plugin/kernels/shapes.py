@@ -30,6 +30,11 @@ class LinearShape(NamedTuple):
     def padded(self) -> tuple[int, int]:
         return padded(self.outputs), padded(self.inputs)
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The columns of each matrix, along which its groups lie."""
+        return (self.inputs,)
+
 
 class MoEShape(NamedTuple):
     experts: int
@@ -44,6 +49,10 @@ class MoEShape(NamedTuple):
     @property
     def local_experts(self) -> int:
         return -(-self.experts // self.expert_parallel)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.hidden, self.intermediate
 
     @property
     def gate_up(self) -> LinearShape:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import product
 from typing import Any, Literal
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
-from vllm_kimi_plugin.formats.dialects.lookup import one_scheme, scheme_of
+from vllm_kimi_plugin.formats.dialects.gptq import telling_experts
+from vllm_kimi_plugin.formats.dialects.lookup import one_scheme, quantization_of, scheme_of
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.models.parts import Block, Experts, Matrix, Plain
 from vllm_kimi_plugin.schema import MAX_SIZE, refusal
@@ -21,6 +23,17 @@ _VISION_DEFAULTS = {
 """What vLLM's config classes take for a size that is left out."""
 
 
+def scheme_in_layer(
+    config: Mapping[str, Any], parent: str, part: str, fused: str, is_expert: bool = False
+) -> Scheme | None:
+    """Return a module's scheme. `parent` starts at "layers", since exporters differ in what comes before that."""
+    prefixes = ["", "model."]
+    if config.get("text_config"):
+        prefixes += ["language_model.", "language_model.model.", "model.language_model."]
+    leaves = dict.fromkeys((part, _ALIASES.get(part, part), fused))
+    return scheme_of(config, [f"{prefix}{parent}.{leaf}" for prefix in prefixes for leaf in leaves], is_expert)
+
+
 class Builder:
     def __init__(self, config: Mapping[str, Any], is_amd: bool = False) -> None:
         """vLLM's classes for AMD's GPUs share some layers out in another way."""
@@ -29,6 +42,7 @@ class Builder:
         self.hidden = self.size("hidden_size")
         self.heads = self.size("num_attention_heads")
         self.layers = self.size("num_hidden_layers", limit=_MAX_LAYERS)
+        self._experts = telling_experts(quantization_of(config))
 
     def size(
         self, key: str, default: int | None = None, limit: int = MAX_SIZE, within: Mapping[str, Any] | None = None
@@ -55,14 +69,6 @@ class Builder:
     def draft_layers(self) -> range:
         return range(self.layers, self.layers + self.size("num_nextn_predict_layers", 0, _MAX_LAYERS))
 
-    def _scheme(self, parent: str, part: str, fused: str, is_expert: bool = False) -> Scheme | None:
-        """`parent` starts at "layers". Wrappers and exporters put different prefixes before that."""
-        prefixes = ["", "model."]
-        if self.text is not self.config:
-            prefixes += ["language_model.", "language_model.model.", "model.language_model."]
-        leaves = dict.fromkeys((part, _ALIASES.get(part, part), fused))
-        return scheme_of(self.config, [f"{prefix}{parent}.{leaf}" for prefix in prefixes for leaf in leaves], is_expert)
-
     def matrix(
         self,
         parent: str,
@@ -73,7 +79,7 @@ class Builder:
         kv_heads: int = 0,
     ) -> Matrix:
         parts = {name: rows} if isinstance(rows, int) else rows
-        scheme = one_scheme({f"{parent}.{part}": self._scheme(parent, part, name) for part in parts})
+        scheme = one_scheme({f"{parent}.{part}": scheme_in_layer(self.config, parent, part, name) for part in parts})
         return Matrix(name, scheme, tuple(parts.values()), columns, split, kv_heads, parent.rpartition(".")[2])
 
     def mlp(
@@ -90,9 +96,9 @@ class Builder:
     def experts(
         self, parent: str, shape: MoEShape, names: tuple[str, ...] = tuple(_ALIASES.values()), stock_min_width: int = 0
     ) -> Experts:
-        first = f"{parent}.experts.0"
-        scheme = one_scheme({f"{first}.{name}": self._scheme(first, name, name, is_expert=True) for name in names})
-        return Experts(scheme, shape, stock_min_width)
+        modules = product((f"{parent}.experts.{expert}" for expert in self._experts if expert < shape.experts), names)
+        schemes = {f"{one}.{name}": scheme_in_layer(self.config, one, name, name, True) for one, name in modules}
+        return Experts(one_scheme(schemes), shape, stock_min_width)
 
     def rotary_values(self) -> int:
         return self.size("max_position_embeddings", 0) * self.size("qk_rope_head_dim", 0)

@@ -66,13 +66,18 @@ def _shard_bytes(path: Path) -> int:
     return data_bytes
 
 
+def shard_paths(folder: Path) -> list[Path]:
+    """Return the files that a checkpoint's tensors should be in."""
+    if not (folder / _INDEX).exists():
+        return [folder / "model.safetensors"]
+    names = read_json(folder / _INDEX, MAX_INDEX_BYTES).get("weight_map")
+    if not isinstance(names, dict):
+        raise PluginError(f"{folder / _INDEX} has no weight_map")
+    return [folder / name for name in set(map(str, names.values()))]
+
+
 def stored_bytes(folder: Path) -> int | None:
     """The size of the tensors, or None unless every shard is there. Raises for a damaged shard."""
-    shards = [folder / "model.safetensors"]
-    if (folder / _INDEX).exists():
-        names = read_json(folder / _INDEX, MAX_INDEX_BYTES).get("weight_map")
-        if not isinstance(names, dict):
-            raise PluginError(f"{folder / _INDEX} has no weight_map")
-        shards = [folder / name for name in set(map(str, names.values()))]
+    shards = shard_paths(folder)
     sizes = [_shard_bytes(shard) for shard in shards if shard.is_file()]
     return sum(sizes) if len(sizes) == len(shards) else None

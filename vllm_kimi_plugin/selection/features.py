@@ -17,6 +17,10 @@ class Feature(StrEnum):
     COMPRESSED_TENSORS = "compressed-tensors checkpoints"
     MODELOPT = "ModelOpt checkpoints"
     QUARK = "Quark checkpoints"
+    GPTQ = "GPTQ checkpoints"
+    AWQ = "AWQ checkpoints"
+    AUTO_ROUND = "AutoRound checkpoints"
+    MOE_WNA16 = "its warning for --quantization=moe_wna16"
     KIMI_K3 = "Kimi K3's checkpoints"
     DEEPSEEK_V4 = "DeepSeek-V4's checkpoints"
     AITER = "switching AITER on"
@@ -47,6 +51,9 @@ FEATURE_OF_SOURCE = {
     "compressed-tensors": Feature.COMPRESSED_TENSORS,
     "modelopt": Feature.MODELOPT,
     "quark": Feature.QUARK,
+    "gptq": Feature.GPTQ,
+    "awq": Feature.AWQ,
+    "auto-round": Feature.AUTO_ROUND,
     "kimi-k3": Feature.KIMI_K3,
     "deepseek-v4": Feature.DEEPSEEK_V4,
 }
@@ -55,6 +62,10 @@ FEATURE_OF_METHOD = {
     "compressed-tensors": Feature.COMPRESSED_TENSORS,
     **dict.fromkeys(("modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"), Feature.MODELOPT),
     "quark": Feature.QUARK,
+    **dict.fromkeys(("gptq", "auto_gptq"), Feature.GPTQ),
+    **dict.fromkeys(("awq", "auto_awq"), Feature.AWQ),
+    "inc": Feature.AUTO_ROUND,
+    "moe_wna16": Feature.MOE_WNA16,
     "mxfp4": Feature.KIMI_K3,
     "deepseek_v4_fp8": Feature.DEEPSEEK_V4,
 }

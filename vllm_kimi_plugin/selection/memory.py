@@ -33,7 +33,9 @@ def _matrix_bytes(scheme: Scheme | None, backend: str, parts: int, rows: int, co
         return rows * columns * (scheme.bits + scheme.scale_bits) / 8 + 4 * rows
 
     number_format = scheme.format
-    scale_bytes = 1 if number_format.scale_type else itemsize
+    scale_bytes = (2 if number_format.scale_type else itemsize) if number_format.is_integer else 1.0
+    if number_format.has_zero_points:
+        scale_bytes += 0.5 if backend == Backend.STOCK else 2
     group_size = scheme.group_size if backend == Backend.STOCK else number_format.group_size
     scales = columns // group_size * scale_bytes if scheme.scales or backend != Backend.STOCK else 0
     return rows * (
@@ -44,6 +46,7 @@ def _matrix_bytes(scheme: Scheme | None, backend: str, parts: int, rows: int, co
 def weight_bytes(part: Matrix | Experts, parallelism: Parallelism, backend_of: BackendOf, itemsize: int) -> int:
     """On one rank."""
     shape, scheme = part.shape(parallelism), part.scheme
+    scheme = scheme.for_widths(*shape.widths) if isinstance(scheme, Dialect) else scheme
     backend = backend_of(scheme, shape) if scheme else Backend.STOCK
     if not isinstance(shape, MoEShape):
         return int(_matrix_bytes(scheme, backend, 1, *shape, itemsize))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.formats import KERNEL_FORMATS
 from vllm_kimi_plugin.formats.dialects.dialect import Uncovered
 from vllm_kimi_plugin.kernels.shapes import MAX_COLUMNS, MAX_EXPERTS, STEP, MoEShape
 from vllm_kimi_plugin.selection.features import FEATURE_OF_SOURCE, Feature
@@ -30,8 +30,9 @@ def _to_every_backend(layer: Layer, deployment: Deployment) -> Iterator[Obstacle
         return
     if layer.uncovered_feature:
         yield Obstacle(f"the kernels do not cover {layer.uncovered_feature}", layer.way_out or OTHER_CHECKPOINT)
-    shape, group_size = layer.shape, layer.scheme.format.group_size
-    for width in (shape.hidden, shape.intermediate) if isinstance(shape, MoEShape) else (shape.inputs,):
+    # Loading cuts larger groups down to 32.
+    group_size = min(layer.scheme.format.group_size, 32)
+    for width in layer.shape.widths:
         if width % group_size:
             yield Obstacle(f"a width of {width} on this rank cuts through scale groups of {group_size}", _OTHER_LAYOUT)
         if width > MAX_COLUMNS:
@@ -62,7 +63,7 @@ def obstacles(backend: str, layer: Layer, deployment: Deployment) -> Iterator[Ob
         yield Obstacle(reason, "Unset VLLM_STRICT_QUANT_SCHEME")
     if not is_converted and not layer.scheme.four_bit:
         yield Obstacle("the weights are not 4-bit")
-    if not is_converted and FORMATS.get(layer.format) != layer.scheme.format:
+    if not is_converted and KERNEL_FORMATS.get(layer.format) != layer.scheme.format:
         yield Obstacle(f"the kernels cannot read {layer.format}")
     if not is_converted and isinstance(shape, MoEShape) and shape.local_experts > MAX_EXPERTS:
         reason = f"{shape.local_experts} experts on this rank are over the kernels' limit of {MAX_EXPERTS}"

@@ -35,6 +35,10 @@ class Layer:
     way_out: str | None = None
     """What the user can do about `uncovered_feature`."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.scheme, Dialect):
+            object.__setattr__(self, "scheme", self.scheme.for_widths(*self.shape.widths))
+
     @property
     def is_batched(self) -> bool:
         return self.padded_dispatch == "deepep_low_latency"

@@ -3,7 +3,7 @@
 On a GPU the engine asks vLLM. The predictions here are for `plan` and the dry run, and tests hold them to vLLM's code.
 """
 
-from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Uncovered
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Packing, Uncovered
 from vllm_kimi_plugin.hardware import GFX942, GFX950, Architecture
 from vllm_kimi_plugin.kernels.shapes import STEP, Activation, LinearShape, MoEShape
 from vllm_kimi_plugin.selection.features import Feature
@@ -11,7 +11,6 @@ from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel, is_same_library
 
 EMULATION, REFUSES, UNKNOWN = VllmKernel.EMULATION, "refuses", "unknown"
-_PREDICTED_DIALECTS = ("nvfp4", "mxfp4", "int4", "mxfp8")
 
 
 def _is_w4afp8(layer: Layer) -> bool:
@@ -22,8 +21,7 @@ def _is_w4afp8(layer: Layer) -> bool:
 
 def _is_refused(layer: Layer, dialect: Dialect, arch: Architecture) -> bool:
     """For the checkpoint's groups or activations, whatever the kernel."""
-    shape = layer.shape
-    widths = (shape.hidden, shape.intermediate) if isinstance(shape, MoEShape) else (shape.inputs,)
+    widths = layer.shape.widths
     if _is_w4afp8(layer):
         multiple = 256 if layer.is_moe else dialect.group_size
         return arch.is_amd or dialect.group_size != 128 or any(width % multiple for width in widths)
@@ -91,8 +89,21 @@ def _amd_linear(layer: Layer, arch: Architecture, aiter: bool) -> str:
     return VllmKernel.AITER if aiter else VllmKernel.TRITON if layer.format == "fp8-block" else VllmKernel.TORCH
 
 
+def _community_int4(layer: Layer, dialect: Dialect, arch: Architecture) -> str:
+    """Return the kernel for INT4 with zero points or float16 scales."""
+    if dialect.zero_points and dialect.packing == Packing.GPTQ:  # Only AutoRound's get here.
+        return VllmKernel.TRITON if layer.is_moe else REFUSES
+    if arch.is_amd:
+        return EMULATION if layer.has_situ else VllmKernel.TRITON
+    if isinstance(layer.shape, MoEShape):
+        return VllmKernel.MARLIN if layer.source == "compressed-tensors" else VllmKernel.HUMMING
+    return VllmKernel.HUMMING if layer.shape.outputs % STEP or dialect.group_size == 32 else VllmKernel.MACHETE
+
+
 def _by_default(layer: Layer, deployment: Deployment, arch: Architecture) -> str:
     shape, aiter = layer.shape, deployment.aiter_for(layer)
+    if isinstance(layer.scheme, Dialect) and layer.scheme.packing:
+        return _community_int4(layer, layer.scheme, arch)
     if not arch.is_amd:
         return _hopper_experts(layer, shape) if isinstance(shape, MoEShape) else _hopper_linear(layer)
     if isinstance(layer.scheme, Dialect) and layer.format == "nvfp4":
@@ -127,14 +138,18 @@ def _if_strict(kernel: str, layer: Layer, dialect: Dialect, arch: Architecture) 
     return EMULATION if is_emulated else kernel
 
 
+def _cannot_read(dialect: Dialect) -> bool:
+    """vLLM may build such a layer, but for packed weights, or without the zero points that an override gives it."""
+    is_gptq = dialect.source == "gptq" or dialect.packing == Packing.GPTQ_V2
+    return dialect.unpacked or (is_gptq and dialect.zero_points is not None)
+
+
 def stock_kernel(layer: Layer, deployment: Deployment) -> str:
-    if isinstance(layer.scheme, Dialect) and layer.scheme.unpacked:
-        return REFUSES  # vLLM builds a layer for packed weights, and fails only as it loads these.
+    if isinstance(layer.scheme, Dialect) and _cannot_read(layer.scheme):
+        return REFUSES
     if layer.stock:
         return layer.stock
-    is_known = layer.format in (
-        _PREDICTED_DIALECTS if isinstance(layer.scheme, Dialect) else ("fp8-block", "fp8-channel")
-    )
+    is_known = isinstance(layer.scheme, Dialect) or layer.format in ("fp8-block", "fp8-channel")
     if deployment.gpu is None or not is_known or layer.uncovered_feature or layer.user_choice:
         return layer.user_kernel or UNKNOWN
     arch = deployment.gpu.arch

@@ -73,6 +73,7 @@ _CLASSES = {
     VllmKernel.MACHETE: "MacheteLinearKernel",
     VllmKernel.CONCH: "ConchLinearKernel",
     VllmKernel.TRITON: """
+        AutoAWQLinearMethod MoeWNA16Method
         BatchedTritonExperts Mxfp8NativeTritonExperts OAITritonExperts OAITritonMxfp4ExpertsMonolithic
         RocmDotScaledMxfp8LinearKernel TritonExperts TritonFP8ScaledMMLinearKernel TritonFp8BlockScaledMMKernel
         TritonW4A16LinearKernel TritonWNA16Experts UnfusedOAITritonExperts""",

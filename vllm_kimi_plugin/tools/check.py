@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from vllm_kimi_plugin import __version__, register, settings
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.formats import KERNEL_FORMATS
 from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
 from vllm_kimi_plugin.integration.patches import probes, versions
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
@@ -24,7 +24,12 @@ if TYPE_CHECKING:
     from vllm_kimi_plugin.kernels.layout import Layout
 
 # Together these reach every activation and the dense kernel.
-_LAYERS = {"int4": ("k2-tp8",), "mxfp4": ("k3-tp8", "v4-tp8"), "nvfp4": ("v4-tp8", "k2-mlp-down-tp8")}
+_LAYERS = {
+    "int4": ("k2-tp8",),
+    "int4-zp-g128": ("k2-mlp-down-tp8",),
+    "mxfp4": ("k3-tp8", "v4-tp8"),
+    "nvfp4": ("v4-tp8", "k2-mlp-down-tp8"),
+}
 
 
 def server_report(address: str) -> Gauges:
@@ -117,7 +122,7 @@ def check_machine(portable: bool, address: str | None) -> dict[str, Any]:
     from vllm_kimi_plugin.kernels.layout import Layout
 
     cases = [
-        (Layout(FORMATS[name], backend, gpu.arch, portable), workload)
+        (Layout(KERNEL_FORMATS[name], backend, gpu.arch, portable), workload)
         for backend in settings.TRITON_BACKENDS
         for name, workloads in _LAYERS.items()
         for workload in workloads

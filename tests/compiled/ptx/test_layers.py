@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.helpers.cases.replay import *  # noqa: F403
+from tests.helpers.cases.zero_points import *  # noqa: F403
 from tests.helpers.kernels.hopper_layers import Layer
 from vllm_kimi_plugin import kernels
 from vllm_kimi_plugin.formats import FORMATS

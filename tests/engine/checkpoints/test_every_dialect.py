@@ -33,6 +33,14 @@ DIALECTS = {
     "llmc-w4a16-g64": ("int4", "weight_packed weight_scale weight_shape"),
     "llmc-w4afp8": ("int4", "weight weight_scale"),
     "llmc-w4afp8-packed": ("int4", "weight_packed weight_scale weight_shape"),
+    "llmc-w4a16-asym": ("int4-zp-g128", "weight_packed weight_scale weight_shape weight_zero_point"),
+    "gptq": ("int4-fp16-g128", "qweight scales qzeros g_idx"),
+    "gptq-zp": ("int4-zp-g64", "qweight scales qzeros g_idx"),
+    "gptq-v2-zp": ("int4-zp-g32", "qweight scales qzeros g_idx"),
+    "awq": ("int4-zp-g128", "qweight scales qzeros"),
+    "auto-round": ("int4-fp16-g128", "qweight scales qzeros"),
+    "auto-round-zp": ("int4-zp-g32", "qweight scales qzeros"),
+    "auto-round-awq": ("int4-zp-g64", "qweight scales qzeros"),
 }
 BACKENDS = ("auto", "w4a8", "w4a16", "fp8-compute", "stock", "adaptive")
 GPUS = ("h200", "mi300x", "mi355x")
@@ -86,7 +94,7 @@ def test_it_loads_and_the_log_names_what_was_built(checkpoints, dialect, backend
 
     [experts] = [choice for choice in choices if choice["kind"] == "MoE experts"]
     assert experts["format"] == number_format
-    is_4_bit = number_format.endswith("4")
+    is_4_bit = "4" in number_format
     if backend == "stock" or (backend != "auto" and is_4_bit) or (backend, number_format) == ("fp8-compute", "mxfp8"):
         assert experts["backend"] == backend
     for choice in choices:

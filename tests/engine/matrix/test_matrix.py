@@ -23,7 +23,7 @@ from tests.helpers.rehearsal.cells import (
     pairs_tried_by,
     pairwise_cells,
 )
-from tests.helpers.rehearsal.configs import checkpoint, write
+from tests.helpers.rehearsal.configs import COMMUNITY, checkpoint, write
 from tests.helpers.rehearsal.rules import can_plan, log_faults, plan_faults, run_cell, start_faults
 from tests.helpers.rehearsal.stage import rehearse
 from vllm_kimi_plugin.hardware import NAMED_GPUS
@@ -110,6 +110,18 @@ def test_compose_file_with_the_real_config(name, tmp_path):
     if model not in real_configs():
         pytest.skip("set KIMI_TEST_DATA; see CONTRIBUTING.md")
     assert run_compose_file(name, checkpoint(model, tmp_path, short=False))[1] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", COMMUNITY)
+@pytest.mark.parametrize("gpu", ["h200", "mi300x"])
+def test_the_other_dialects_with_zero_points_or_float16_scales(gpu, model, tmp_path):
+    cells = [Cell(gpu, model), Cell(gpu, model, "stock", "tp8-ep")]
+    (report, faults), (_, others) = (run_cell(cell, tmp_path) for cell in cells)
+    assert not faults + others, "\n".join(faults + others)
+    is_refused = model.endswith(("gptq-zp", "round-zp"))
+    expected = "adaptive" if gpu == "mi300x" or is_refused else "stock"
+    assert {layer["backend"] for layer in report.layers if layer["kind"] == "moe"} == {expected}, report.error
 
 
 @pytest.mark.sweep

@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 RECIPES = {
     "w4a16": ("W4A16", 128, None),
     "w4a16-g64": ("W4A16", 64, None),
+    "w4a16-asym": ("W4A16_ASYM", 128, None),
     "w4afp8": ("W4AFP8", 128, None),
     "w4afp8-packed": ("W4AFP8", 128, "pack-quantized"),
 }
@@ -40,8 +41,9 @@ def write(source, folder, recipe, ignore):
     for name, module in model.named_modules():
         if hasattr(module, "weight_scale"):
             # The tool would round each product to bfloat16. Dividing by the scale again gives its codes back.
-            rounded = fake_quantize(module.weight, module.weight_scale, None, scheme.weights)
-            values[name] = fake_quantize(rounded.float(), module.weight_scale.float(), None, scheme.weights)
+            zeros = None if scheme.weights.symmetric else module.weight_zero_point
+            rounded = fake_quantize(module.weight, module.weight_scale, zeros, scheme.weights)
+            values[name] = fake_quantize(rounded.float(), module.weight_scale.float(), zeros, scheme.weights)
     model.save_pretrained(folder, quantization_format=storage)
     return values
 

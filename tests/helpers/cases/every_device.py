@@ -11,3 +11,4 @@ from tests.helpers.cases.routing import *  # noqa: F403
 from tests.helpers.cases.schedules import *  # noqa: F403
 from tests.helpers.cases.unpack_exact import *  # noqa: F403
 from tests.helpers.cases.wide_groups import *  # noqa: F403
+from tests.helpers.cases.zero_points import *  # noqa: F403

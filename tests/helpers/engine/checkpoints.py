@@ -56,6 +56,9 @@ def packed_by_its_tool(folder, dialect, dialect_of=None, **quantization):
         tensors.update({f"{module}.{part}": tensor for part, tensor in parts.items()})
     attention = "*self_attn*" if "modelopt" in dialect else "re:.*self_attn.*"
     ignore = {"exclude" if "quark" in dialect else "ignore": ["lm_head", attention]}
+    if dialect in packed.QWEIGHT:
+        ignore = {"dynamic": {"-:.*self_attn.*": {}}, "extra_config": {".*self_attn.*": {"bits": 16}}}
+        ignore |= {"modules_to_not_convert": ["self_attn"]} if dialect == "awq" else {}
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {**packed.load(dialect)[0], **ignore, **quantization}
     return TinyCheckpoint(save(folder, config, tensors), reference_model(values), modules)

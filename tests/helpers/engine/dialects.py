@@ -37,7 +37,7 @@ def make(tiny, folder, dialect):
     elif dialect in ("modelopt-mixed", "modelopt-w4a16"):
         return (modelopt_mixed if dialect == "modelopt-mixed" else modelopt_w4a16)(folder)
     else:
-        has_a_tool = dialect.startswith(("modelopt", "quark", "llmc"))
+        has_a_tool = dialect.startswith(("modelopt", "quark", "llmc", "gptq", "awq", "auto-round"))
         made = packed_by_its_tool(folder, dialect) if has_a_tool else tiny(dialect)
         return made.folder, made.model
     return folder, None

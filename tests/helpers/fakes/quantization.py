@@ -42,11 +42,22 @@ _MX = {"group_size": 32, "scale_format": "e8m0", "ch_axis": -1}
 _FP8_SCALES = _spec("fp8_e4m3", "per_tensor", is_scale_quant=True)
 _E8M0 = {"scale_dtype": "torch.uint8"}
 _V4 = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+_AUTO_ROUND = {
+    "quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True, "data_type": "int",
+    "packing_format": "auto_round:auto_gptq",
+}  # fmt: skip
 
 CONFIGS = {
     "int4": compressed("pack-quantized", _numbers("int", 4, "group", 32)),
     "int4-g64": compressed("pack-quantized", _numbers("int", 4, "group", 64)),
     "int4-g128": compressed("pack-quantized", _numbers("int", 4, "group", 128)),
+    "int4-zp": compressed("pack-quantized", _numbers("int", 4, "group", 128, symmetric=False)),
+    "gptq": _GPTQ,
+    "gptq-zp": {**_GPTQ, "sym": False, "group_size": 64},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"},
+    "auto-round": _AUTO_ROUND,
+    "auto-round-awq": {**_AUTO_ROUND, "sym": False, "packing_format": "auto_round:auto_awq"},
     "w4afp8": compressed(
         "pack-quantized", _numbers("int", 4, "group", 128), _numbers("float", 8, "token", dynamic=True)
     ),

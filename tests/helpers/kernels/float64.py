@@ -14,9 +14,12 @@ def _four_bits(values, lowest_exponent=-1000):
 def matrix(weight, fp8):
     """With `fp8`, a row's scales must lie close enough together that no weight is subnormal."""
     codes = torch.stack([weight.codes & 15, weight.codes >> 4], -1).flatten(-2).long()
-    table = range(-8, 8) if weight.format.name == "int4" else [*E2M1, *(-value for value in E2M1)]
+    table = range(-8, 8) if weight.format.is_integer else [*E2M1, *(-value for value in E2M1)]
     scales = (weight.scales.double() - 127).exp2() if weight.format.name == "mxfp4" else weight.scales.double()
-    values = torch.tensor(table).double()[codes] * scales.repeat_interleave(weight.format.group_size, -1)
+    values = torch.tensor(table).double()[codes]
+    if weight.zero_points is not None:
+        values = codes - weight.zero_points.double().repeat_interleave(weight.format.group_size, -1)
+    values *= scales.repeat_interleave(weight.format.group_size, -1)
     return (_four_bits(values) if fp8 else values) * weight.row_scales.double()[..., None]
 
 

@@ -7,7 +7,7 @@ import shlex
 from typing import NamedTuple
 
 from tests.helpers.data import real_configs
-from tests.helpers.rehearsal.configs import EAGLE3, OWN, checkpoint, files_of, write
+from tests.helpers.rehearsal.configs import COMMUNITY, EAGLE3, OWN, checkpoint, files_of, write
 from vllm_kimi_plugin import settings
 
 GPUS = ("h200", "mi300x", "mi355x")
@@ -133,4 +133,4 @@ def all_cells(gpu, model):
 
 
 def all_models():
-    return [*OWN, *real_configs()]
+    return [*OWN, *COMMUNITY, *real_configs()]

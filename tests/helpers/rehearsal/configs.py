@@ -45,15 +45,41 @@ def _v4(quantization):
     }  # fmt: skip
 
 
+def _community(name, **changes):
+    """With the dense and shared MLPs quantized too."""
+    config, plain = CONFIGS[name] | changes, ["self_attn", "vision_tower", "mm_projector", "routed_expert_", "_res_"]
+    pattern = f".*({'|'.join(plain)}).*"
+    return (
+        config
+        | {
+            "compressed-tensors": {"ignore": [f"re:{pattern}", "re:.*lm_head"]},
+            "gptq": {"dynamic": {f"-:{pattern}": {}}},
+            "awq": {"modules_to_not_convert": plain},
+            "auto-round": {"extra_config": {pattern: {"bits": 16}}},
+        }[config["quant_method"]]
+    )
+
+
 OWN = {
     "k2-int4": _k2({**CONFIGS["int4"], "ignore": DENSE + _TOWER}),
     # Its first layer's MLP is quantized too.
     "k2-nvfp4": _k2({**CONFIGS["modelopt-nvfp4"], "group_size": 16, "ignore": _NOT_EXPERTS}),
     "k2-quark-mxfp4": _k2({**CONFIGS["quark-mxfp4"], "exclude": DENSE + _TOWER}),
+    "k2-awq": _k2(_community("awq")),
     "k3-mxfp4": _k3({**CONFIGS["mxfp4"], "ignore": DENSE + _TOWER}),
     "v4-mxfp4": _v4(CONFIGS["fp8"]),
     "v4-nvfp4": _v4(CONFIGS["v4-nvfp4"]),
 }
+COMMUNITY = {
+    **{f"k2-{name}": _k2(_community(name)) for name in ("gptq", "gptq-zp", "auto-round", "auto-round-awq", "int4-zp")},
+    "k2-gptq-g32": _k2(_community("gptq", group_size=32)),
+    "k2-awq-g32": _k2(_community("awq", group_size=32)),
+    "k2-auto-round-zp": _k2(_community("auto-round", sym=False, packing_format="auto_round")),
+    "k2-auto-round-gptq-zp": _k2(_community("auto-round", sym=False)),
+    "k3-awq": _k3(_community("awq")),
+    "k3-auto-round": _k3(_community("auto-round")),
+}
+"""The default run of the matrix has only one of this kind."""
 EAGLE3 = {
     "architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "dtype": "bfloat16", "hidden_size": 7168,
     "intermediate_size": 12288, "num_hidden_layers": 1, "num_attention_heads": 64, "num_key_value_heads": 16,
@@ -63,9 +89,9 @@ EAGLE3 = {
 
 
 def files_of(model):
-    """By name, for one of OWN or a real config."""
-    if model in OWN:
-        return {"config.json": copy.deepcopy(OWN[model])}
+    """By name, for one of OWN or COMMUNITY, or a real config."""
+    if config := (OWN | COMMUNITY).get(model):
+        return {"config.json": copy.deepcopy(config)}
     return {name: json.loads(path.read_text()) for name, path in real_configs()[model].items()}
 
 

@@ -76,10 +76,32 @@ _QUARK_LAYER = record(
     weight=list_of(_STAGE, or_one=True), input_tensors=_OBJECTS, output_tensors=_OBJECTS, bias=_OBJECTS
 )
 
+_BITS = whole(1, 32)
+_OVERRIDES = {"bits": _BITS, "sym": FLAG, "desc_act": FLAG, "data_type": TEXT}
+_ANY_GROUPS = list_of(_GROUP_SIZE, or_one=True)
+_BLOCKS = list_of(list_of(TEXT, or_one=True), or_one=True)
+
+
+def _rule(value: Any, path: str) -> None:
+    pattern(f"re:{re.sub('^[-+]:', '', value)}", path)
+
+
+def _qweight(value: Any, path: str) -> None:
+    rules = map_of(record(**_OVERRIDES, group_size=_ANY_GROUPS), key=_rule)
+    record(
+        ["w_bit" if "w_bit" in value else "bits"], (), **_OVERRIDES, w_bit=_BITS, zero_point=FLAG, lm_head=FLAG,
+        group_size=_ANY_GROUPS, q_group_size=_GROUP_SIZE, dynamic=rules, extra_config=rules,
+        **dict.fromkeys(("checkpoint_format", "format", "version", "packing_format"), TEXT),
+        **dict.fromkeys(("modules_in_block_to_quantize", "block_name_to_quantize", "to_quant_block_names"), _BLOCKS),
+        modules_to_not_convert=_NAMES,
+    )(value, path)  # fmt: skip
+
+
 _METHODS: dict[str | None, Check] = {
     "compressed-tensors": record(["config_groups"], (), **_COMPRESSED),
     "kimi-k3": record((), (), **_COMPRESSED),
     "modelopt": _modelopt,
+    **dict.fromkeys(("gptq", "awq", "auto-round"), _qweight),
     "quark": record(
         global_quant_config=_QUARK_LAYER,
         layer_quant_config=map_of(_QUARK_LAYER, key=pattern),

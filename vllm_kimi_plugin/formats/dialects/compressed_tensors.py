@@ -5,23 +5,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from vllm_kimi_plugin.formats import INT4, MXFP4, MXFP8, NVFP4
+from vllm_kimi_plugin.formats import INT4, INT4_ZP, MXFP4, MXFP8, NVFP4
 from vllm_kimi_plugin.formats.dialects.dialect import (
     FP8_BLOCK,
     FP8_CHANNEL,
     FP8_TENSOR,
     Dialect,
+    Packing,
     Scheme,
     Uncovered,
     unsupported,
     with_groups,
 )
+from vllm_kimi_plugin.formats.int4 import GROUP_SIZES
 
 SOURCE = "compressed-tensors"
 _INT4 = Dialect(INT4, SOURCE, "weight_packed", "int32", unused=("weight_shape",))
 # llm-compressor does not pack weights whose activations are FP8, unless it is told to.
 _UNPACKED_INT4 = Dialect(INT4, SOURCE, codes_type="int8", unpacked=True)
-_INT4_GROUPS = (32, 64, 128)
 _MXFP4 = Dialect(MXFP4, SOURCE, "weight_packed")
 _MXFP8 = Dialect(MXFP8, SOURCE, codes_type="float8_e4m3fn")
 _NVFP4 = Dialect(
@@ -40,17 +41,16 @@ KIMI_K3 = Dialect(MXFP4, "kimi-k3")
 def _unsupported_field(scheme: Mapping[str, Any], dialect: Dialect) -> str | None:
     weights, inputs = scheme["weights"], scheme.get("input_activations")
     strategy, storage = {
-        INT4: ("group", "int-quantized" if dialect.unpacked else "pack-quantized"),
         MXFP4: ("group", "mxfp4-pack-quantized"),
         MXFP8: ("group", "mxfp8-quantized"),
         NVFP4: ("tensor_group", "nvfp4-pack-quantized"),
-    }[dialect.format]
+    }.get(dialect.format, ("group", "int-quantized" if dialect.unpacked else "pack-quantized"))
     if weights.get("group_size") != dialect.group_size:
         return f"group_size={weights.get('group_size')}"
     if (weights.get("strategy") or "group") != strategy:
         return f"strategy={weights['strategy']}"
-    if not weights.get("symmetric", True):
-        return "symmetric=false (zero points)"
+    if not weights.get("symmetric", True) and not dialect.zero_points:
+        return f"symmetric=false with format={scheme.get('format')}"
     if weights.get("actorder") in ("group", "dynamic", True):
         return f"actorder={weights['actorder']}"
     if scheme.get("format") != storage:
@@ -58,7 +58,7 @@ def _unsupported_field(scheme: Mapping[str, Any], dialect: Dialect) -> str | Non
     if scheme.get("output_activations"):
         return "output_activations"
     is_fp8 = inputs and (inputs.get("type"), inputs.get("num_bits"), inputs.get("strategy")) == ("float", 8, "token")
-    if inputs and not (inputs.get("dynamic") and (is_fp8 or dialect.format != INT4)):
+    if inputs and not (inputs.get("dynamic") and (is_fp8 if dialect.format == INT4 else not dialect.zero_points)):
         return "these input_activations"
     return None
 
@@ -66,7 +66,10 @@ def _unsupported_field(scheme: Mapping[str, Any], dialect: Dialect) -> str | Non
 def _int4_dialect(scheme: Mapping[str, Any]) -> Dialect:
     dialect = _UNPACKED_INT4 if scheme.get("format") == "int-quantized" else _INT4
     group_size = scheme["weights"].get("group_size")
-    return replace(dialect, scale_repeats=int(group_size) // INT4.group_size) if group_size in _INT4_GROUPS else dialect
+    size = int(group_size) if group_size in GROUP_SIZES else INT4.group_size
+    if scheme["weights"].get("symmetric", True) or dialect.unpacked:
+        return replace(dialect, scale_repeats=size // INT4.group_size)
+    return replace(dialect, format=INT4_ZP[size], zero_points="weight_zero_point", packing=Packing.ROWS)
 
 
 def classify(scheme: Mapping[str, Any]) -> Scheme:
@@ -94,6 +97,8 @@ def kimi_k3_scheme(config: Mapping[str, Any]) -> Scheme:
             found = classify({**group, "format": group.get("format") or config.get("format")})
             if isinstance(found, Uncovered):
                 return found
+            if found.zero_points:
+                return unsupported(KIMI_K3, "symmetric=false")
     return KIMI_K3
 
 

@@ -1,9 +1,24 @@
 """The tensors that one quantized matrix has in a checkpoint."""
 
+import math
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import ClassVar
 
-from vllm_kimi_plugin.formats import NumberFormat
+from vllm_kimi_plugin.formats import INT4_FP16, INT4_ZP, NumberFormat
+
+
+class Packing(StrEnum):
+    """Where a dialect puts eight INT4 codes or zero points into a word, if not as `QuantizedWeight` has them."""
+
+    ROWS = "rows"
+    """Zero points are [N / 8, groups]."""
+    GPTQ_V2 = "gptq_v2"
+    """Codes are [K / 8, N], scales [groups, N], and zero points [groups, N / 8]."""
+    GPTQ = "gptq"
+    """The same, with one subtracted from each zero point."""
+    AWQ = "awq"
+    """As GPTQ_V2, but codes are [K, N / 8], and every word's nibbles hold rows 0 2 4 6 1 3 5 7."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,8 @@ class Dialect:
     """How many of the format's groups share a scale in the checkpoint. Loading gives each its own copy."""
     unpacked: bool = False
     """Each 4-bit code has a signed byte to itself. Loading packs them."""
+    zero_points: str | None = None
+    packing: Packing | None = None
     has_format: ClassVar[bool] = True
 
     @property
@@ -51,11 +68,23 @@ class Dialect:
     @property
     def loaded(self) -> "Dialect":
         """That of a layer's parameters, which hold what `read.as_loaded` makes of the checkpoint's tensors."""
-        return replace(self, scale_repeats=1, unpacked=False, codes_type="uint8" if self.unpacked else self.codes_type)
+        codes_type = "uint8" if self.unpacked else self.codes_type
+        return replace(self, scale_repeats=1, unpacked=False, codes_type=codes_type, packing=None)
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.packing not in (None, Packing.ROWS)
+
+    def for_widths(self, *widths: int) -> "Dialect":
+        """Return it with smaller groups in its format, if a rank's slice of that width would end within one."""
+        formats, size = INT4_ZP if self.zero_points else INT4_FP16, math.gcd(self.format.group_size, *widths)
+        if self.format not in formats.values() or size not in formats:
+            return self
+        return replace(self, format=formats[size], scale_repeats=self.group_size // size)
 
     @property
     def needed(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.codes, self.scales, self.tensor_scale, self.row_scale)))
+        return tuple(filter(None, (self.codes, self.scales, self.tensor_scale, self.row_scale, self.zero_points)))
 
 
 @dataclass(frozen=True)
@@ -86,7 +115,8 @@ FP8_TENSOR = Uncovered("fp8-tensor", FP8_BLOCK.reason, 8)
 
 def unsupported(dialect: Dialect, field: str) -> Uncovered:
     bits = 8 / dialect.format.codes_per_byte
-    scale_bits = (8 if dialect.format.scale_type else 16) / dialect.group_size if dialect.scales else 0
+    group_bits = 16 + 4 * bool(dialect.zero_points) if dialect.format.is_integer else 8
+    scale_bits = group_bits / dialect.group_size if dialect.scales else 0
     return Uncovered(dialect.name, f"the kernels do not take {field}", bits, has_format=True, scale_bits=scale_bits)
 
 

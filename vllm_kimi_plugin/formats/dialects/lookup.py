@@ -1,11 +1,12 @@
 """How a module is stored, from the config alone. In the engine, vLLM matches the names."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError, UnknownModelError
-from vllm_kimi_plugin.formats.dialects import _fields, compressed_tensors, deepseek_v4, modelopt, quark
-from vllm_kimi_plugin.formats.dialects.dialect import FP8_BLOCK, FP8_TENSOR, Scheme
+from vllm_kimi_plugin.formats.dialects import _fields, compressed_tensors, deepseek_v4, gptq, modelopt, quark
+from vllm_kimi_plugin.formats.dialects.dialect import FP8_BLOCK, FP8_TENSOR, Scheme, Uncovered
 from vllm_kimi_plugin.schema import OBJECT, record
 
 _K3_TYPES = ("kimi_k3", "kimi_k31")
@@ -22,7 +23,7 @@ def _method(config: Mapping[str, Any], quantization: Mapping[str, Any]) -> str |
     method = str(quantization.get("quant_method")).lower()
     if config.get("model_type") in _K3_TYPES and quantization.get("format") == "mxfp4-pack-quantized":
         return compressed_tensors.KIMI_K3.source
-    if method in (compressed_tensors.SOURCE, quark.SOURCE):
+    if method in (compressed_tensors.SOURCE, quark.SOURCE, *gptq.SOURCES):
         return method
     if method.startswith(modelopt.SOURCE) or "quantization" in quantization:
         return modelopt.SOURCE
@@ -49,6 +50,8 @@ def scheme_of(config: Mapping[str, Any], names: Sequence[str], is_expert: bool) 
         return modelopt.scheme_of(quantization, names)
     if method == quark.SOURCE:
         return quark.scheme_of(quantization, names)
+    if method in gptq.SOURCES:
+        return gptq.scheme_of(method, quantization, names)
     if method is None:
         name = quantization.get("quant_method")
         raise UnknownModelError(f"cannot size a checkpoint whose quantization_config has quant_method={name!r}")
@@ -60,7 +63,12 @@ def scheme_of(config: Mapping[str, Any], names: Sequence[str], is_expert: bool) 
 
 
 def one_scheme(parts: Mapping[str, Scheme | None]) -> Scheme | None:
-    """The scheme of modules that vLLM fuses into one."""
+    """Return the scheme of modules that vLLM fuses into one. Raise for a mix that no kernel of vLLM's takes either."""
+    schemes = [scheme for scheme in parts.values() if scheme and scheme.source in gptq.SOURCES]
+    if len(schemes) == len(parts) and len(set(schemes)) > 1:
+        bits = fmean(scheme.bits if isinstance(scheme, Uncovered) else 4 for scheme in schemes)
+        reason = "the kernels do not take mixed widths, groups or zero points within a layer"
+        return Uncovered("int-mixed", reason, bits, schemes[0].source, scale_bits=20 / 128)
     if len(set(parts.values())) > 1:
         listing = ", ".join(f"{name} is {scheme.name if scheme else 'not quantized'}" for name, scheme in parts.items())
         raise PluginError(

@@ -1,11 +1,12 @@
 """What every config shares. These modules are imported while vLLM may still be importing its layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
+from vllm_kimi_plugin.formats.dialects import gptq
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
 from vllm_kimi_plugin.integration.patches import compat, probes
@@ -66,6 +67,64 @@ class Takeover:
 
                     build = method_builder(self, layer, prefix, build_stock)
         return build()
+
+
+class QweightTakeover(Takeover):
+    """For GPTQ's kin, whose overrides name the checkpoint's modules. vLLM matches them only against its fused ones."""
+
+    source: str
+
+    def quantization(self) -> Mapping[str, Any]:
+        """Return the quantization config, with what vLLM has added to it."""
+        raise NotImplementedError
+
+    def _common_scheme(self, prefix: str, modules: Iterable[str]) -> Scheme | None:
+        config = self.quantization()
+        return one_scheme({name: gptq.scheme_of(self.source, config, [name, prefix]) for name in modules})
+
+    def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        name = prefix.rpartition(".")[2]
+        parts = self.packed_modules_mapping.get(name, [name])
+        return self._common_scheme(prefix, (prefix.removesuffix(name) + part for part in parts))
+
+    def head_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        return self._common_scheme(prefix, [prefix])
+
+    def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        experts = [one for one in gptq.telling_experts(self.quantization()) if one < layer.global_num_experts]
+        return self._common_scheme(prefix, (name for one in experts for name in expert_modules(layer, prefix, one)))
+
+
+class RefusingLater:
+    """Goes before a stock config that refuses, as it is read, a checkpoint which the plugin's kernels can run.
+
+    vLLM reads a config that it accepts. It sees the real one as soon as a layer would get its kernel.
+    """
+
+    stored: dict[str, Any]
+
+    @staticmethod
+    def acceptable(config: dict[str, Any]) -> dict[str, Any]:
+        """Return the fields that make vLLM accept the config."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        instance = super().from_config(config | cls.acceptable(config))  # type: ignore[misc]
+        instance.stored = config
+        return instance
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        method = super().get_quant_method(layer, prefix)  # type: ignore[misc]
+        if method is not None and not type(method).__name__.startswith("Unquantized"):
+            super().from_config(self.stored)  # type: ignore[misc]
+        return method
+
+
+def expert_modules(layer: Any, prefix: str, expert: int = 0) -> list[str]:
+    """Return the checkpoint's names for the matrices of one expert."""
+    projections = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+    return [f"{prefix}.{expert}.{name}" for name in projections if name]
 
 
 def _model_config() -> Any:

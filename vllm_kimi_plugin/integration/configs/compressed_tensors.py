@@ -11,7 +11,7 @@ from vllm_kimi_plugin.formats.dialects.compressed_tensors import classify
 from vllm_kimi_plugin.formats.dialects.deepseek_v4 import MODEL_TYPES
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme, unsupported
 from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
-from vllm_kimi_plugin.integration.configs.base import Takeover, model_type
+from vllm_kimi_plugin.integration.configs.base import Takeover, expert_modules, model_type
 from vllm_kimi_plugin.integration.patches import compat
 from vllm_kimi_plugin.selection.features import Feature
 
@@ -53,5 +53,4 @@ class KimiCompressedTensorsConfig(Takeover, CompressedTensorsConfig):
 
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         compat.target_experts(self)
-        projections = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
-        return one_scheme({name: self._scheme_of(layer, name) for name in (f"{prefix}.0.{one}" for one in projections)})
+        return one_scheme({name: self._scheme_of(layer, name) for name in expert_modules(layer, prefix)})

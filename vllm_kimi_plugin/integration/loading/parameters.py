@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_kimi_plugin.formats.dialects.checks import check_unused
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.dialects.read import as_loaded, read_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
@@ -28,6 +29,8 @@ def checkpoint_tensors(
     if dialect.scales:
         groups = columns // dialect.format.group_size
         tensors[dialect.scales] = torch.zeros(*rows, groups, dtype=scale_dtype(dialect.format, dtype))
+    if dialect.zero_points:
+        tensors[dialect.zero_points] = torch.zeros(*rows, groups, dtype=torch.uint8)
     if dialect.tensor_scale:
         tensors[dialect.tensor_scale] = torch.ones(*leading, len(part_rows), dtype=torch.float32)
     if dialect.row_scale:
@@ -47,8 +50,15 @@ def converting(dialect: Dialect, name: str, load: Any) -> Any:
     return loader
 
 
-def _discard(*_arguments: Any, **_named: Any) -> bool:
-    return True
+def _discarding(layer: Any, dialect: Dialect, name: str) -> Any:
+    owner = getattr(layer, "layer_name", None) or layer.prefix
+
+    def discard(param: Any, loaded_weight: Tensor, *_others: Any, **named: Any) -> bool:
+        of_expert = f" of expert {named['expert_id']}" if "expert_id" in named else ""
+        check_unused(loaded_weight, f"{owner}: {name}{of_expert}", dialect, name)
+        return True
+
+    return discard
 
 
 def add_unused(layer: Any, prefix: str, dialect: Dialect, experts: int = 1) -> None:
@@ -60,7 +70,7 @@ def add_unused(layer: Any, prefix: str, dialect: Dialect, experts: int = 1) -> N
         # An empty tensor cannot be pinned for offloading, and EPLB cuts every parameter by expert.
         put(layer, {prefix + name: torch.zeros(experts)})
         parameter = getattr(layer, prefix + name)
-        parameter.weight_loader, parameter.weight_loader_numel = _discard, 0
+        parameter.weight_loader, parameter.weight_loader_numel = _discarding(layer, dialect, name), 0
 
 
 def add_experts(

@@ -106,7 +106,7 @@ class SpotCheck:
             whole = read_weight(dialect, tensors, [len(tensors[dialect.codes])])
             # Loading casts floating-point scales to the model's dtype.
             scales = whole.scales.to(scale_dtype(dialect.format, self.module.params_dtype))
-            parts = whole.codes, scales, whole.row_scales
+            parts = replace(whole, scales=scales).tensors
             slices.append(
                 [part.chunk(config.tp_size, dim)[config.tp_rank] if dim < part.dim() else part for part in parts]
             )

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, wraps
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_kimi_plugin.errors import PluginError, logger
+from vllm_kimi_plugin.formats.dialects.checks import bad_values, checked, stored_shape
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.integration.loading.linear_check import LinearCheck
 from vllm_kimi_plugin.integration.loading.spot_check import SpotCheck, local_experts
@@ -23,49 +23,6 @@ from vllm_kimi_plugin.selection.request import Layer
 from vllm_kimi_plugin.settings import SELF_CHECK
 
 _PROJECTIONS = {"w1": "gate projection (w1)", "w3": "up projection (w3)", "w2": "down projection (w2)"}
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_SAME_BITS = {
-    "uint8": (torch.uint8, torch.int8),
-    "int8": (torch.int8, torch.uint8),
-    "int32": (torch.int32, torch.uint32),
-}
-
-
-def _checked(tensor: Tensor, where: str, dialect: Dialect, name: str, rows: int | None, columns: int) -> Tensor:
-    """`rows` and `columns` are the whole matrix's. E8M0 scales come back as bytes, which a cast would ruin."""
-    dtypes: tuple[torch.dtype, ...] = _FLOATS
-    shape: tuple[int | None, ...] | None = None
-    if name == dialect.codes:
-        dtypes = _SAME_BITS.get(dialect.codes_type) or (getattr(torch, dialect.codes_type),)
-        shape = rows, columns // dialect.codes_per_element
-    elif name == dialect.scales:
-        stored = {"uint8": (torch.uint8, torch.float8_e8m0fnu), "float8_e4m3fn": (torch.float8_e4m3fn,)}
-        dtypes = stored.get(str(dialect.format.scale_type), _FLOATS)
-        shape = rows, columns // dialect.group_size
-    elif name == dialect.row_scale:
-        shape = (rows,)
-
-    needs = f"{dialect.source} {dialect.name} needs"
-    if tensor.dtype not in dtypes:
-        raise PluginError(
-            f"{where} has dtype {tensor.dtype}, and {needs} {dtypes[0]}. Is the quantization config this checkpoint's?"
-        )
-    if shape and (
-        tensor.dim() != len(shape) or any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=False))
-    ):
-        raise PluginError(f"{where} has shape {tuple(tensor.shape)}, and with this config {needs} {shape}")
-    if name == dialect.tensor_scale and rows and tensor.numel() != 1:
-        raise PluginError(f"{where} has shape {tuple(tensor.shape)}, and {needs} one number")
-    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e8m0fnu else tensor
-
-
-def _bad_values(tensor: Tensor, dialect: Dialect, name: str) -> Tensor:
-    if tensor.dtype in (torch.uint8, torch.float8_e8m0fnu):
-        return tensor.view(torch.uint8) == 0xFF
-    if tensor.dtype == torch.float8_e4m3fn:
-        return tensor.view(torch.uint8) & 0x7F == 0x7F
-    bad = ~tensor.isfinite()
-    return bad | (tensor == 0) if name == dialect.tensor_scale and dialect.tensor_scale_divides else bad
 
 
 def _watch(
@@ -136,7 +93,7 @@ def watch_experts(
             **kwargs: Any,
         ) -> Any:
             size = (shape.hidden, width) if shard_id == "w2" else (width, shape.hidden)
-            tensor = _checked(loaded_weight, place(expert_id, shard_id, name), dialect, name, *size)
+            tensor = checked(loaded_weight, place(expert_id, shard_id, name), dialect, name, *size)
             seen.add((expert_id, shard_id, name))
             if expert_id in ours():
                 if is_blank(tensor):
@@ -159,7 +116,7 @@ def watch_experts(
                 if (expert, shard, name) not in seen:
                     raise PluginError(f"{place(expert, shard, name)} is missing from the checkpoint")
             if name != dialect.codes:
-                bad = _bad_values(parameter.data, dialect, name).reshape(len(experts), len(shards), -1).any(-1)
+                bad = bad_values(parameter.data, dialect, name).reshape(len(experts), len(shards), -1).any(-1)
                 for index, shard in bad.nonzero()[:1].tolist():
                     raise PluginError(f"{place(experts[index], shards[shard], name)} holds a scale that is not finite")
         if blank:
@@ -216,10 +173,11 @@ def watch_linear(method: Any, module: Any, dialect: Dialect, is_loaded: bool = T
             # The sizes of q, k and v count a KV head once for each rank that has a copy.
             rows = parts[shard_id] if isinstance(shard_id, int) else parts[0] if len(parts) == 1 else None
             # So does that of a part which every rank holds whole.
-            if rows and len(parts) > 1 and loaded_weight.shape[:1] == (rows // module.tp_size,):
-                rows //= module.tp_size
+            if rows and len(parts) > 1:
+                whole = stored_shape(dialect, name, rows // module.tp_size, module.input_size)
+                rows //= module.tp_size if loaded_weight.shape == whole else 1
             where = f"{module.prefix}: {name}" + ("" if shard_id is None else f" of part {shard_id}")
-            tensor = _checked(loaded_weight, where, dialect, name, rows, module.input_size)
+            tensor = checked(loaded_weight, where, dialect, name, rows, module.input_size)
             if is_blank(tensor):
                 blank.append(where)
             seen[name].update(parts_of(shard_id, len(parts)))
@@ -240,7 +198,7 @@ def watch_linear(method: Any, module: Any, dialect: Dialect, is_loaded: bool = T
             if len(loaded) < len(parts):
                 which = f" for {len(parts) - len(loaded)} of its {len(parts)} parts" if loaded else ""
                 raise PluginError(f"{module.prefix}: {name} is missing from the checkpoint{which}")
-            if name != dialect.codes and _bad_values(getattr(module, name).data, dialect, name).any():
+            if name != dialect.codes and bad_values(getattr(module, name).data, dialect, name).any():
                 raise PluginError(f"{module.prefix}: {name} holds a scale that is not finite")
         if blank:
             raise PluginError(f"{blank[0]} is all zeros. {ADVICE}")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.formats import KERNEL_FORMATS
 from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.processes import Variables, python, started
 from vllm_kimi_plugin.settings import Backend
@@ -94,7 +94,7 @@ def _run(races: Sequence[Race], outcome: Outcome, save: Callable[[], None]) -> N
         with open_peers(clock.device) as peers_of:
             for race in races:
                 print(f"Racing {race}", flush=True)
-                problem = Problem(FORMATS[race.format], race.shape, clock.device)
+                problem = Problem(KERNEL_FORMATS[race.format], race.shape, clock.device)
                 ours = Backend.W4A16 if Backend.W4A16 in race.names else Backend.ADAPTIVE
                 peers = [peer for peer in peers_of(race, problem) if peer.name in race.names]
                 if not peers:

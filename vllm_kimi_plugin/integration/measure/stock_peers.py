@@ -59,14 +59,15 @@ _WEIGHTS: dict[Any, tuple[str, dict[str, Any]]] = {
 
 def _group(problem: Problem) -> dict[str, Any]:
     """Published NVFP4 checkpoints are mostly W4A4."""
-    storage, weights = _WEIGHTS[problem.format]
-    weights = {**weights, "num_bits": 4, "group_size": problem.format.group_size, "symmetric": True}
+    storage, weights = _WEIGHTS[INT4 if problem.format.is_integer else problem.format]
+    weights = {**weights, "num_bits": 4, "group_size": problem.format.group_size}
+    weights["symmetric"] = not problem.format.has_zero_points
     inputs = {**weights, "dynamic": "local"} if problem.format == NVFP4 else None
     return {"targets": ["Linear"], "format": storage, "weights": weights, "input_activations": inputs}
 
 
 def usual_layer(problem: Problem) -> Layer:
-    """In the dialect that a layer of this format and shape is published in."""
+    """Return the layer in the dialect that its format and shape are published in, or else in compressed-tensors'."""
     if problem.format == MXFP4 and isinstance(problem.shape, MoEShape):
         is_v4 = family_of(problem.shape) == Family.DEEPSEEK_V4
         return Layer(deepseek_v4.NATIVE if is_v4 else compressed_tensors.KIMI_K3, problem.shape)
@@ -88,7 +89,10 @@ def _stock_config(problem: Problem, layer: Layer) -> Any:
 def _tensors(weight: QuantizedWeight, dialect: Dialect) -> dict[str, Tensor]:
     codes = weight.codes.view(getattr(torch, dialect.codes_type))
     scalars = {"weight_global_scale": 1 / weight.row_scales[:1], "input_global_scale": weight.row_scales.new_ones(1)}
-    return {dialect.codes: codes, "weight_scale": weight.scales, **(scalars if weight.format == NVFP4 else {})}
+    tensors = {dialect.codes: codes, "weight_scale": weight.scales, **(scalars if weight.format == NVFP4 else {})}
+    if (zeros := weight.zero_points) is not None:
+        tensors["weight_zero_point"] = (zeros[0::2] | zeros[1::2] << 4).T.contiguous().view(torch.int32).T
+    return tensors
 
 
 def _fill(module: Any, problem: Problem, dialect: Dialect) -> None:

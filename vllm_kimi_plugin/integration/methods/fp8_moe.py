@@ -8,7 +8,6 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
 from vllm_kimi_plugin.formats.block_fp8 import BLOCK, to_block_fp8
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
 from vllm_kimi_plugin.formats.receipt import Receipt
-from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.integration.loading import parameters
 from vllm_kimi_plugin.integration.loading.ledger import RecordReceipt
 from vllm_kimi_plugin.kernels.shapes import padded
@@ -41,11 +40,7 @@ class KimiFp8MoEMethod(Fp8MoEMethod):
     def _convert(self, layer: Any, prefix: str, parts: int) -> Receipt:
         source = parameters.take(layer, prefix, self.dialect)
         # Gate and up are padded each by itself.
-        halves = (
-            tensor.unflatten(1, (parts, -1)).flatten(0, 1)
-            for tensor in (source.codes, source.scales, source.row_scales)
-        )
-        weight, receipt = to_block_fp8(QuantizedWeight(source.format, *halves))
+        weight, receipt = to_block_fp8(source.map(lambda tensor: tensor.unflatten(1, (parts, -1)).flatten(0, 1)))
         values, scales = (tensor.view(len(source.codes), -1, tensor.shape[-1]) for tensor in weight)
         parameters.put(layer, {f"{prefix}weight": values, f"{prefix}weight_scale_inv": scales})
         parameters.clear_input_scale(layer, prefix)

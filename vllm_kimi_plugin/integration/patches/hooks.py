@@ -24,6 +24,10 @@ _TAKEOVERS = {
     f"{_QUANTIZATION}.modelopt": Feature.MODELOPT,
     f"{_QUANTIZATION}.mxfp4": Feature.KIMI_K3,
     f"{_QUANTIZATION}.quark.quark": Feature.QUARK,
+    f"{_QUANTIZATION}.auto_gptq": Feature.GPTQ,
+    f"{_QUANTIZATION}.auto_awq": Feature.AWQ,
+    f"{_QUANTIZATION}.inc.inc": Feature.AUTO_ROUND,
+    f"{_QUANTIZATION}.moe_wna16": Feature.MOE_WNA16,
 }
 
 

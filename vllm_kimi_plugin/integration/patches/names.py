@@ -17,6 +17,10 @@ _ANY_LINEAR = {
     "vllm.model_executor.parameter": "ChannelQuantScaleParameter ModelWeightParameter PerTensorScaleParameter",
 }
 _ANY_CONFIG = {_QUANT: "register_quantization_config"}
+_BY_NAMES = {
+    **_ANY_CONFIG,
+    _MOE: "RoutedExperts.ckpt_down_proj_name RoutedExperts.ckpt_gate_proj_name RoutedExperts.ckpt_up_proj_name",
+}
 _CREATION = {f"{_LOADER}.base_loader": "BaseModelLoader.create_model(_,_,_)"}
 
 
@@ -107,11 +111,10 @@ NAMES: dict[Feature, dict[str, str]] = {
         f"{_QUANT}.utils.quant_utils": "kInt4Static32",
     },
     Feature.COMPRESSED_TENSORS: {
-        **_ANY_CONFIG,
+        **_BY_NAMES,
         f"{_QUANT}.compressed_tensors.compressed_tensors": """CompressedTensorsConfig.get_scheme_dict(_,_,_)
             CompressedTensorsConfig._add_fused_moe_to_target_scheme_map(_) CompressedTensorsConfig.transform_config
             CompressedTensorsConfig.ignore""",
-        _MOE: _of("RoutedExperts", "ckpt_down_proj_name ckpt_gate_proj_name ckpt_up_proj_name"),
         f"{_QUANT}.compressed_tensors.utils": "should_ignore_layer(_,ignore,fused_mapping)",
     },
     Feature.MODELOPT: {
@@ -124,6 +127,14 @@ NAMES: dict[Feature, dict[str, str]] = {
         f"{_QUANT}.quark.quark": "QuarkConfig._find_matched_config(_,_,_) QuarkConfig.quant_config",
         f"{_QUANT}.quark.utils": "should_ignore_layer(_,_,_,check_children)",
     },
+    Feature.GPTQ: {
+        **_BY_NAMES,
+        f"{_QUANT}.auto_gptq": "AutoGPTQConfig.modules_in_block_to_quantize",
+        f"{_QUANT}.utils.gptq_utils": "is_layer_gptq_quantized(_,_,_)",
+    },
+    Feature.AWQ: {**_BY_NAMES, f"{_QUANT}.auto_awq": _of("AutoAWQConfig", "full_config modules_to_not_convert")},
+    Feature.AUTO_ROUND: {**_BY_NAMES, f"{_QUANT}.inc.inc": _of("INCConfig", "block_name_to_quantize extra_config")},
+    Feature.MOE_WNA16: {**_BY_NAMES, f"{_QUANT}.moe_wna16": "MoeWNA16Config.full_config"},
     Feature.KIMI_K3: {**_ANY_CONFIG, f"{_QUANT}.mxfp4": "Mxfp4Config"},
     Feature.DEEPSEEK_V4: {
         **_ANY_CONFIG,

@@ -125,7 +125,16 @@ def _kernel_class(method: Any) -> str:
 
 
 def layer_kernels(model: Any) -> Iterator[tuple[str, str, str]]:
-    """Yield the name, the kind and the kernel's class of each layer that has one. From 0.35, vLLM lists them."""
+    """Yield the name, the kind and the kernel's class of each layer that has one."""
+    for name, kind, kernel in _listed_kernels(model):
+        if kernel == "INCLinearMethod":  # For AutoRound, it only wraps another method.
+            scheme = model.get_submodule(name).quant_method.scheme
+            kernel = _kernel_class(getattr(scheme, "linear_method", scheme))
+        yield name, kind, kernel
+
+
+def _listed_kernels(model: Any) -> Iterator[tuple[str, str, str]]:
+    """From 0.35, vLLM lists them."""
     if collect := _optional("vllm.model_inspection", "collect_layer_backends"):
         yield from ((name, entry.kind, entry.backend) for entry in collect(model) for name in entry.modules)
         return
@@ -144,6 +153,11 @@ def modelopt_recipe(config: Any, prefix: str) -> dict[str, Any]:
     algorithm = config._resolve_quant_algo(prefix)
     alike = (layer for layer in config.quantized_layers.values() if str(layer.get("quant_algo")).upper() == algorithm)
     return {**next(alike, {}), "quant_algo": algorithm}
+
+
+def has_plain_weight(auto_round_config: Any, prefix: str) -> bool:
+    """Say whether vLLM has found a 16-bit weight for a layer of an AutoRound checkpoint. Not every release looks."""
+    return bool({prefix, f"model.{prefix}"} & getattr(auto_round_config, "checkpoint_unquantized_modules", set()))
 
 
 def import_op_modules() -> None:

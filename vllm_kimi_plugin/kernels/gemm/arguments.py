@@ -29,6 +29,7 @@ class GemmConstants(NamedTuple):
     STREAM: bool
     PDL: bool
     FORMAT: str
+    SCALE_LANES: int
     AMD: bool
     PORTABLE: bool
     NATIVE: bool

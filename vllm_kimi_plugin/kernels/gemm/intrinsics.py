@@ -81,7 +81,7 @@ def _fp8_byte(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Drops 20 bits of the mantissa, to nearest and ties to even, and moves the exponent to FP8's bias."""
     bits = x.to(tl.uint32, bitcast=True)
     rounded = (bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20
-    return ((rounded - ((127 - DTYPE.exponent_bias) << 3)) & 0x7F) | ((bits >> 24) & 0x80)
+    return tl.where(bits == 0, 0, ((rounded - ((127 - DTYPE.exponent_bias) << 3)) & 0x7F) | ((bits >> 24) & 0x80))
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def fp8_bytes(
     a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, DTYPE: tl.constexpr, AMD: tl.constexpr,
     PORTABLE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Four float32 in the GPU's own FP8, DTYPE, with `a` in the lowest byte. All must be in its normal range."""
+    """Four float32 in the GPU's own FP8, DTYPE, with `a` in the lowest byte. Each must be +0 or a normal FP8."""
     if PORTABLE:
         return _fp8_byte(a, DTYPE) | _fp8_byte(b, DTYPE) << 8 | _fp8_byte(c, DTYPE) << 16 | _fp8_byte(d, DTYPE) << 24
     elif AMD:

@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kimi_plugin.formats import INT4
 from vllm_kimi_plugin.formats.weight import interleave_nibbles
 from vllm_kimi_plugin.kernels.gemm.intrinsics import mask_and_set
 from vllm_kimi_plugin.kernels.gemm.permute import permute
@@ -100,7 +99,7 @@ def lookup_asymmetric(
 def encode_words(codes: Tensor, layout: Layout) -> Tensor:
     """A format's bytes [..., K / 2] to the int32 words [..., K / 8] that both readers take."""
     words = codes.contiguous().view(torch.int32)
-    if layout.format == INT4:
+    if layout.format.is_integer:
         # Nibbles 1 and 3 change places with 4 and 6. See `unpack_exact._int4_pairs`.
         difference = (words ^ (words >> 12)) & 0xF0F0
         return words ^ difference ^ (difference << 12)

@@ -97,7 +97,7 @@ def multiply_tile(
     """Multiply the inputs by the weight rows from `first_row`, over one split of K, into float32 [rows, BLOCK_N]."""
     STEPS: tl.constexpr = C.K // 128 // C.SPLIT_K
     BLOCK_M: tl.constexpr = input_ptrs.shape[0]
-    weight_ptrs = weight_pointers(words_ptr, scales_ptr, first_row, split * STEPS, C.K)
+    weight_ptrs = weight_pointers(words_ptr, scales_ptr, first_row, split * STEPS, C)
     # Loaded early, they cost no wait. The tallest tiles have no registers to hold them.
     EARLY_SCALES: tl.constexpr = BLOCK_M * C.BLOCK_N < 128 * 128
     if EARLY_SCALES:

@@ -149,9 +149,9 @@ def make_operand(x: Tensor, layout: Layout, row_count: Tensor | None = None, wid
 def first_operand(x: Tensor, layout: Layout, tile: Tile) -> tuple[Operand, int | None]:
     """Return the operand of a layer's first GEMM, and that GEMM's GATHER_RUN.
 
-    On Hopper the exact reader takes `x` as it is, and its loads put the columns in lane order.
+    On Hopper the exact reader takes `x` as it is if that has its dtype, and its loads put the columns in lane order.
     """
-    is_exact_on_hopper = not (layout.is_fp8 or layout.arch.is_amd)
+    is_exact_on_hopper = not layout.arch.is_amd and layout.operand_dtype(x.dtype) == x.dtype
     if is_exact_on_hopper and tile.block_m <= _TALLEST_GATHERING and x.shape[1] == padded(x.shape[1]):
         return Operand(_aligned(x), None), layout.lane_run
     return make_operand(x, layout), None

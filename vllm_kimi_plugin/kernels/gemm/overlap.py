@@ -43,12 +43,12 @@ def _prefetch(pointers: tl.tensor) -> None:
 @triton.jit
 def prefetch_weights(
     words_ptr: tl.tensor, scales_ptr: tl.tensor, first_row: tl.tensor, split: tl.tensor, ROWS: tl.constexpr,
-    K: tl.constexpr, SPLIT_K: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Ask for the first steps of a tile's weights. A step of 16 rows has 256 words, and a cache line holds 32."""
-    STEPS: tl.constexpr = K // 128 // SPLIT_K
-    words, scales = weight_pointers(words_ptr, scales_ptr, first_row, split * STEPS, K)
+    STEPS: tl.constexpr = C.K // 128 // C.SPLIT_K
+    words, scales = weight_pointers(words_ptr, scales_ptr, first_row, split * STEPS, C)
     lines = tl.minimum(tl.arange(0, 8 * _PREFETCHED_STEPS), 8 * STEPS - 1)[None, :]
     steps = tl.minimum(tl.arange(0, _PREFETCHED_STEPS), STEPS - 1)[None, :]
-    _prefetch(words + (fragment_starts(words, ROWS, 2 * K) + lines * 32))
-    _prefetch(scales + (fragment_starts(scales, ROWS, K // 2) + steps * 64))
+    _prefetch(words + (fragment_starts(words, ROWS, 2 * C.K) + lines * 32))
+    _prefetch(scales + (fragment_starts(scales, ROWS, C.K // 2 // C.SCALE_LANES) + steps * (64 // C.SCALE_LANES)))

@@ -34,6 +34,21 @@ def _load_fragments(
 
 
 @triton.jit
+def _load_shared_scales(pointer: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """[BLOCK_N, 4], where SCALE_LANES lanes have one element. Each is read that often."""
+    SHARE: tl.constexpr = C.SCALE_LANES
+    starts, within = fragment_starts(pointer, C.BLOCK_N, C.K // 2 // SHARE), tl.arange(0, 64)[None, :]
+    if C.AMD:
+        offsets = tl.max_contiguous(starts[None, :, :] + (within // 16 // SHARE * 16 + within % 16), [1, 1, 1])
+        scales = tl.load(pointer + offsets, cache_modifier=".cg" if C.STREAM else "")
+        return scales.reshape(C.BLOCK_N // 16, 4, 16).permute(0, 2, 1).reshape(C.BLOCK_N, 4)
+    else:
+        # The copies follow one another whole, since Triton prefetches only loads of at least 4 bytes a thread.
+        scales = tl.load(pointer + (starts + within % (64 // SHARE)))
+        return scales.reshape(C.BLOCK_N // 16, SHARE, 64 // SHARE).permute(0, 2, 1).reshape(C.BLOCK_N, 4)
+
+
+@triton.jit
 def _load_scales(
     pointer: tl.tensor, ROWS: tl.constexpr, K: tl.constexpr, AMD: tl.constexpr, STREAM: tl.constexpr
 ) -> tl.tensor:
@@ -51,21 +66,25 @@ def _load_scales(
 
 @triton.jit
 def weight_pointers(
-    words_ptr: tl.tensor, scales_ptr: tl.tensor, first_row: tl.tensor, first_step: tl.tensor, K: tl.constexpr
+    words_ptr: tl.tensor, scales_ptr: tl.tensor, first_row: tl.tensor, first_step: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """`first_row` counts through all experts. As [fragments, 1], it and `first_step` are each fragment's own.
 
     No term of an offset may be negative: AMD's buffer loads check the range before the sum wraps round.
     """
-    first_lane = first_row.to(tl.int64) * (K // 32) + first_step * 64
-    return words_ptr + first_lane * 4, scales_ptr + first_lane
+    first_lane = first_row.to(tl.int64) * (C.K // 32) + first_step * 64
+    first_scale = first_row.to(tl.int64) * (C.K // 32 // C.SCALE_LANES) + first_step * (64 // C.SCALE_LANES)
+    return words_ptr + first_lane * 4, scales_ptr + first_scale
 
 
 @triton.jit
 def load_weights(pointers: tl.tuple, step: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Load one step's words and scales through the pointers that `weight_pointers` gave."""
     words = _load_fragments(pointers[0] + step * 256, C.BLOCK_N, C.K, 4, C.AMD, C.STREAM).to(tl.uint32, bitcast=True)
-    return words, _load_scales(pointers[1] + step * 64, C.BLOCK_N, C.K, C.AMD, C.STREAM)
+    if C.SCALE_LANES > 1:
+        return words, _load_shared_scales(pointers[1] + step * (64 // C.SCALE_LANES), C)
+    else:
+        return words, _load_scales(pointers[1] + step * 64, C.BLOCK_N, C.K, C.AMD, C.STREAM)
 
 
 @triton.jit

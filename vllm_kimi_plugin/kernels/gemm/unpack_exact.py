@@ -11,7 +11,15 @@ import triton.language as tl
 from vllm_kimi_plugin.kernels.gemm.intrinsics import fma_pairs, fp4_pairs, multiply_pairs, twice, words_of
 from vllm_kimi_plugin.kernels.gemm.lookup import SIGNS, lookup_symmetric, lookup_unsigned
 from vllm_kimi_plugin.kernels.gemm.permute import pick_bytes
-from vllm_kimi_plugin.kernels.scales import HALF_FLOOR, INT4_UNIT, decode_e5m3, decode_e8m0, int4_factor
+from vllm_kimi_plugin.kernels.scales import (
+    HALF_FLOOR,
+    INT4_UNIT,
+    ZERO_POINT_UNIT,
+    decode_e5m3,
+    decode_e8m0,
+    int4_factor,
+    split_zero_points,
+)
 
 
 @triton.constexpr_function
@@ -19,6 +27,8 @@ def exact_unit(number_format: str, dtype: tl.dtype, native: bool) -> float:
     """A weight as it is read, over its code times its fitted scale."""
     if number_format == "int4":
         return INT4_UNIT.value
+    if number_format == "int4-zp":
+        return ZERO_POINT_UNIT.value
     return 2.0**7 if dtype == tl.float16 else 1.0 if native else 2.0**-7
 
 
@@ -70,6 +80,21 @@ def _times(pairs: tl.tuple, scales: tl.tensor, DTYPE: tl.constexpr, AMD: tl.cons
         multiply_pairs(pairs[2], scales, DTYPE, AMD),
         multiply_pairs(pairs[3], scales, DTYPE, AMD),
     )
+
+
+@triton.jit
+def _zero_point_pairs(words: tl.tensor, stored: tl.tensor, AMD: tl.constexpr) -> tl.tuple:
+    """As `_int4_pairs`, in float16. It subtracts first, since a zero point times a scale would have to be rounded."""
+    scale, minus_zero = twice(stored & 0xFFFF, AMD)[:, :, None, None], twice(stored >> 16, AMD)[:, :, None, None]
+    # 2^15 and 2^11 bring a code from either place to the code times ZERO_STEP.
+    low, high = words_of(0x78007800, words), words_of(0x68006800, words)
+    centred = (
+        fma_pairs(words & 0x000F000F, low, minus_zero, tl.float16, AMD),
+        fma_pairs((words >> 8) & 0x000F000F, low, minus_zero, tl.float16, AMD),
+        fma_pairs(words & 0x00F000F0, high, minus_zero, tl.float16, AMD),
+        fma_pairs((words >> 8) & 0x00F000F0, high, minus_zero, tl.float16, AMD),
+    )
+    return _times(centred, scale, tl.float16, AMD)
 
 
 @triton.jit
@@ -130,8 +155,13 @@ def _through_float32(
     words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr, AMD: tl.constexpr,
     PORTABLE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    if FORMAT == "int4":
-        values = (_halves((words, words >> 8, words >> 4, words >> 12)) & 15).to(tl.float32) - 8.0
+    if FORMAT == "int4" or FORMAT == "int4-zp":
+        minus_zero = -8.0
+        if FORMAT == "int4-zp":
+            scales, minus_zero = split_zero_points(scales)
+            minus_zero = minus_zero[:, :, None, None]
+        codes = _halves((words, words >> 8, words >> 4, words >> 12)) & 15
+        values = codes.reshape(words.shape[0], 4, 2, 16).to(tl.float32) + minus_zero
         fitted = (scales.to(tl.float32) * (1.0 / int4_factor(scales.dtype)))[:, :, None]
     else:
         values = _halves(_unscaled_e2m1(words, AMD, PORTABLE)).to(tl.float16, bitcast=True).to(tl.float32)
@@ -149,7 +179,8 @@ def unpack_exact(
     PORTABLE: tl.constexpr, NATIVE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Words [rows, 4, 2, 2] and their lanes' scales [rows, 4] to weights, in a shape that flattens to [rows, 4, 32]."""
-    tl.static_assert((FORMAT == "nvfp4" or FORMAT == "mxfp4") or FORMAT == "int4", "no exact reader for this format")
+    IS_E2M1: tl.constexpr = FORMAT == "nvfp4" or FORMAT == "mxfp4"
+    tl.static_assert(IS_E2M1 or (FORMAT == "int4" or FORMAT == "int4-zp"), "no exact reader for this format")
     if NATIVE:
         PAIR: tl.constexpr = tl.bfloat16 if tl.float32 == DTYPE else DTYPE
         return _halves(_converted_pairs(words, scales.to(tl.uint32), PAIR)).to(PAIR, bitcast=True).to(DTYPE)
@@ -157,6 +188,8 @@ def unpack_exact(
         return _through_float32(words, scales, DTYPE, FORMAT, AMD, PORTABLE).to(DTYPE)
     elif FORMAT == "int4":
         return _halves(_int4_pairs(words, scales, AMD)).to(DTYPE, bitcast=True)
+    elif FORMAT == "int4-zp":
+        return _halves(_zero_point_pairs(words, scales.to(tl.uint32), AMD)).to(DTYPE, bitcast=True)
     elif tl.float16 == DTYPE:
         return _halves(_e2m1_float16_pairs(words, scales.to(tl.uint32), FORMAT, AMD)).to(DTYPE, bitcast=True)
     else:

@@ -13,7 +13,7 @@ from vllm_kimi_plugin.formats.fp8 import OCP_MIN_NORMAL
 from vllm_kimi_plugin.kernels.gemm.intrinsics import fp8_bytes, max_pairs, words_of
 from vllm_kimi_plugin.kernels.gemm.lookup import SIGNS, lookup_asymmetric, lookup_symmetric
 from vllm_kimi_plugin.kernels.gemm.permute import permute, pick_bytes
-from vllm_kimi_plugin.kernels.scales import int4_factor
+from vllm_kimi_plugin.kernels.scales import int4_factor, split_zero_points
 
 _INT4_FLOOR = tl.constexpr(OCP_MIN_NORMAL)
 _E8M0_FLOOR, _E5M3_FLOOR = tl.constexpr(127 - 5), tl.constexpr((15 + 7 - 5) << 3)
@@ -95,6 +95,20 @@ def _int4_tables(scales: tl.tensor, DTYPE: tl.constexpr, AMD: tl.constexpr, PORT
 
 
 @triton.jit
+def _zero_point_tables(stored: tl.tensor, DTYPE: tl.constexpr, AMD: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tuple:
+    """As `_int4_tables`. The hardware rounds all sixteen products, each of which float32 holds exactly."""
+    scales, minus_zero = split_zero_points(stored)
+    step = _raised_int4_scales(scales, AMD, PORTABLE) * (fp8_unit(DTYPE) / int4_factor(tl.float16))
+    first = minus_zero * step
+    tables = ()
+    for code in tl.static_range(0, 16, 4):
+        a, b = first if code == 0 else tl.fma(step, code + 0.0, first), tl.fma(step, code + 1.0, first)
+        c, d = tl.fma(step, code + 2.0, first), tl.fma(step, code + 3.0, first)
+        tables += (fp8_bytes(a, b, c, d, DTYPE, AMD, PORTABLE),)  # type: ignore[assignment]
+    return tables
+
+
+@triton.jit
 def unpack_fp8(
     words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr, AMD: tl.constexpr,
     PORTABLE: tl.constexpr,
@@ -106,6 +120,9 @@ def unpack_fp8(
     elif FORMAT == "nvfp4":
         low, high = _nvfp4_tables(scales.to(tl.uint32), AMD, PORTABLE)
         return lookup_symmetric(words, low[:, :, :, None], high[:, :, :, None], AMD, PORTABLE)
+    elif FORMAT == "int4-zp":
+        tables = _zero_point_tables(scales[:, :, None, None], DTYPE, AMD, PORTABLE)
+        return lookup_asymmetric(words, tables, AMD, PORTABLE)
     else:
         tl.static_assert(FORMAT == "int4", "no FP8 reader for this format")
         return lookup_asymmetric(words, _int4_tables(scales[:, :, None, None], DTYPE, AMD, PORTABLE), AMD, PORTABLE)

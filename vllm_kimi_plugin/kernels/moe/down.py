@@ -51,7 +51,7 @@ def _down_kernel(
     block, split = tl.program_id(0) // TILES_PER_BLOCK, tl.program_id(2)
     if prefetches(C.PDL, C.BLOCK_M) and block < tl.load(block_count_ptr):
         first_row = tl.load(blocks_ptr + 4 * block) * C.N + tl.program_id(1) * REPEAT * C.BLOCK_N
-        prefetch_weights(words_ptr, scales_ptr, first_row, split, C.BLOCK_N, C.K, C.SPLIT_K)
+        prefetch_weights(words_ptr, scales_ptr, first_row, split, C.BLOCK_N, C)
     wait_for_previous(C.PDL)
     if block >= tl.load(block_count_ptr):
         return

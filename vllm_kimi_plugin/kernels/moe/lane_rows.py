@@ -24,15 +24,16 @@ def matrix_rows(BLOCK_N: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_lane_rows(
-    pointers: tl.tuple, step: tl.tensor, BLOCK_N: tl.constexpr, K: tl.constexpr, WARPS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+    pointers: tl.tuple, step: tl.tensor, BLOCK_N: tl.constexpr, K: tl.constexpr, WARPS: tl.constexpr,
+    SCALE_LANES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """As `step.load_weights`, in the order of `matrix_rows`."""
     RUN: tl.constexpr = BLOCK_N // (8 * WARPS)
     i = tl.arange(0, 4 * BLOCK_N)
     rows = i // 4 % (8 * WARPS) * RUN + i // (32 * WARPS)
     lanes = tl.max_contiguous(rows // 16 * (K // 2) + rows % 16 * 4 + i % 4, 1)
     words = tl.load(pointers[0] + step * 256 + (lanes[:, None] * 4 + tl.arange(0, 4)[None, :]))
-    scales = tl.load(pointers[1] + step * 64 + lanes)
+    scales = tl.load(pointers[1] + step * (64 // SCALE_LANES) + lanes // SCALE_LANES)
     if scales.dtype == tl.int16:
         scales = scales.to(tl.uint16, bitcast=True)
     words = words.to(tl.uint32, bitcast=True).reshape(RUN // 2, 2, WARPS, 128).permute(0, 2, 1, 3)

@@ -46,13 +46,13 @@ def _short_down_kernel(
     expert, first, end = load_block(spans_ptr, span)
     end = tl.minimum(end, first + span_rows)
     DTYPE: tl.constexpr = inputs_ptr.dtype.element_ty
-    weight_ptrs = weight_pointers(words_ptr, scales_ptr, expert * C.N + first_column, 0, C.K)
+    weight_ptrs = weight_pointers(words_ptr, scales_ptr, expert * C.N + first_column, 0, C)
     weights = ()
     for step in tl.static_range(C.UNROLL):
         if C.AMD:
             packed = load_weights(weight_ptrs, step, C)
         else:
-            packed = load_lane_rows(weight_ptrs, step, C.BLOCK_N, C.K, WARPS)
+            packed = load_lane_rows(weight_ptrs, step, C.BLOCK_N, C.K, WARPS, C.SCALE_LANES)
         weights += (unpack(packed, DTYPE, C),)  # type: ignore[assignment]
     if C.AMD:
         places, offsets, columns = tl.arange(0, C.BLOCK_N), tl.arange(0, C.BLOCK_M), tl.arange(0, C.BLOCK_N)[None, :]

@@ -47,7 +47,7 @@ def _unsorted_down_kernel(
         early_slots = tl.minimum(token * TOP_K + fragment_parts // C.SPLIT_K, end - 1)
         early = chosen_expert(early_slots, ids_ptr, expert_map_ptr, id_words, global_experts, local_experts)
         first_rows = tl.maximum(early, 0) * C.N + first_column + fragment_rows % WIDTH
-        prefetch_weights(words_ptr, scales_ptr, first_rows, fragment_parts % C.SPLIT_K, C.BLOCK_N, C.K, C.SPLIT_K)
+        prefetch_weights(words_ptr, scales_ptr, first_rows, fragment_parts % C.SPLIT_K, C.BLOCK_N, C)
     wait_for_previous(C.PDL)
 
     sums = tl.zeros((C.BLOCK_M, WIDTH), tl.float32)

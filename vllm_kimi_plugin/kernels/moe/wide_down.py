@@ -41,7 +41,7 @@ def _wide_down_kernel(
     first_column, block = tl.program_id(0) * repeat * C.BLOCK_N, tl.program_id(1)
     if prefetches(C.PDL, C.BLOCK_M) and block < tl.load(block_count_ptr):
         first_row = tl.load(blocks_ptr + 4 * block) * C.N + first_column
-        prefetch_weights(words_ptr, scales_ptr, first_row, 0, 2 * C.BLOCK_N, C.K, 1)
+        prefetch_weights(words_ptr, scales_ptr, first_row, 0, 2 * C.BLOCK_N, C)
     wait_for_previous(C.PDL)
     if block >= tl.load(block_count_ptr):
         return
@@ -56,7 +56,7 @@ def _wide_down_kernel(
     DTYPE: tl.constexpr = inputs_ptr.dtype.element_ty
     for turn in range(repeat):
         column = first_column + turn * C.BLOCK_N
-        weight_ptrs = weight_pointers(words_ptr, scales_ptr, expert * C.N + column, 0, C.K)
+        weight_ptrs = weight_pointers(words_ptr, scales_ptr, expert * C.N + column, 0, C)
         row_scales = tl.load(row_scales_ptr + expert * C.N + column + tl.arange(0, C.BLOCK_N))
         total = empty_total(C.BLOCK_M, C.BLOCK_N, C.AMD)
         for step in tl.static_range(C.UNROLL):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.formats import INT4, NumberFormat
+from vllm_kimi_plugin.formats import NumberFormat
 from vllm_kimi_plugin.formats.random import random_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
@@ -48,7 +48,7 @@ def _signed_weight(
 ) -> QuantizedWeight:
     """Random, with every third INT4 scale negative, since the readers take that sign at run time."""
     weight = random_weight(number_format, shape, dtype, generator)
-    if number_format == INT4:
+    if number_format.is_integer:
         weight.scales.view(-1)[::3] *= -1
     return weight
 

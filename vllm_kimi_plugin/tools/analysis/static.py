@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from triton.compiler import CompiledKernel
 
-from vllm_kimi_plugin.formats import INT4
 from vllm_kimi_plugin.hardware import usual_gpu
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.hopper.assembly import hazard_count
@@ -193,7 +192,7 @@ def _per_weight(gemm: Gemm, code: Disassembly, layout: Layout, height: float) ->
         whole = _alu_counts(replace(code, loop=list(code.whole)), layout)
         counts = (inside + (total - inside) / tiles for inside, total in zip(counts, whole, strict=True))
     alu, rescales, integers = (count / _weights_per_lane(code, layout, height) for count in counts)
-    unpacking = min(rescales, _INT4_TABLE_MULTIPLIES) if layout.format == INT4 else 0
+    unpacking = min(rescales, _INT4_TABLE_MULTIPLIES) if layout.format.is_integer else 0
     return [round(count, 3) for count in (alu + unpacking, rescales - unpacking, integers)]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 from vllm_kimi_plugin.errors import logger
-from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.formats import KERNEL_FORMATS
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.settings import Backend
@@ -52,7 +52,7 @@ def benchmark(
     floor, late = Floor(clock), Timing(failure=OUT_OF_TIME)
     beside = [Backend.W4A16] * with_w4a16 + [Backend.ADAPTIVE] * with_adaptive
     for workload, name in layers:
-        problem = Problem(FORMATS[name], WORKLOADS[workload], clock.device)
+        problem = Problem(KERNEL_FORMATS[name], WORKLOADS[workload], clock.device)
         ours = _contender(clock, problem, profile, Backend.W4A8)
         peers, is_moe = peers_of(problem), isinstance(problem.shape, MoEShape)
         stock = peers[0].name if peers else None

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.formats import KERNEL_FORMATS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.selection.backend import select_backend
 from vllm_kimi_plugin.selection.obstacles import obstacle
@@ -60,7 +60,7 @@ def tune(model: str, gpus: int | None, tensor: int | None, expert: bool, source:
     with open_peers(source, clock.device, all_kernels=False, defaults=defaults) as peers_of:
         for layer in layers:
             done = profile.measurements_of((layer.format, layer.shape), variant_for(clock.gpu))
-            problem = Problem(FORMATS[layer.format], layer.shape, clock.device)
+            problem = Problem(KERNEL_FORMATS[layer.format], layer.shape, clock.device)
             tuner = Tuner(clock, problem, peers_of(problem))
             waiting = [tokens for tokens in TOKEN_BUCKETS if again or tokens not in done]
             for tokens in progress(waiting, f"{layer.format} {layer.kind}"):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 _PRESETS = {
     "int4": ("W4A16", "pack-quantized"),
+    "int4-zp-g128": ("W4A16_ASYM", "pack-quantized"),
     "mxfp4": ("MXFP4A16", "mxfp4-pack-quantized"),
     "mxfp8": ("MXFP8", "mxfp8-quantized"),
     "nvfp4": ("NVFP4A16", "nvfp4-pack-quantized"),
@@ -36,8 +37,8 @@ def _with_scales(weight: Tensor, scheme: QuantizationScheme) -> dict[str, Tensor
         if scheme.input_activations:
             state["input_global_scale"] = torch.ones(1)
     low, high = weight.unflatten(-1, (-1, scheme.weights.group_size)).aminmax(dim=-1)
-    state["weight_scale"], _ = calculate_qparams(low, high, scheme.weights, state.get("weight_global_scale"))
-    return state
+    state["weight_scale"], zeros = calculate_qparams(low, high, scheme.weights, state.get("weight_global_scale"))
+    return state if scheme.weights.symmetric else {**state, "weight_zero_point": zeros}
 
 
 def compress(weight: Tensor, scheme: QuantizationScheme) -> dict[str, Tensor]:

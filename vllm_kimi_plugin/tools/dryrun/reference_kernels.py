@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from vllm_kimi_plugin.formats import NumberFormat
@@ -37,12 +38,19 @@ class _ReferenceKernel:
         return replace(self, exact_tokens=None)
 
     def pack(self, weight: QuantizedWeight, gated: bool = False) -> PackedWeight:
-        return PackedWeight(weight.codes, weight.scales, weight.row_scales)
+        scales = weight.scales if weight.zero_points is None else torch.cat((weight.scales, weight.zero_points), -1)
+        return PackedWeight(weight.codes, scales, weight.row_scales)
+
+    def _unpack(self, weight: PackedWeight) -> QuantizedWeight:
+        if not self.format.has_zero_points:
+            return QuantizedWeight(self.format, *weight)
+        scales, zero_points = weight.scales.chunk(2, -1)
+        return QuantizedWeight(self.format, weight.words, scales, weight.row_scales, zero_points.byte())
 
 
 class _ReferenceLinear(_ReferenceKernel):
     def __call__(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        return self.reference_for(x.shape[:-1].numel()).linear(x, QuantizedWeight(self.format, *weight)[0])
+        return self.reference_for(x.shape[:-1].numel()).linear(x, self._unpack(weight)[0])
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class _ReferenceMoE(_ReferenceKernel):
         self, out: Tensor, x: Tensor, w13: PackedWeight, w2: PackedWeight, *routes: Any, tokens: int | None = None
     ) -> None:
         topk_weights, topk_ids, expert_map = routes
-        first, second = QuantizedWeight(self.format, *w13), QuantizedWeight(self.format, *w2)
+        first, second = self._unpack(w13), self._unpack(w2)
         ids, reference = local_ids(topk_ids, expert_map), self.reference_for(len(x) if tokens is None else tokens)
         hidden = reference.gate_up(x, first, ids, self.activation)
         offer_hidden(len(x), lambda slots: reference.round_input(hidden.flatten(0, 1)[slots]))

@@ -1,0 +1,30 @@
+"""AutoRound checkpoints, which vLLM calls `inc`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.inc.inc import INCConfig
+
+from vllm_kimi_plugin.formats.dialects import gptq
+from vllm_kimi_plugin.formats.dialects.dialect import Scheme
+from vllm_kimi_plugin.integration.configs.base import QweightTakeover, RefusingLater
+from vllm_kimi_plugin.integration.patches import versions
+from vllm_kimi_plugin.selection.features import Feature
+
+
+@register_quantization_config("inc")
+class KimiAutoRoundConfig(QweightTakeover, RefusingLater, INCConfig):
+    """Takes the names in the config as vLLM has mapped them to its own."""
+
+    feature, source = Feature.AUTO_ROUND, gptq.AUTO_ROUND
+
+    @staticmethod
+    def acceptable(config: dict[str, Any]) -> dict[str, Any]:
+        return {"packing_format": "auto_round:auto_gptq"} if config.get("packing_format") in gptq.AUTO_ROUND_V2 else {}
+
+    def quantization(self) -> Mapping[str, Any]:
+        return {**self.stored, "extra_config": self.extra_config, "block_name_to_quantize": self.block_name_to_quantize}
+
+    def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        return None if versions.has_plain_weight(self, prefix) else super().projection_scheme(layer, prefix)
