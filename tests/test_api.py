@@ -62,6 +62,24 @@ def test_linear_is_near_the_dequantized_product(monkeypatch, gpu_name, backend, 
     assert low < api.relative_error(out, x.float() @ stored.dequantize().T) < high
 
 
+def _in_groups(size, **changes):
+    stored, generator = weight(40, 256, number_format=api.INT4), torch.Generator().manual_seed(0)
+    scales = stored.scales[:, :: size // 32]
+    zero_points = torch.randint(16, scales.shape, dtype=torch.uint8, generator=generator)
+    return replace(stored, **{"scales": scales, "zero_points": zero_points, **changes})
+
+
+@pytest.mark.parametrize("size", [32, 64, 128])
+@pytest.mark.parametrize("changes", [{}, {"zero_points": None}], ids=["zero-points", "symmetric"])
+def test_int4_takes_larger_groups_and_zero_points(size, changes):
+    stored, x = _in_groups(size, **changes), tokens(3, 256, dtype=torch.float32)
+    codes = torch.stack([stored.codes & 15, stored.codes >> 4], -1).view(40, -1, size).float()
+    scales = weight(40, 256, number_format=api.INT4).scales[:, :: size // 32, None]
+    values = ((codes - (8 if changes else stored.zero_points[..., None])) * scales).flatten(1)
+    out = api.Linear(stored, backend="w4a16", dtype=torch.float32)(x)
+    assert api.relative_error(out, x @ values.T * stored.row_scales) < 1e-5
+
+
 def test_adaptive_is_exact_below_the_batch_that_it_names():
     stored = weight(40, 96)
     layer = api.Linear(stored, backend="adaptive")
@@ -128,6 +146,13 @@ def _with(part, dtype, number_format):
 MISUSES = {
     "scales must be torch.float8_e4m3fn": lambda: api.Linear(_with("scales", torch.uint8, api.NVFP4)),
     "codes must be torch.uint8": lambda: api.Linear(_with("codes", torch.int8, api.INT4)),
+    "zero_points must be torch.uint8": lambda: api.Linear(_in_groups(64, zero_points=torch.zeros(40, 4))),
+    "zero_points must be from 0 to 15": lambda: api.Linear(_in_groups(64, zero_points=torch.full((40, 4), 16).byte())),
+    "the shape of zero_points must be (40, 4)": lambda: _in_groups(64, zero_points=torch.zeros(40, 2).byte()),
+    "the shape of zero_points must be None": lambda: replace(weight(32, 64), zero_points=torch.zeros(32, 2).byte()),
+    "but scales has shape (40, 1)": lambda: _in_groups(256),
+    "scales must be a tensor": lambda: _in_groups(64, scales=1.0),
+    "weight must be a QuantizedWeight": lambda: api.Linear(torch.ones(32, 64)),
     "weight is mxfp8": lambda: api.Linear(replace(weight(32, 64), format=MXFP8, scales=torch.ones(32, 1))),
     "must have 2 dimensions": lambda: api.Linear(weight(1, 32, 64)),
     "the limit is 65536": lambda: api.Linear(weight(1, 2**16 + 32)),

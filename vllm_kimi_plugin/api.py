@@ -64,7 +64,7 @@ def _gpu_for(device: torch.device) -> Gpu:
     raise PluginError(f"{device} is no sm90, gfx942 or gfx950 GPU")
 
 
-def _check_weight(name: str, weight: QuantizedWeight, dimensions: int, device: torch.device) -> None:
+def _check_weight(name: str, weight: QuantizedWeight, dimensions: int, like: QuantizedWeight) -> None:
     """The kernels read raw bytes, so another dtype would give wrong numbers and no error."""
     _require(isinstance(weight, QuantizedWeight), f"{name} must be a QuantizedWeight, and is a {type(weight).__name__}")
     is_taken = weight.format in KERNEL_FORMATS.values()
@@ -72,8 +72,8 @@ def _check_weight(name: str, weight: QuantizedWeight, dimensions: int, device: t
     _require(weight.codes.ndim == dimensions, f"{name} must have {dimensions} dimensions, and has {weight.codes.ndim}")
     _require(weight.codes.numel(), f"{name} is empty")
     _require(weight.columns <= MAX_COLUMNS, f"{name} has {weight.columns} columns, and the limit is {MAX_COLUMNS}")
-    like = INT4 if weight.format.has_zero_points else weight.format
-    scale_dtypes = dict.fromkeys(scale_dtype(like, dtype) for dtype in _DTYPES)
+    number_format, device = INT4 if weight.format.has_zero_points else weight.format, like.codes.device
+    scale_dtypes = dict.fromkeys(scale_dtype(number_format, dtype) for dtype in _DTYPES)
     as_bytes = [torch.uint8]
     parts = {"codes": as_bytes, "scales": scale_dtypes, "row_scales": [torch.float32], "zero_points": as_bytes}
     for (part, dtypes), tensor in zip(parts.items(), weight.tensors, strict=False):
@@ -145,7 +145,7 @@ class Linear(_Layer):
         dtype: torch.dtype = torch.bfloat16,
         batch_invariant: bool = False,
     ) -> None:
-        _check_weight("weight", weight, 2, weight.codes.device)
+        _check_weight("weight", weight, 2, weight)
         self._shape = LinearShape(weight.rows, weight.columns)
         self._setup = _Setup.of(self._shape, weight, backend, dtype, batch_invariant)
         self._kernel = LinearKernel(self._setup.layout, weight.rows, self._setup.schedule)
@@ -178,8 +178,8 @@ class MoE(_Layer):
         dtype: torch.dtype = torch.bfloat16,
         batch_invariant: bool = False,
     ) -> None:
-        _check_weight("w13", w13, 3, w13.codes.device)
-        _check_weight("w2", w2, 3, w13.codes.device)
+        _check_weight("w13", w13, 3, w13)
+        _check_weight("w2", w2, 3, w13)
         experts, given = len(w13.codes), [len(w2.codes), w2.rows, w2.columns]
         _require(w2.format == w13.format, f"w13 is {w13.format}, and w2 is {w2.format}")
         _require(

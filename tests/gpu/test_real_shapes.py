@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers.cases.long_sums import test_long_sums_keep_their_precision  # noqa: F401
 from tests.helpers.kernels.cases import MoECase, each_backend, each_format
-from vllm_kimi_plugin.formats import FORMATS, MXFP4, NVFP4
+from vllm_kimi_plugin.formats import FORMATS, INT4_FP16, INT4_ZP, MXFP4, NVFP4
 from vllm_kimi_plugin.kernels.config import config_for
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
@@ -51,6 +51,15 @@ def test_adaptive_experts_at_decode_and_on_either_side_of_the_switch(gpu, device
 @pytest.mark.parametrize(("backend", "portable"), [("w4a16", False), ("w4a8", True)])
 def test_other_variants(gpu, device, number_format, backend, portable):
     check_layer(gpu, device, Layout(number_format, backend, gpu.arch, portable), MOE_WORKLOADS["v4-tp8"], (1, 1025))
+
+
+@each_backend
+@pytest.mark.parametrize("number_format", [*INT4_ZP.values(), *INT4_FP16.values()], ids=str)
+def test_zero_points_and_float16_scales(gpu, device, number_format, backend):
+    layout, dense = Layout(number_format, backend, gpu.arch), LINEAR_WORKLOADS["k2-mlp-down-tp8"]
+    check_layer(gpu, device, layout, MOE_WORKLOADS["k2-tp8"], (1, 17, 255, 4099))
+    error = check_linear(layout, dense, default_schedule(gpu, layout, DTYPE, dense), DTYPE, device)
+    assert error < tolerance(layout, DTYPE, is_moe=False)
 
 
 @each_backend

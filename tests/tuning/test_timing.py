@@ -9,8 +9,7 @@ import torch
 
 from tests.helpers.engine.engines import engine
 from tests.helpers.fakes.clock import FakeClock
-from tests.helpers.kernels.cases import each_format
-from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
+from vllm_kimi_plugin.formats import INT4, KERNEL_FORMATS, MXFP4, NVFP4
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.launch.offline import moe_launches
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -223,7 +222,7 @@ def test_tune_races_the_kernel_of_the_checkpoints_own_dialect(cli, fake_gpu, tin
     assert all(layer["decides"] for layer in layers)
 
 
-@each_format
+@pytest.mark.parametrize("number_format", KERNEL_FORMATS.values(), ids=str)
 def test_humming_takes_our_tensors(number_format):
     from humming.schema import BaseWeightSchema
 

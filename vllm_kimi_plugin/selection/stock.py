@@ -91,8 +91,8 @@ def _amd_linear(layer: Layer, arch: Architecture, aiter: bool) -> str:
 
 def _community_int4(layer: Layer, dialect: Dialect, arch: Architecture) -> str:
     """Return the kernel for INT4 with zero points or float16 scales."""
-    if dialect.zero_points and dialect.packing == Packing.GPTQ:  # Only AutoRound's get here.
-        return VllmKernel.TRITON if layer.is_moe else REFUSES
+    if dialect.zero_points and dialect.packing == Packing.GPTQ and not layer.is_moe:  # Only AutoRound's get here.
+        return REFUSES
     if arch.is_amd:
         return EMULATION if layer.has_situ else VllmKernel.TRITON
     if isinstance(layer.shape, MoEShape):

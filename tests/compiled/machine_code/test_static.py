@@ -19,7 +19,7 @@ from tests.helpers.kernels.targets import (
 )
 from vllm_kimi_plugin.cli import bench_static
 from vllm_kimi_plugin.cli.main import main
-from vllm_kimi_plugin.formats import FORMATS
+from vllm_kimi_plugin.formats import FORMATS, INT4_FP16, INT4_ZP
 from vllm_kimi_plugin.hardware import ARCHITECTURES, NAMED_GPUS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.layout import Layout
@@ -90,6 +90,18 @@ def test_each_tile_in_one_format(arch):
     for kernel in kernels:
         assert_targets(kernel)
         assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] <= 4
+
+
+@pytest.mark.slow
+@each_arch
+@pytest.mark.parametrize("backend", ["w4a8", "w4a16"])
+def test_each_tile_with_zero_points_or_float16_scales(arch, backend):
+    """The formats take turns at each kind of tile, and zero points in groups of 32 also get every gate/up tile."""
+    layouts = [Layout(one, backend, ARCHITECTURES[arch]) for one in (*INT4_ZP.values(), *INT4_FP16.values())]
+    kinds = [list({_kind_of_tile(gemm): gemm for gemm in shipped_gemms([one])}.values()) for one in layouts]
+    gemms = [gemm for turn, of_format in enumerate(kinds) for gemm in of_format[turn :: len(layouts)]]
+    for gemm in dict.fromkeys(gemms + [gemm for gemm in shipped_gemms(layouts[:1]) if gemm.kernel == "gate_up"]):
+        assert_targets(asdict(inspect_gemm(gemm)))
 
 
 def decode_loops(arch, stride):

@@ -10,8 +10,10 @@ from tests.formats import packed
 from vllm_kimi_plugin.kernels.reference import relative_error
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 
-SIZE = 256
-each_cut = pytest.mark.parametrize(("dialect", "ranks"), [("llmc-w4a16", 4), ("llmc-w4a16-g64", 8), ("llmc-w4afp8", 8)])
+SIZE, TOKENS = 256, 32
+_CUTS = {"llmc-w4a16": 4, "llmc-w4a16-g64": 8, "llmc-w4afp8": 8}
+_CUTS |= {"llmc-w4a16-asym": 4, "awq": 8, "gptq": 4, "gptq-zp": 8}
+each_cut = pytest.mark.parametrize(("dialect", "ranks"), _CUTS.items())
 each_backend = pytest.mark.parametrize(("backend", "limit"), [("w4a16", 1e-5), ("w4a8", 0.1), ("fp8-compute", 0.1)])
 
 
@@ -28,12 +30,13 @@ def checkpoint(dry_run, monkeypatch, dialect, backend):
     monkeypatch.setattr("gc.collect", lambda: 0)
     (config, matrices), generator = packed.load(dialect), torch.Generator().manual_seed(0)
     with lone_engine("cpu"):
-        quant_config = get_quantization_config("compressed-tensors").from_config({**config, "ignore": []})
+        config |= {"ignore": [], "modules_in_block_to_quantize": ["a"]}
+        quant_config = get_quantization_config(config.get("quant_method", "compressed-tensors")).from_config(config)
         yield quant_config, [packed.sized(matrix, SIZE, SIZE, generator) for matrix in matrices]
 
 
 def tokens():
-    return torch.randn(3, SIZE, generator=torch.Generator().manual_seed(0))
+    return torch.randn(TOKENS, SIZE, generator=torch.Generator().manual_seed(0))
 
 
 @each_cut
@@ -54,7 +57,7 @@ def test_experts(checkpoint, ranks, limit):
                 name = f"w2_{name}" if shard == "w2" else f"w13_{name}"
                 getattr(layer, name).weight_loader(getattr(layer, name), tensor, name, shard, 0)
         layer.quant_method.process_weights_after_loading(layer)
-        total += run_experts(layer, x.clone(), torch.ones(3, 1), torch.zeros(3, 1).int())
+        total += run_experts(layer, x.clone(), torch.ones(TOKENS, 1), torch.zeros(TOKENS, 1).int())
     assert relative_error(total, (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T) < limit
 
 

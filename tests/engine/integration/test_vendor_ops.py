@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from tests.helpers.rehearsal.stage import on_stage
-from tests.helpers.rehearsal.vendor_ops import aiter_activations_when_timing_k3, survey, updated_on_aiter
+from tests.helpers.rehearsal.vendor_ops import (
+    aiter_activations_when_timing_k3,
+    first_start_on_hopper,
+    survey,
+    updated_on_aiter,
+)
+from vllm_kimi_plugin.formats import INT4_FP16, INT4_ZP
 from vllm_kimi_plugin.settings import DATA_DIR
 
 # The peers, and what `auto` runs without a measurement.
@@ -91,6 +97,12 @@ def test_a_first_start(case):
     assert len(set(right.calls)) == len(peers)
     assert wrong.times is None
     assert f"{peers[0]} failed at 1 tokens: its result is" in wrong.failure
+
+
+@pytest.mark.parametrize("number_format", [INT4_ZP[64], pytest.param(INT4_FP16[128], marks=pytest.mark.slow)], ids=str)
+def test_a_first_start_races_humming_on_the_checkpoints_own_format(number_format):
+    seen = on_stage("h100", first_start_on_hopper, number_format)
+    assert (seen.failure, [sorted(one) for one in seen.times.values()]) == (None, [["adaptive", "humming"]] * 5)
 
 
 @pytest.mark.parametrize(("users", "timed"), [({}, "a8w4"), ({"VLLM_ROCM_USE_AITER_MOE_SITUV2": "a4w4"}, "a4w4")])

@@ -119,7 +119,7 @@ def test_the_other_dialects_with_zero_points_or_float16_scales(gpu, model, tmp_p
     cells = [Cell(gpu, model), Cell(gpu, model, "stock", "tp8-ep")]
     (report, faults), (_, others) = (run_cell(cell, tmp_path) for cell in cells)
     assert not faults + others, "\n".join(faults + others)
-    is_refused = model.endswith(("gptq-zp", "round-zp"))
+    is_refused = model in ("k2-gptq-zp", "k2-auto-round-zp")
     expected = "adaptive" if gpu == "mi300x" or is_refused else "stock"
     assert {layer["backend"] for layer in report.layers if layer["kind"] == "moe"} == {expected}, report.error
 

@@ -117,7 +117,7 @@ def test_the_whole_model_on_the_machine_code_continues_as_transformers_does(gran
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*FORMATS, "int4-zp-g128"])
 def test_the_whole_model_answers(granites, name):
     with served(granites(name), kernels="reference") as server:
         assert "Paris" in server.complete(prompt=PROMPT, max_tokens=2, temperature=0)["text"]

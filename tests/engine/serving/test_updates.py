@@ -104,7 +104,14 @@ def test_serve_sleep_update_and_wake_over_http(tiny, tmp_path, number_format, gp
 
 @pytest.mark.parametrize(
     ("dialect", "backend"),
-    [("int4", "fp8-compute"), ("modelopt-nvfp4", "fp8-compute"), ("nvfp4-w4a4", "w4a8"), ("mxfp4", "adaptive")],
+    [
+        ("int4", "fp8-compute"),
+        ("modelopt-nvfp4", "fp8-compute"),
+        ("nvfp4-w4a4", "w4a8"),
+        ("mxfp4", "adaptive"),
+        ("awq", "adaptive"),
+        ("gptq", "w4a16"),
+    ],
 )
 def test_an_update_after_dummy_weights_and_deep_sleep_keeps_the_addresses(checkpoints, tmp_path, dialect, backend):
     folder, settings = checkpoints(dialect)[0], {"backend": backend, "kernels": "reference"}

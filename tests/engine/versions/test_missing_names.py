@@ -40,6 +40,9 @@ DEPLOYMENTS = {
     Feature.COMPRESSED_TENSORS: ("mi300x", "k2-int4", STOCK),
     Feature.MODELOPT: ("mi300x", "k2-nvfp4", STOCK),
     Feature.QUARK: ("mi300x", "k2-quark-mxfp4", STOCK),
+    Feature.GPTQ: ("mi300x", "k2-gptq", STOCK),
+    Feature.AWQ: ("mi300x", "k2-awq", STOCK),
+    Feature.AUTO_ROUND: ("mi300x", "k2-auto-round", STOCK),
     Feature.KIMI_K3: ("mi300x", "k3-mxfp4", STOCK),
     Feature.DEEPSEEK_V4: ("mi300x", "v4-nvfp4", STOCK),
 }

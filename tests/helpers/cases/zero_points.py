@@ -50,7 +50,7 @@ def assert_reads_every_weight(gpu, device, number_format, backend, portable=Fals
 
 
 @each_backend
-@pytest.mark.parametrize("number_format", [*INT4_ZP.values(), INT4_FP16[64], INT4_FP16[128]], ids=str)
+@pytest.mark.parametrize("number_format", [*INT4_ZP.values(), *INT4_FP16.values()], ids=str)
 def test_every_code_with_every_zero_point(gpu, device, number_format, backend):
     assert_reads_every_weight(gpu, device, number_format, backend)
 

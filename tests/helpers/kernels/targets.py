@@ -2,6 +2,7 @@
 
 import pytest
 
+from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES
 
 each_arch = pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -34,14 +35,26 @@ DECODE_PROGRAMS = {
 K3_UNSORTED_PROGRAMS = 3
 
 
-def assert_targets(kernel):
-    arch, name = kernel["arch"], kernel["format"]
-    is_fp8, is_loop = kernel["reader"] == "fp8", kernel["drains"] is not None
+# Gate/up of INT4 with zero points or float16 scales.
+COMMUNITY_GATE_UP = {"exact": 2.2, "fp8": 3.2}
+
+
+def _assert_alu(kernel):
+    arch, name, is_fp8 = kernel["arch"], kernel["format"], kernel["reader"] == "fp8"
     if kernel["kernel"] == "gate_up":
         assert kernel["alu_per_weight"] <= (FP8_GATE_UP if is_fp8 else EXACT_GATE_UP)[arch][name], kernel
         assert is_fp8 or arch != "sm90" or kernel["integer_per_weight"] <= EXACT_INTEGER_PIPE[name], kernel
     is_narrow = arch != "sm90" and kernel["function"] == "_unsorted_down_kernel"
     assert not is_fp8 or kernel["alu_per_weight"] <= (NARROW_DOWN if is_narrow else FP8_ANY_GEMM[arch][name]), kernel
+
+
+def assert_targets(kernel):
+    arch, is_community = kernel["arch"], kernel["format"] not in FORMATS
+    is_fp8, is_loop = kernel["reader"] == "fp8", kernel["drains"] is not None
+    if not is_community:
+        _assert_alu(kernel)
+    elif kernel["kernel"] == "gate_up":
+        assert kernel["alu_per_weight"] <= COMMUNITY_GATE_UP[kernel["reader"]], kernel
     assert kernel["rescale_per_weight"] <= 1.2, kernel
     assert kernel["spills"] == 0, kernel
     assert kernel["shared_memory_bytes"] <= ARCHITECTURES[arch].shared_memory_bytes, kernel
@@ -49,7 +62,7 @@ def assert_targets(kernel):
     assert kernel["weights_in_registers"], kernel
     assert kernel["divisions"] == 0, kernel
     if arch == "sm90":
-        assert kernel["mma"].endswith(".E4M3.E4M3" if is_fp8 else ".BF16"), kernel
+        assert kernel["mma"].endswith(".E4M3.E4M3" if is_fp8 else "x16.F32" if is_community else ".BF16"), kernel
         assert (kernel["wgmma_serialized"], kernel["wgmma_hazards"]) == (False, 0), kernel
         assert kernel["function"] != "_short_down_kernel" or kernel["barriers"] <= 3, kernel
         assert kernel["dependent_launch"], kernel

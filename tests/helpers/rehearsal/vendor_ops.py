@@ -245,6 +245,12 @@ def prepare(gpu_name, ops):
     stock_peers.stock_peers = vendor_peers
 
 
+def first_start_on_hopper(number_format):
+    ops = Ops(Problem(number_format, LAYERS["k2-int4"][1], "cpu"))
+    prepare("h100", ops)
+    return first_start(ops, 1, ("humming",))
+
+
 def survey(gpu_name, model, folder):
     """By what ran, and by the gain of the ops."""
     number_format, shape = LAYERS[model]

@@ -32,7 +32,7 @@ def classify(source: str, settings: Mapping[str, Any]) -> Scheme | None:
     bits, size = settings.get("bits") or settings["w_bit"], settings.get("group_size") or settings.get("q_group_size")
     if bits >= 16:
         return None
-    has_zero_points = settings.get("zero_point", True) if source == AWQ else settings.get("sym") is False
+    has_zero_points = settings.get("zero_point") is not False if source == AWQ else settings.get("sym") is False
     field = next(filter(settings.get, _PACKING_FIELDS[source]), None)
     packing = _PACKINGS[source].get(settings[field].lower()) if field else next(iter(_PACKINGS[source].values()))
     others = [name for name, usual in _USUAL.items() if (settings.get(name) or usual) != usual]

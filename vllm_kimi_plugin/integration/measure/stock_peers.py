@@ -90,9 +90,7 @@ def _tensors(weight: QuantizedWeight, dialect: Dialect) -> dict[str, Tensor]:
     codes = weight.codes.view(getattr(torch, dialect.codes_type))
     scalars = {"weight_global_scale": 1 / weight.row_scales[:1], "input_global_scale": weight.row_scales.new_ones(1)}
     tensors = {dialect.codes: codes, "weight_scale": weight.scales, **(scalars if weight.format == NVFP4 else {})}
-    if (zeros := weight.zero_points) is not None:
-        tensors["weight_zero_point"] = (zeros[0::2] | zeros[1::2] << 4).T.contiguous().view(torch.int32).T
-    return tensors
+    return tensors | ({dialect.zero_points: weight.zero_point_words()} if dialect.zero_points else {})
 
 
 def _fill(module: Any, problem: Problem, dialect: Dialect) -> None:

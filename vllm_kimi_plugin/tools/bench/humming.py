@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
+from vllm_kimi_plugin.formats import INT4, KERNEL_FORMATS, MXFP4, NVFP4
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.shapes import Activation, MoEShape
 from vllm_kimi_plugin.models.parts import Family, family_of
@@ -24,7 +24,11 @@ from vllm_kimi_plugin.tuning.timing.race import Contender, Run
 _WEIGHTS: dict[Any, dict[str, Any]] = {
     NVFP4: {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"},
     MXFP4: {"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32},
-    INT4: {"dtype": "uint4", "group_size": 32},
+    **{
+        one: {"dtype": "uint4", "group_size": one.group_size, "has_zero_point": one.has_zero_points}
+        for one in KERNEL_FORMATS.values()
+        if one.is_integer
+    },
 }
 _FP8_INPUTS: dict[Any, dict[str, Any]] = {
     MXFP4: {"dtype": "float8e4m3", "group_size": 128},
@@ -39,7 +43,9 @@ _EXP = (
 
 def humming_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
     scales = weight.scales.view(torch.float8_e8m0fnu) if weight.format == MXFP4 else weight.scales
+    scales = scales.to(DTYPE) if weight.format.is_integer else scales
     tensors = {"weight": weight.codes.view(torch.int32), "weight_scale": scales}
+    tensors |= {"zero_point": weight.zero_point_words()} if weight.format.has_zero_points else {}
     return {**tensors, "weight_scale_2": weight.row_scales[..., 0].reshape(-1)} if weight.format == NVFP4 else tensors
 
 
