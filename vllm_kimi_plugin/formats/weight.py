@@ -91,11 +91,6 @@ class QuantizedWeight:
         """Apply a function that changes only the dimensions before K, or the device, to each tensor."""
         return QuantizedWeight(self.format, *map(function, self.tensors))
 
-    def zero_point_words(self) -> Tensor:
-        """Return int32 [..., N / 8, groups], as compressed-tensors and Humming take the zero points."""
-        assert self.zero_points is not None
-        return (self.zero_points.mT[..., 0::2] | self.zero_points.mT[..., 1::2] << 4).contiguous().view(torch.int32).mT
-
     def zero_bytes(self) -> Tensor | int:
         """Return the byte of two codes that stand for zero: as [..., N, groups, 1] if each group has its own."""
         return 0x11 * (self.format.values.index(0.0) if self.zero_points is None else self.zero_points[..., None])

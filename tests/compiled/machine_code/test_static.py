@@ -92,6 +92,13 @@ def test_each_tile_in_one_format(arch):
         assert kernel["kernel"] == "linear" or kernel["layer"]["launches_at_one_token"] <= 4
 
 
+@each_arch
+@pytest.mark.parametrize("backend", ["w4a8", "w4a16"])
+def test_gate_up_with_zero_points_at_one_token(arch, backend):
+    gemms = shipped_gemms([Layout(INT4_ZP[32], backend, ARCHITECTURES[arch])])
+    assert_targets(asdict(inspect_gemm(next(gemm for gemm in gemms if (gemm.kernel, gemm.tokens) == ("gate_up", 1)))))
+
+
 @pytest.mark.slow
 @each_arch
 @pytest.mark.parametrize("backend", ["w4a8", "w4a16"])

@@ -283,7 +283,7 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, 
     [
         ("v4-mxfp4", AUTO_ROUND, "mi300x", {AITER: "1"}),
         ("k2-int4", AWQ, "mi300x", {AITER: "1"}),
-        ("k3-mxfp4", AUTO_ROUND, "mi355x", {AITER: "1", SITU_ACTIVATIONS: "a8w4"}),
+        ("k3-mxfp4", AUTO_ROUND, "mi355x", {AITER: "1"}),
     ],
 )
 def test_attention_follows_the_architecture_whatever_the_quantization(name, quantization, gpu, variables, tmp_path):

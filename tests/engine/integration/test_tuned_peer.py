@@ -5,7 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from vllm_kimi_plugin.formats import INT4, MXFP4
+from vllm_kimi_plugin.formats import INT4, INT4_ZP, MXFP4
+from vllm_kimi_plugin.formats.dialects.read import read_weight
+from vllm_kimi_plugin.kernels.shapes import LinearShape
 from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tuning.timing.problem import Batch, Problem
 
@@ -50,3 +52,11 @@ def test_it_gets_the_tuned_tiles_and_leaves_the_others_theirs(peers):
 @pytest.mark.parametrize(("number_format", "workload"), [(MXFP4, "k2-tp8"), (INT4, "k2-ep8")])
 def test_it_is_left_out_where_vllm_has_no_tiles(peers, number_format, workload):
     assert "triton-tuned" not in peers(Problem(number_format, WORKLOADS[workload], "cpu"))
+
+
+def test_weights_with_zero_points_are_handed_over_as_awq_stores_them(dry_run):
+    from vllm_kimi_plugin.integration.measure import stock_peers
+
+    problem = Problem(INT4_ZP[64], LinearShape(32, 128), "cpu")
+    [weight], dialect = problem.weights, stock_peers.usual_layer(problem).scheme
+    assert read_weight(dialect, stock_peers._tensors(weight, dialect), [32]).dequantize().equal(weight.dequantize())

@@ -102,7 +102,8 @@ def test_a_first_start(case):
 @pytest.mark.parametrize("number_format", [INT4_ZP[64], pytest.param(INT4_FP16[128], marks=pytest.mark.slow)], ids=str)
 def test_a_first_start_races_humming_on_the_checkpoints_own_format(number_format):
     seen = on_stage("h100", first_start_on_hopper, number_format)
-    assert (seen.failure, [sorted(one) for one in seen.times.values()]) == (None, [["adaptive", "humming"]] * 5)
+    assert seen.failure is None
+    assert [sorted(one) for one in seen.times.values()] == [["adaptive", "humming"]] * 5
 
 
 @pytest.mark.parametrize(("users", "timed"), [({}, "a8w4"), ({"VLLM_ROCM_USE_AITER_MOE_SITUV2": "a4w4"}, "a4w4")])

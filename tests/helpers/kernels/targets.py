@@ -32,7 +32,8 @@ DECODE_PROGRAMS = {
     "_down_kernel": {"fp8": 5, "exact": 4},
     "_unsorted_down_kernel": {"fp8": 4, "exact": 3},
 }
-K3_UNSORTED_PROGRAMS = 3
+# For Kimi K3, and with zero points.
+LARGE_UNSORTED_PROGRAMS = 3
 
 
 # Gate/up of INT4 with zero points or float16 scales.
@@ -70,8 +71,9 @@ def assert_targets(kernel):
             assert kernel["weights_prefetched"], kernel
             assert kernel["loads_before_wait"] > 0, kernel
             programs = DECODE_PROGRAMS[kernel["function"]][kernel["reader"]]
-            if kernel["function"] == "_unsorted_down_kernel" and kernel["model"].startswith("k3"):
-                programs = K3_UNSORTED_PROGRAMS
+            is_large = kernel["model"].startswith("k3") or "-zp-" in kernel["format"]
+            if kernel["function"] == "_unsorted_down_kernel" and is_large:
+                programs = LARGE_UNSORTED_PROGRAMS
             assert kernel["programs_per_sm"] >= programs, kernel
             assert (
                 kernel["function"] != "_wide_down_kernel"

@@ -114,6 +114,8 @@ class Ops:
         torch.cuda.device = lambda _device: nullcontext()
         ops.repack_weight, ops.process_mxfp4_w4a8_weight = lambda inputs, **_: inputs, first
         ops.convert_weight = lambda inputs, *_, check_only=False, **_others: torch.tensor(0) if check_only else inputs
+        ops.unpack_weight = lambda words, _bits, dtype=torch.int32: words.repeat_interleave(8, -1).to(dtype)
+        ops.pack_weight, torch.Tensor.cuda = lambda numbers, _bits: numbers[..., ::8].int(), first
         ops.process_input, ops.humming_gemm = self.process_input, self.humming_gemm
         torch.ops._C.per_token_group_fp8_quant = self.quantize
         torch.ops._moe_C.moe_align_block_size, fused_humming_moe.moe_fused_mul_sum = self.align, weighted_sum

@@ -22,9 +22,9 @@ from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_man
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import INT4, MXFP4, NVFP4
-from vllm_kimi_plugin.formats.dialects import compressed_tensors, deepseek_v4
+from vllm_kimi_plugin.formats.dialects import compressed_tensors, deepseek_v4, gptq
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
-from vllm_kimi_plugin.formats.weight import QuantizedWeight
+from vllm_kimi_plugin.formats.weight import QuantizedWeight, decode_codes
 from vllm_kimi_plugin.integration.asking import read_back
 from vllm_kimi_plugin.integration.deployment import vllm_switches
 from vllm_kimi_plugin.integration.device import Device
@@ -60,14 +60,19 @@ _WEIGHTS: dict[Any, tuple[str, dict[str, Any]]] = {
 def _group(problem: Problem) -> dict[str, Any]:
     """Published NVFP4 checkpoints are mostly W4A4."""
     storage, weights = _WEIGHTS[INT4 if problem.format.is_integer else problem.format]
-    weights = {**weights, "num_bits": 4, "group_size": problem.format.group_size}
-    weights["symmetric"] = not problem.format.has_zero_points
+    weights = {**weights, "num_bits": 4, "group_size": problem.format.group_size, "symmetric": True}
     inputs = {**weights, "dynamic": "local"} if problem.format == NVFP4 else None
     return {"targets": ["Linear"], "format": storage, "weights": weights, "input_activations": inputs}
 
 
+def _awq_config(problem: Problem) -> dict[str, Any]:
+    return {"quant_method": gptq.AWQ, "bits": 4, "group_size": problem.format.group_size, "zero_point": True}
+
+
 def usual_layer(problem: Problem) -> Layer:
     """Return the layer in the dialect that its format and shape are published in, or else in compressed-tensors'."""
+    if problem.format.has_zero_points:  # vLLM lets Humming take AWQ's, and not those of compressed-tensors.
+        return Layer(gptq.classify(gptq.AWQ, _awq_config(problem)), problem.shape)  # type: ignore[arg-type]
     if problem.format == MXFP4 and isinstance(problem.shape, MoEShape):
         is_v4 = family_of(problem.shape) == Family.DEEPSEEK_V4
         return Layer(deepseek_v4.NATIVE if is_v4 else compressed_tensors.KIMI_K3, problem.shape)
@@ -78,6 +83,8 @@ def _stock_config(problem: Problem, layer: Layer) -> Any:
     name, config = "compressed-tensors", {"format": _group(problem)["format"], "config_groups": {"0": _group(problem)}}
     if layer.source == "kimi-k3":
         name = "mxfp4"
+    elif layer.source == gptq.AWQ:
+        name, config = "auto_awq", _awq_config(problem)
     elif layer.source == "deepseek-v4":
         name = "deepseek_v4_fp8"
         config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -86,11 +93,19 @@ def _stock_config(problem: Problem, layer: Layer) -> Any:
     return stock.from_config(config)
 
 
+def _awq_words(numbers: Tensor) -> Tensor:
+    """Pack 4-bit numbers [N, columns] into words [columns, N / 8], whose nibbles hold rows 0 2 4 6 1 3 5 7."""
+    ordered = numbers.byte().T.unflatten(1, (-1, 4, 2)).mT.flatten(1)
+    return (ordered[:, 0::2] | ordered[:, 1::2] << 4).contiguous().view(torch.int32)
+
+
 def _tensors(weight: QuantizedWeight, dialect: Dialect) -> dict[str, Tensor]:
+    if weight.zero_points is not None:
+        words = _awq_words(decode_codes(weight.format, weight.codes))
+        return {"qweight": words, "qzeros": _awq_words(weight.zero_points), "scales": weight.scales.T}
     codes = weight.codes.view(getattr(torch, dialect.codes_type))
     scalars = {"weight_global_scale": 1 / weight.row_scales[:1], "input_global_scale": weight.row_scales.new_ones(1)}
-    tensors = {dialect.codes: codes, "weight_scale": weight.scales, **(scalars if weight.format == NVFP4 else {})}
-    return tensors | ({dialect.zero_points: weight.zero_point_words()} if dialect.zero_points else {})
+    return {dialect.codes: codes, "weight_scale": weight.scales, **(scalars if weight.format == NVFP4 else {})}
 
 
 def _fill(module: Any, problem: Problem, dialect: Dialect) -> None:

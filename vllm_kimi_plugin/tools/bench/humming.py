@@ -45,7 +45,9 @@ def humming_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
     scales = weight.scales.view(torch.float8_e8m0fnu) if weight.format == MXFP4 else weight.scales
     scales = scales.to(DTYPE) if weight.format.is_integer else scales
     tensors = {"weight": weight.codes.view(torch.int32), "weight_scale": scales}
-    tensors |= {"zero_point": weight.zero_point_words()} if weight.format.has_zero_points else {}
+    if (zeros := weight.zero_points) is not None:
+        nibbles = zeros.int().unflatten(-2, (-1, 8)).unbind(-2)
+        tensors["zero_point"] = torch.stack([one << 4 * place for place, one in enumerate(nibbles)]).sum(0).int()
     return {**tensors, "weight_scale_2": weight.row_scales[..., 0].reshape(-1)} if weight.format == NVFP4 else tensors
 
 
