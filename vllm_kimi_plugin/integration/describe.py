@@ -93,7 +93,7 @@ def _configured(
     )
     options = getattr(config.model_config, "quantization_config", None)
     is_online = is_online or getattr(options, "moe" if is_moe else "linear", None) is not None
-    choices = {"--quantization-config": is_online, HUMMING_INPUTS: os.environ.get(HUMMING_INPUTS)}
+    choices: dict[str, object] = {"--quantization-config": is_online, HUMMING_INPUTS: os.environ.get(HUMMING_INPUTS)}
     choices["--quantization=moe_wna16"] = config.model_config.quantization == "moe_wna16"
     if choice := _first_present(choices):
         return replace(layer, user_choice=choice)

@@ -43,7 +43,7 @@ class Checkpoint:
         self.folder = expand_home(folder)
         self.config = read_config(self.folder / "config.json")
         check_quantization(self.config)
-        self._files = {}
+        self._files: dict[str, safe_open] = {}
         for path in filter(Path.is_file, shard_paths(self.folder)):
             try:
                 file = safe_open(path, "pt")

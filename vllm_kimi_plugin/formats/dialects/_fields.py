@@ -87,7 +87,7 @@ def _rule(value: Any, path: str) -> None:
 
 
 def _qweight(value: Any, path: str) -> None:
-    rules = map_of(record(**_OVERRIDES, group_size=_ANY_GROUPS), key=_rule)
+    rules = map_of(record((), (), **_OVERRIDES, group_size=_ANY_GROUPS), key=_rule)
     record(
         ["w_bit" if "w_bit" in value else "bits"], (), **_OVERRIDES, w_bit=_BITS, zero_point=FLAG, lm_head=FLAG,
         group_size=_ANY_GROUPS, q_group_size=_GROUP_SIZE, dynamic=rules, extra_config=rules,
