@@ -3,7 +3,8 @@ import os
 import psutil
 import pytest
 
-from vllm_kimi_plugin.processes import in_workers, python, started
+from vllm_kimi_plugin.processes import python, started
+from vllm_kimi_plugin.tools.children import in_workers
 
 BUILD = """
 import os, subprocess, sys

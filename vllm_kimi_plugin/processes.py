@@ -5,14 +5,11 @@ The working directory may be a checkpoint, whose Python files must not run just 
 
 import contextlib
 import ctypes
-import multiprocessing
 import os
-import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,13 +18,6 @@ _PR_SET_PDEATHSIG = 1
 
 Variables = Mapping[str, str | None]
 """Changes to this process's environment for a child. None removes a variable."""
-
-
-def failure_of(log: str) -> str:
-    """Return the lines of a child's log that say why it failed."""
-    # A worker's error is far above the end of the log, which only says that the engine died. A warning may quote one.
-    causes = re.findall(r"(?<!`)\b\w+Error: .*|Value error, .*|(?<=: )error: .*", log)
-    return "\n".join(dict.fromkeys(causes) or log.splitlines()[-20:])
 
 
 def python(module: str, *arguments: object) -> list[str]:
@@ -72,16 +62,3 @@ def started(
         yield process
     finally:
         stop(process, grace)
-
-
-def in_workers(jobs: int, work: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
-    """Yield `work(*case)` for each case in order, computed by that many new Python processes."""
-    from unittest import mock  # It imports asyncio, which most commands can do without.
-
-    with contextlib.ExitStack() as stack:
-        # multiprocessing takes no flags for the workers or for its resource tracker. They all start here.
-        with mock.patch.dict(os.environ, PYTHONSAFEPATH="1"):
-            pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
-            stack.callback(pool.shutdown, cancel_futures=True)
-            results = pool.map(work, *zip(*cases, strict=True))
-        yield from results

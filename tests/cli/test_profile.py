@@ -7,8 +7,9 @@ import pytest
 
 from tests.helpers.profiles import GPU, LAYERS, MEASUREMENT, SHAPE, VERSION_1
 from vllm_kimi_plugin.settings import DATA_DIR, data_folder
+from vllm_kimi_plugin.tools.profiles import record_measurement
 from vllm_kimi_plugin.tuning import profile
-from vllm_kimi_plugin.tuning.profile import Profile, card_of, load_profile, record_measurement, record_race
+from vllm_kimi_plugin.tuning.profile import Profile, card_of, load_profile, record_race
 
 H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
 RACE, TIMES = ("mxfp4", SHAPE, "fp8"), {1: {"w4a8": 1.0, "humming": 2.0}}

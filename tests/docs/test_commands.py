@@ -21,9 +21,9 @@ from tests.helpers.rehearsal.configs import OWN, write
 from vllm_kimi_plugin.cli.main import _parser, main
 from vllm_kimi_plugin.processes import started
 from vllm_kimi_plugin.settings import LOOPBACK, data_folder
+from vllm_kimi_plugin.tools.profiles import record_measurement
 from vllm_kimi_plugin.tools.server import Server
 from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE
-from vllm_kimi_plugin.tuning.profile import record_measurement
 
 
 def cache_on_the_hub(cache, repository, config):

@@ -28,7 +28,7 @@ def test_every_choice(gpu, device, name, shape):
 
     clock, problem = Clock(), Problem(KERNEL_FORMATS[name], shape, device)
     with lone_engine(device):
-        for index, peer in enumerate(stock_peers(problem, all_kernels=False)):
+        for index, peer in enumerate(stock_peers(problem)):
             # On AMD, stock's default may round activations to FP4.
             allowed = peer.allowed_error if index == 0 and gpu.arch.is_amd else 0.1
             for tokens in (1, 333):

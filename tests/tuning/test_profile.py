@@ -8,8 +8,9 @@ from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS
 from vllm_kimi_plugin.kernels.hopper import assemblers
 from vllm_kimi_plugin.kernels.schedule import AdaptiveSchedule
+from vllm_kimi_plugin.tools.profiles import record_measurement
 from vllm_kimi_plugin.tuning import profile
-from vllm_kimi_plugin.tuning.profile import load_profile, profile_path, record_measurement
+from vllm_kimi_plugin.tuning.profile import load_profile, profile_path
 
 VERSION_2 = """{"format": "mxfp4", "shape": [256, 6, 4096, 256, [10.0, null, null], 1], "tokens": 4,
 "config": [[16, 64, 4, 5, 1, 8, 1, null, 0, 1, false], [16, 128, 4, 3, 2, 1, 1, null, 0, 1, false], false, false],

@@ -12,7 +12,7 @@ from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats import FORMATS, KERNEL_FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES
-from vllm_kimi_plugin.processes import in_workers
+from vllm_kimi_plugin.tools.children import in_workers
 from vllm_kimi_plugin.tools.progress import progress
 
 _COLUMNS = (

@@ -22,7 +22,6 @@ from torch import Tensor
 from vllm_kimi_plugin.formats import MXFP4, NVFP4
 from vllm_kimi_plugin.formats.fp8 import fit_rows, fit_to_fp8, smallest_scale
 from vllm_kimi_plugin.formats.weight import QuantizedWeight, decode_scales, scale_dtype
-from vllm_kimi_plugin.hardware import SM90
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.settings import Backend
 
@@ -93,13 +92,6 @@ def store_scales(
         return ((scales * 2**7).half().view(torch.int16) >> 7).to(torch.uint8).view(torch.int16)
     dtype = stored_dtype(layout, dtype)
     return (scales * INT4_FACTORS[dtype]).to(dtype)
-
-
-def encode_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
-    """The stored scales and row scales that w4a16 has on Hopper, before they are put in order."""
-    layout = Layout(weight.format, Backend.W4A16, SM90)
-    fitted = fit_scales(weight, layout)
-    return store_scales(fitted.scales, layout, weight.scales.dtype), fitted.row_scales
 
 
 def raised_groups(weight: QuantizedWeight, layout: Layout) -> int:

@@ -91,7 +91,7 @@ def _in_vllm(as_fnuz: bool) -> tuple[list[dict[str, str]], list[dict[str, Any]]]
         return [], []
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     register()
-    from vllm_kimi_plugin.integration.patches.overlays import overlay_states
+    from vllm_kimi_plugin.tools.overlay_states import overlay_states
 
     known = versions.SUPPORTED.get(versions.release_of(installed_versions().get("vllm", "")), {})
     # The rehearsal's names are those of a GPU platform, so `rehearse` probes them itself.

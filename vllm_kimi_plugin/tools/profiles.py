@@ -1,4 +1,4 @@
-"""List the profiles of a data folder, and carry them to another."""
+"""Record `tune`'s measurements, list the profiles of a data folder, and carry them to another."""
 
 import json
 import re
@@ -10,14 +10,18 @@ from typing import Any, NamedTuple
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.hardware import ARCHITECTURES, Gpu
 from vllm_kimi_plugin.kernels import REVISION
+from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.storage import read_bytes, read_text, write_atomically
 from vllm_kimi_plugin.tuning.profile import (
     UNREADABLE,
+    Measurement,
     Profile,
     card_of,
     installed_versions,
+    key_of,
     parse_profile,
     path_for,
+    to_json,
     updating,
     variant_for,
 )
@@ -131,3 +135,15 @@ def export_folder(folder: Path, target: Path) -> dict[Path, Stored]:
     for path in sorted(found.keys() - readable.keys()):
         print(f"vllm-kimi: left out {path}: {found[path]}", file=sys.stderr)
     return readable
+
+
+def save_profile(folder: Path, gpu: Gpu, profile: Profile, device_name: str = "") -> None:
+    key = key_of(gpu, device_name)
+    write_atomically(path_for(folder, key), to_json(key, profile))
+
+
+def record_measurement(
+    folder: Path, gpu: Gpu, name: str, shape: Shape, tokens: int, measurement: Measurement, device_name: str = ""
+) -> None:
+    with updating(folder, key_of(gpu, device_name)) as profile:
+        profile.measurements_of((name, shape), variant_for(gpu))[tokens] = measurement

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.processes import failure_of, python, started
+from vllm_kimi_plugin.processes import python, started
 from vllm_kimi_plugin.selection.gauges import PREFIX, Gauges
 from vllm_kimi_plugin.settings import LOOPBACK
+from vllm_kimi_plugin.tools.children import failure_of
 from vllm_kimi_plugin.tools.gauges import choices_in, samples_of
 from vllm_kimi_plugin.tools.progress import progress
 

@@ -174,7 +174,7 @@ def installed_versions() -> dict[str, str]:
     return dict(_versions())
 
 
-def _key(gpu: Gpu, device_name: str = "", revision: int = REVISION) -> dict[str, Any]:
+def key_of(gpu: Gpu, device_name: str = "", revision: int = REVISION) -> dict[str, Any]:
     key = {"arch": gpu.arch.name, "kernel_revision": revision, "units": gpu.units, "versions": installed_versions()}
     return {**key, "card": card} if (card := card_of(device_name)) else key
 
@@ -190,7 +190,7 @@ def path_for(folder: Path, key: Mapping[str, Any]) -> Path:
 
 def profile_path(folder: Path, gpu: Gpu, revision: int = REVISION, device_name: str = "") -> Path:
     """A profile that names no card counts for every card with that architecture and those units."""
-    return path_for(folder, _key(gpu, device_name, revision))
+    return path_for(folder, key_of(gpu, device_name, revision))
 
 
 def to_json(key: Mapping[str, Any], profile: Profile) -> str:
@@ -206,11 +206,6 @@ def to_json(key: Mapping[str, Any], profile: Profile) -> str:
         for (name, shape, precision), times in profile.races.items()
     ]
     return json.dumps({"version": FORMAT_VERSION, **key, "measurements": rows, "races": races})
-
-
-def save_profile(folder: Path, gpu: Gpu, profile: Profile, device_name: str = "") -> None:
-    key = _key(gpu, device_name)
-    write_atomically(path_for(folder, key), to_json(key, profile))
 
 
 def suits(config: Config, shape: Shape, tokens: int) -> bool:
@@ -299,7 +294,7 @@ def read_profile(path: Path, key: Mapping[str, Any]) -> Profile:
 
 
 def user_profile(folder: Path, gpu: Gpu, device_name: str = "") -> Profile:
-    key = _key(gpu, device_name)
+    key = key_of(gpu, device_name)
     path = path_for(folder, key)
     # Reading one for other versions yields only the warning that says so.
     found = {path.parent / name for name in glob.glob(f"{_prefix(key)}-r*.json", root_dir=path.parent)}
@@ -319,15 +314,8 @@ def updating(folder: Path, key: Mapping[str, Any]) -> Iterator[Profile]:
         write_atomically(path, to_json(key, profile))
 
 
-def record_measurement(
-    folder: Path, gpu: Gpu, name: str, shape: Shape, tokens: int, measurement: Measurement, device_name: str = ""
-) -> None:
-    with updating(folder, _key(gpu, device_name)) as profile:
-        profile.measurements_of((name, shape), variant_for(gpu))[tokens] = measurement
-
-
 def record_race(folder: Path, gpu: Gpu, device_name: str, race: tuple[str, Shape, str], times: Times) -> None:
-    with updating(folder, _key(gpu, device_name)) as profile:
+    with updating(folder, key_of(gpu, device_name)) as profile:
         profile.races[race], profile.variants[race] = times, variant_for(gpu)
 
 
@@ -340,7 +328,7 @@ def _shipped_profiles(gpu: Gpu, device_name: str) -> Iterator[Profile]:
 
 
 def _earlier_profiles(folder: Path, gpu: Gpu, device_names: Sequence[str]) -> Iterator[Profile]:
-    for key in (_key(gpu, name, revision) for revision in range(1, REVISION) for name in device_names):
+    for key in (key_of(gpu, name, revision) for revision in range(1, REVISION) for name in device_names):
         if os.path.exists(path := path_for(folder, key)):
             yield read_profile(path, key)
 

@@ -10,11 +10,12 @@ from tests.helpers.kernels.targets import assert_targets, each_arch
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES, NAMED_GPUS
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, config_for
-from vllm_kimi_plugin.kernels.launch.offline import batched_launches, compile_launch, moe_launches, specialize
+from vllm_kimi_plugin.kernels.launch.offline import compile_launch, moe_launches, specialize
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe.batched import batched_config, expert_chunks
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.tools.analysis.disassembly import disassemble
+from vllm_kimi_plugin.tools.analysis.released import batched_launches
 from vllm_kimi_plugin.tools.analysis.static import Gemm, inspect_gemm
 from vllm_kimi_plugin.tools.bench.workloads import MOE_WORKLOADS, formats_of
 from vllm_kimi_plugin.tuning.defaults import default_schedule

@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
-from tests.engine.checkpoints.test_every_dialect import DIALECTS
 from tests.helpers.engine import handmade
 from tests.helpers.engine.checkpoints import changed
+from tests.helpers.engine.dialects import DIALECTS
 from vllm_kimi_plugin import api
 
 EXPERT, DENSE = "model.layers.1.mlp.experts.5.down_proj", "model.layers.0.mlp.down_proj"

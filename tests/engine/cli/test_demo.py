@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from vllm_kimi_plugin.processes import failure_of
+from vllm_kimi_plugin.tools.children import failure_of
 
 COMMAND = [Path(sys.executable).with_name("vllm-kimi"), "demo", "--json"]
 

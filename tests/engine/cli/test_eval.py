@@ -146,7 +146,9 @@ def test_a_sharded_model_that_fp8_compute_does_not_fit(tiny, tmp_path, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "others"), [("nvfp4", ["fp8-compute"]), ("mxfp4", []), ("int4", ["w4a8"])])
+@pytest.mark.parametrize(
+    ("name", "others"), [("nvfp4", ["fp8-compute"]), ("mxfp4", []), ("int4", ["w4a8"]), ("int4-zp-g128", [])]
+)
 def test_granite_stays_near_w4a16_and_its_answers_on_adaptive_nearer_still(cli, granites, name, others):
     """`adaptive` reads a whole window as `w4a8` does."""
     folder = granites(name)

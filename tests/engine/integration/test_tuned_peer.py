@@ -19,6 +19,7 @@ def peers(dry_run, monkeypatch):
     """By name, a problem's baselines on an AMD GPU. In place of a result, each gives the tile that vLLM chooses."""
     from vllm_kimi_plugin.integration.measure import stock_peers
     from vllm_kimi_plugin.tools.analysis.stock_int4 import stock_tiles
+    from vllm_kimi_plugin.tools.bench.other_peers import every_peer
 
     def tiles(batch):
         if not len(batch.x):
@@ -27,7 +28,7 @@ def peers(dry_run, monkeypatch):
 
     def peers(problem):
         with mock.patch.object(stock_peers.current_platform, "is_rocm", return_value=True):
-            return {one.name: one for one in stock_peers.stock_peers(problem, all_kernels=True)}
+            return {one.name: one for one in every_peer(problem)}
 
     monkeypatch.setattr(stock_peers, "_load", lambda *_: tiles)
     return peers

@@ -5,16 +5,11 @@ import torch
 from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.kernels.config import MoEConfig, Tile, config_for
-from vllm_kimi_plugin.kernels.launch.offline import (
-    batched_launches,
-    compile_launch,
-    linear_launches,
-    moe_launches,
-    specialize,
-)
+from vllm_kimi_plugin.kernels.launch.offline import compile_launch, linear_launches, moe_launches, specialize
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe.batched import batched_config
 from vllm_kimi_plugin.kernels.shapes import STEP
+from vllm_kimi_plugin.tools.analysis.released import batched_launches
 from vllm_kimi_plugin.tools.bench.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 

@@ -111,7 +111,7 @@ def before_and_after():
     DIALECTS["modelopt-fp8"] = modelopt("FP8")
     os.environ["VLLM_KIMI_DISABLED_OVERLAYS"] = "all"
     builder, measures = Builder(), (indexer_errors, modelopt_fp8_error, nvfp4_results)
-    from vllm_kimi_plugin.integration.patches.overlays import overlay_states
+    from vllm_kimi_plugin.tools.overlay_states import overlay_states
 
     before, states = [measure(builder) for measure in measures], overlay_states()
     del os.environ["VLLM_KIMI_DISABLED_OVERLAYS"]

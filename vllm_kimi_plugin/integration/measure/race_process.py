@@ -76,7 +76,7 @@ def open_peers(device: str) -> Iterator[Callable[[Race, "Problem"], list["Conten
     from vllm_kimi_plugin.integration.measure.stock_peers import lone_engine, stock_peers
 
     with lone_engine(device):
-        yield lambda race, problem: stock_peers(problem, False, race.names[0], race.precision)
+        yield lambda race, problem: stock_peers(problem, (), race.names[0], race.precision)
 
 
 def _run(races: Sequence[Race], outcome: Outcome, save: Callable[[], None]) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,9 +14,7 @@ from torch import Tensor
 from vllm import distributed
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
@@ -38,18 +36,9 @@ from vllm_kimi_plugin.selection.backend import Candidate, contenders
 from vllm_kimi_plugin.selection.request import AITER, Deployment, Layer
 from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel, is_same_library
 from vllm_kimi_plugin.settings import FP8, TRITON_BACKENDS, Backend, Settings
-from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Batch, Problem
+from vllm_kimi_plugin.tuning.timing.problem import DTYPE, Problem
 from vllm_kimi_plugin.tuning.timing.race import Contender, Run
 
-_OTHER_KERNELS = (
-    VllmKernel.MARLIN,
-    VllmKernel.TRITON,
-    VllmKernel.CUTLASS,
-    VllmKernel.FLASHINFER_CUTLASS,
-    VllmKernel.AITER,
-    VllmKernel.EMULATION,
-)
-"""vLLM refuses those that do not suit the GPU or the format."""
 _WEIGHTS: dict[Any, tuple[str, dict[str, Any]]] = {
     INT4: ("pack-quantized", {"type": "int", "strategy": "group"}),
     MXFP4: ("mxfp4-pack-quantized", {"type": "float", "strategy": "group", "scale_dtype": "torch.uint8"}),
@@ -145,39 +134,13 @@ def _load(problem: Problem, candidate: Candidate) -> Run:
     return (lambda batch: run_experts(module, *batch)) if layer.is_moe else (lambda batch: module(batch.x)[0])
 
 
-def _tuned_triton_tiles(problem: Problem) -> dict[int, dict[str, int]]:
-    """By token count, vLLM's tiles for its INT4 Triton kernel on an MI355X. It has none for gfx942."""
-    shape = problem.shape
-    if problem.format != INT4 or not isinstance(shape, MoEShape):
-        return {}
-    name = f"E={shape.local_experts},N={shape.intermediate},device_name=AMD_Instinct_MI355X,dtype=int4_w4a16.json"
-    path = Path(fused_moe.__file__).with_name("configs") / name
-    table = json.loads(path.read_bytes()) if path.exists() else {}
-    return {int(tokens): tile for tokens, tile in table.items() if tokens.isdigit()}
-
-
-def _with_tiles(load: Callable[[], Run], tiles: Mapping[int, dict[str, int]]) -> Run:
-    run = load()
-
-    def run_tuned(batch: Batch) -> Tensor:
-        nearest = min(tiles, key=lambda tokens: abs(tokens - len(batch.x)))
-        override = fused_moe.override_config(dict(tiles[nearest]))
-        override.__enter__()
-        try:
-            return run(batch)
-        finally:  # If it saw an error, vLLM's context would leave the tile in place for the other contenders.
-            override.__exit__(None, None, None)
-
-    return run_tuned
-
-
 def _fresh_workspace(device: str) -> None:
     reset_workspace_manager()
     init_workspace_manager(torch.device(device))
 
 
 def stock_peers(
-    problem: Problem, all_kernels: bool, default: str | None = None, precision: str = FP8
+    problem: Problem, others: Sequence[str] = (), default: str | None = None, precision: str = FP8
 ) -> list[Contender]:
     """Return vLLM's kernels as contenders, with its own choice first. Use them within `lone_engine`."""
     layer, device = usual_layer(problem), Device.current
@@ -192,20 +155,16 @@ def stock_peers(
         compat.refresh_aiter_flags()
     ours = TRITON_BACKENDS
     candidates = {one.name: one for one in contenders(layer, deployment) if one.accepted and one.backend not in ours}
-    # Asked for a dense kernel that the format lacks, vLLM would run its default without a word.
-    has_marlin = layer.format == "nvfp4" and current_platform.is_cuda()
-    others: Sequence[str] = _OTHER_KERNELS if layer.is_moe else [VllmKernel.MARLIN] * has_marlin
-    for kernel in others if all_kernels else ():
+    for kernel in others:
         candidates.setdefault(kernel, Candidate(Backend.STOCK, kernel, True, "", steered=True))
     # A checkpoint in another dialect than the usual one may get another kernel.
     if default and default not in ours:
         kernel = VllmKernel.FLASHINFER_CUTLASS if default == VllmKernel.FLASHINFER else default
         candidates.setdefault(default, Candidate(Backend.STOCK, kernel, True, "", steered=True))
     free_scratch = partial(_fresh_workspace, problem.device)
-    loads = {name: partial(_load, problem, one) for name, one in candidates.items()}
-    if all_kernels and current_platform.is_rocm() and (tiles := _tuned_triton_tiles(problem)):
-        loads["triton-tuned"] = partial(_with_tiles, loads[VllmKernel.TRITON], tiles)
-    return [Contender(name, load, free_scratch=free_scratch) for name, load in loads.items()]
+    return [
+        Contender(name, partial(_load, problem, one), free_scratch=free_scratch) for name, one in candidates.items()
+    ]
 
 
 def _model_config(folder: Path) -> ModelConfig:

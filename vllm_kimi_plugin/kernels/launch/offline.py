@@ -14,7 +14,6 @@ from vllm_kimi_plugin.kernels.hopper.assembly import without_race
 from vllm_kimi_plugin.kernels.launch.steps import Launch, Step, record_launches, record_steps
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.linear import linear
-from vllm_kimi_plugin.kernels.moe.batched import batched_moe
 from vllm_kimi_plugin.kernels.moe.layer import moe
 from vllm_kimi_plugin.kernels.pack import PackedWeight
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
@@ -38,18 +37,6 @@ def moe_launches(
     shape: MoEShape, layout: Layout, config: MoEConfig, tokens: int, dtype: torch.dtype = torch.bfloat16
 ) -> list[Launch]:
     return [step for step in moe_steps(shape, layout, config, tokens, dtype)[0] if isinstance(step, Launch)]
-
-
-def batched_launches(
-    shape: MoEShape, layout: Layout, config: MoEConfig, tokens: int, capacity: int, dtype: torch.dtype = torch.bfloat16
-) -> list[Launch]:
-    with torch.device("meta"), record_launches() as launches:
-        out, x = (torch.empty(shape.local_experts, capacity, shape.hidden, dtype=dtype) for _ in range(2))
-        w13 = PackedWeight.empty(layout, shape.local_experts, *shape.gate_up, dtype, "meta")
-        w2 = PackedWeight.empty(layout, shape.local_experts, *shape.down, dtype, "meta")
-        counts = torch.empty(shape.local_experts, dtype=torch.int32)
-        batched_moe(out, x, w13, w2, counts, tokens, shape.top_k, shape.activation, layout, config)
-    return launches
 
 
 def linear_launches(

@@ -25,11 +25,13 @@ def open_peers(
     """With `all_kernels`, also those of vLLM's that `auto` never chooses. `defaults` are its choices, by layer."""
     if source == "vllm":
         from vllm_kimi_plugin.integration.measure.stock_peers import lone_engine, stock_peers
+        from vllm_kimi_plugin.tools.bench.other_peers import every_peer
+
+        def usual_peers(problem: "Problem") -> list["Contender"]:
+            return stock_peers(problem, (), (defaults or {}).get((problem.format.name, problem.shape)))
 
         with lone_engine(device):
-            yield lambda problem: stock_peers(
-                problem, all_kernels, (defaults or {}).get((problem.format.name, problem.shape))
-            )
+            yield every_peer if all_kernels else usual_peers
     elif source == "humming":
         from vllm_kimi_plugin.tools.bench.humming import humming_peers
 

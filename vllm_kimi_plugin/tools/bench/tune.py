@@ -15,8 +15,9 @@ from vllm_kimi_plugin.tools.bench.peers import open_peers
 from vllm_kimi_plugin.tools.bench.tile_search import Tuner
 from vllm_kimi_plugin.tools.configs import find_config, read_config
 from vllm_kimi_plugin.tools.planner.machine import choose_fit, find_machine, make_planner
+from vllm_kimi_plugin.tools.profiles import record_measurement
 from vllm_kimi_plugin.tools.progress import progress
-from vllm_kimi_plugin.tuning.profile import Profile, profile_path, record_measurement, user_profile, variant_for
+from vllm_kimi_plugin.tuning.profile import Profile, profile_path, user_profile, variant_for
 from vllm_kimi_plugin.tuning.timing import clock as timing
 from vllm_kimi_plugin.tuning.timing.problem import Problem
 

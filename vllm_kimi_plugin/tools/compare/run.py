@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.processes import failure_of
+from vllm_kimi_plugin.tools.children import failure_of
 from vllm_kimi_plugin.tools.compare.command import Side
 from vllm_kimi_plugin.tools.compare.record import ELSEWHERE, ERROR, SERVER, SKIPPED, SavedResults
 from vllm_kimi_plugin.tools.compare.session import NotApplicableError, Result, Session

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.processes import failure_of, python, started
+from vllm_kimi_plugin.processes import python, started
 from vllm_kimi_plugin.settings import LOOPBACK
+from vllm_kimi_plugin.tools.children import failure_of
 from vllm_kimi_plugin.tools.compare.command import Command
 from vllm_kimi_plugin.tools.gauges import merge_workers
 from vllm_kimi_plugin.tools.server import HOST, Server

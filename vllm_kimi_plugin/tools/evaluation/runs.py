@@ -11,8 +11,9 @@ from torch import Tensor
 
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.processes import failure_of, python, started
+from vllm_kimi_plugin.processes import python, started
 from vllm_kimi_plugin.selection.gauges import Gauges
+from vllm_kimi_plugin.tools.children import failure_of
 from vllm_kimi_plugin.tools.evaluation.windows import ROWS_AT_ONCE
 from vllm_kimi_plugin.tools.gauges import choices_in
 

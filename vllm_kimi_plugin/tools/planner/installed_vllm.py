@@ -10,10 +10,11 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.integration.patches import probes
 from vllm_kimi_plugin.integration.patches.names import NAMES
 from vllm_kimi_plugin.integration.patches.versions import SUPPORTED, release_of
-from vllm_kimi_plugin.processes import failure_of, python, started
+from vllm_kimi_plugin.processes import python, started
 from vllm_kimi_plugin.selection.features import Feature, Gaps
 from vllm_kimi_plugin.settings import LOOPBACK, data_folder
 from vllm_kimi_plugin.storage import read_text, write_atomically
+from vllm_kimi_plugin.tools.children import failure_of
 from vllm_kimi_plugin.tuning.profile import installed_versions
 
 FORMAT_VERSION = 1
