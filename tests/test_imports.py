@@ -31,7 +31,7 @@ LAYERS += [
 ]
 NO_CODE = {"__pycache__", "py.typed"}
 KNOW_VLLM = ("integration/", "overlays/", "tools/dryrun/", "tools/rehearsal/", "tools/analysis/stock_int4")
-KNOW_VLLM += ("tools/evaluation/scoring",)
+KNOW_VLLM += ("tools/evaluation/scoring", "tools/bench/other_peers")
 SOURCES = [*PACKAGE.rglob("*.py"), *(PACKAGE / "overlays").glob("*.py")]
 
 

@@ -42,17 +42,6 @@ NAMED_GPUS = {
     "mi350x": Gpu(GFX950, 256),
 }
 
-MEMORY_BYTES = {
-    "h100": 81_559 * 2**20,
-    "h200": 143_771 * 2**20,
-    "h20": 97_871 * 2**20,
-    "mi300x": 205_800_000_000,
-    "mi325x": 256 * 2**30,
-    "mi355x": 288 * 2**30,
-    "mi350x": 288 * 2**30,
-}
-"""As the drivers report it; the last three are the vendor's figures."""
-
 
 def detect_gpu() -> Gpu | None:
     """Return the current device if the kernels cover it. Initializes the GPU runtime."""

@@ -52,6 +52,8 @@ _MOVED = (
     ("dryrun.emulator.assembly:", "tools.emulator.assembly", "Operand=AsmOperand Instruction=AsmInstruction"),
     ("dryrun.emulator.program:", "tools.emulator.program", "Step=ProgramStep"),
     ("demo.server:", "tools.children", "failure_of"),
+    ("formats.block_fp8:", "tools.dryrun.rounding", "round_activations"),
+    ("hardware:", "tools.catalog", "MEMORY_BYTES"),
     ("integration.overlays:", "tools.overlay_states", "overlay_states"),
     ("integration.compat:", "integration.patches.probes", "probe_layers"),
     ("integration.compat:", "integration.patches.versions", "TESTED_VERSION modelopt_recipe"),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_kimi_plugin.formats.fp8 import OCP_MAX, fp8_dtype, fp8_max, headroom, power_of_two
+from vllm_kimi_plugin.formats.fp8 import OCP_MAX, headroom, power_of_two
 from vllm_kimi_plugin.formats.receipt import Receipt
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 
@@ -48,10 +48,3 @@ def to_block_fp8(weight: QuantizedWeight) -> tuple[BlockWeight, Receipt]:
         converted = blocks[place].float().mul_(power_of_two(-shift))
         receipt += Receipt.compare(converted, exact, weight.format.group_size) + Receipt(count - exact.numel())
     return BlockWeight(values, scales), receipt
-
-
-def round_activations(x: Tensor, group: int = BLOCK, fnuz: bool = False) -> Tensor:
-    """In float32, as the FP8 kernels see them: with one scale for each group of a token."""
-    groups = torch.nn.functional.pad(x.float(), (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
-    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / fp8_max(fnuz)
-    return ((groups / scales).to(fp8_dtype(fnuz)).float() * scales).flatten(-2)[..., : x.shape[-1]]

@@ -74,7 +74,7 @@ def warn_of_lost_groups(kind: str, number_format: str, backend: str, lost_by_lay
     if total := sum(lost_by_layer.values()):
         worst = max(lost_by_layer, key=lost_by_layer.__getitem__)
         # On AMD, the exact reader too loses INT4 groups that are far enough below their neighbours.
-        is_beyond_us = number_format in ("mxfp8", "int4") or backend in (Backend.W4A16, Backend.ADAPTIVE)
+        is_beyond_us = number_format.startswith(("mxfp8", "int4")) or backend in (Backend.W4A16, Backend.ADAPTIVE)
         way_out = Backend.STOCK if is_beyond_us else Backend.W4A16
         logger.warning(
             "vllm-kimi: converting %s from %s to %s lost %d groups of weights, %d of them in %s. They are too small "

@@ -61,7 +61,8 @@ def _kernel_option(kernels: Any, scheme: Scheme, is_moe: bool) -> tuple[str, str
     if is_moe:
         return "--moe-backend", kernels.moe_backend
     overrides = getattr(kernels, "linear_backend_per_quant", None) or {}  # Only `Feature.FP8_LINEAR` depends on it.
-    keys = {"nvfp4": ("nvfp4_w4a16", "nvfp4_w4a4"), "int4": ("mixed_precision",)}.get(scheme.name, (scheme.name,))
+    name = "mixed_precision" if scheme.name.startswith("int4") else scheme.name
+    keys = ("nvfp4_w4a16", "nvfp4_w4a4") if name == "nvfp4" else (name,)
     found = ((f"linear_backend_per_quant.{key}", overrides[key]) for key in keys if overrides.get(key))
     return next(found, ("--linear-backend", kernels.linear_backend))
 

@@ -20,7 +20,6 @@ class Feature(StrEnum):
     GPTQ = "GPTQ checkpoints"
     AWQ = "AWQ checkpoints"
     AUTO_ROUND = "AutoRound checkpoints"
-    MOE_WNA16 = "its warning for --quantization=moe_wna16"
     KIMI_K3 = "Kimi K3's checkpoints"
     DEEPSEEK_V4 = "DeepSeek-V4's checkpoints"
     AITER = "switching AITER on"
@@ -65,7 +64,6 @@ FEATURE_OF_METHOD = {
     **dict.fromkeys(("gptq", "auto_gptq"), Feature.GPTQ),
     **dict.fromkeys(("awq", "auto_awq"), Feature.AWQ),
     "inc": Feature.AUTO_ROUND,
-    "moe_wna16": Feature.MOE_WNA16,
     "mxfp4": Feature.KIMI_K3,
     "deepseek_v4_fp8": Feature.DEEPSEEK_V4,
 }

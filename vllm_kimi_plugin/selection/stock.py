@@ -140,8 +140,9 @@ def _if_strict(kernel: str, layer: Layer, dialect: Dialect, arch: Architecture) 
 
 def _cannot_read(dialect: Dialect) -> bool:
     """vLLM may build such a layer, but for packed weights, or without the zero points that an override gives it."""
-    is_gptq = dialect.source == "gptq" or dialect.packing == Packing.GPTQ_V2
-    return dialect.unpacked or (is_gptq and dialect.zero_points is not None)
+    if dialect.source == "auto-round":
+        return dialect.packing == Packing.GPTQ_V2
+    return dialect.unpacked or (dialect.source == "gptq" and dialect.zero_points is not None)
 
 
 def stock_kernel(layer: Layer, deployment: Deployment) -> str:

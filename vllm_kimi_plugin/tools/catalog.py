@@ -1,4 +1,4 @@
-"""The sizes of the models that the plugin is for, under the keys of their configs."""
+"""The sizes of the models that the plugin is for, under the keys of their configs, and of the GPUs' memory."""
 
 from typing import Any
 
@@ -41,3 +41,14 @@ CATALOG: dict[str, dict[str, Any]] = {
     "v4": {"model_type": "deepseek_v4", **_V4},
 }
 """Without quantization configs or vision towers."""
+
+MEMORY_BYTES = {
+    "h100": 81_559 * 2**20,
+    "h200": 143_771 * 2**20,
+    "h20": 97_871 * 2**20,
+    "mi300x": 205_800_000_000,
+    "mi325x": 256 * 2**30,
+    "mi355x": 288 * 2**30,
+    "mi350x": 288 * 2**30,
+}
+"""Of each GPU, as its driver reports it; the last three are the vendor's figures."""

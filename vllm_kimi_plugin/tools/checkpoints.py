@@ -10,19 +10,21 @@ from torch import Tensor
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.checks import bad_values, check_unused, checked
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Packing
-from vllm_kimi_plugin.formats.dialects.lookup import check_quantization
+from vllm_kimi_plugin.formats.dialects.lookup import check_quantization, quantization_of
 from vllm_kimi_plugin.formats.dialects.read import read_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.models.builder import scheme_in_layer
 from vllm_kimi_plugin.models.describe import describe_model
-from vllm_kimi_plugin.models.files import shard_paths
+from vllm_kimi_plugin.models.files import read_json, shard_paths
 from vllm_kimi_plugin.models.parts import Experts
 from vllm_kimi_plugin.storage import expand_home
 from vllm_kimi_plugin.tools.configs import read_config
 
 _RENAMED = {"weight": "weight_packed", "weight_scale": "scale"}
 """A dialect has vLLM's names. Kimi K3's and DeepSeek-V4's files have these in their place."""
+_SECOND_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""Older tools keep their settings only there."""
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
@@ -42,6 +44,9 @@ class Checkpoint:
     def __init__(self, folder: str | Path) -> None:
         self.folder = expand_home(folder)
         self.config = read_config(self.folder / "config.json")
+        for name, method in _SECOND_FILES.items():
+            if not quantization_of(self.config) and (self.folder / name).exists():
+                self.config["quantization_config"] = {"quant_method": method, **read_json(self.folder / name)}
         check_quantization(self.config)
         self._files: dict[str, safe_open] = {}
         for path in filter(Path.is_file, shard_paths(self.folder)):
@@ -69,9 +74,12 @@ class Checkpoint:
             tensors[name] = checked(tensor, f"{module}.{name}", dialect, name, rows, columns)
             if name != dialect.codes and bad_values(tensors[name], dialect, name).any():
                 raise PluginError(f"{module}.{name} holds a scale that is not finite")
-        for name in dialect.unused:
+        for name in (*dialect.unused, "bias"):
             if f"{module}.{name}" in self._files:
-                check_unused(self._tensor(module, name), f"{module}.{name}", dialect, name)
+                check_unused(self._tensor(module, name), f"{module}.{name}", name)
+        in_order = (torch.arange(columns) // dialect.group_size).tolist()
+        if f"{module}.g_idx" in self._files and self._tensor(module, "g_idx").tolist() != in_order:
+            raise PluginError(f"{module}.g_idx reorders the columns, and the config has no desc_act that would say so")
         return read_weight(dialect, tensors, [rows])
 
     def experts(self, layer: int) -> tuple[QuantizedWeight, QuantizedWeight, MoEShape]:

@@ -1,5 +1,6 @@
 """`api.load_moe` and `api.load_linear`, on the checkpoints that the server is tested with."""
 
+import json
 import os
 import re
 import subprocess
@@ -77,6 +78,21 @@ def test_a_bad_tensor_is_named(checkpoints, tmp_path, name, change, cause):
     for load, argument, module in ((api.load_moe, 1, EXPERT), (api.load_linear, DENSE, DENSE)):
         with pytest.raises(api.PluginError, match=re.escape(f"{module}.{name} {cause}")):
             load(folder, argument)
+
+
+def test_a_bias_is_not_dropped(checkpoints, tmp_path):
+    folder = changed(checkpoints("awq")[0], tmp_path, lambda _, tensors: tensors.update({f"{DENSE}.bias": token(256)}))
+    with pytest.raises(api.PluginError, match="bias is not zero"):
+        api.load_linear(folder, DENSE)
+
+
+def test_settings_may_be_in_a_file_of_their_own(checkpoints, tmp_path):
+    def move(config, _tensors):
+        (tmp_path / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))
+
+    source, x = checkpoints("gptq-zp")[0], token(128)
+    layers = [api.load_linear(one, EXPERT, **EXACT) for one in (source, changed(source, tmp_path, move))]
+    assert layers[0](x).equal(layers[1](x))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ KIMI_GPTQ_PYTHON names an interpreter that has GPTQModel and AutoRound.
 
 import os
 import subprocess
+from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -49,6 +51,43 @@ def test_a_bad_tensor_stops_start_up_and_is_named(checkpoints, tmp_path, module,
         engine(changed(checkpoints(dialect)[0], tmp_path, plant), kernels="reference"),
     ):
         pass
+
+
+def test_experts_may_have_biases_of_zero_and_no_other(checkpoints, tmp_path):
+    def with_bias(value):
+        def plant(_config, tensors):
+            tensors[f"{EXPERT}.bias"] = torch.full((256,), value)
+
+        return changed(folder, tmp_path / str(value), plant)
+
+    folder, model = checkpoints("gptq")
+    with engine(with_bias(0.0), backend="w4a16", kernels="reference") as running:
+        assert running.ask().gaps(model).max() < EXACT
+    with pytest.raises(PluginError, match="bias of expert 5 is not zero"), engine(with_bias(1.0), kernels="reference"):
+        pass
+
+
+def test_a_quantized_head(checkpoints, tmp_path):
+    folder, model = checkpoints("gptq-zp")
+    head, model = (
+        packed.sized(packed.load("gptq-zp")[1][0], 256, 256, torch.Generator().manual_seed(0)),
+        deepcopy(model),
+    )
+    model.lm_head.weight.data = head.pop("value")
+
+    def plant(config, tensors):
+        config["quantization_config"]["lm_head"] = True
+        del tensors["lm_head.weight"]
+        tensors.update({f"lm_head.{name}": tensor for name, tensor in head.items()})
+
+    with engine(changed(folder, tmp_path, plant), backend="w4a16", kernels="reference") as running:
+        assert running.ask().gaps(model).max() < EXACT
+
+
+def test_mla_decodes_with_exact_matrices_on_adaptive(tiny):
+    checkpoint = tiny("int4", r"(_proj|_proj_with_mqa)\.weight$")
+    with engine(checkpoint.folder, backend="adaptive", kernels="reference") as running:
+        assert running.ask().gaps(checkpoint.model).max() < EXACT
 
 
 def test_float16_scales_stay_exact_in_a_bfloat16_model(checkpoints):
@@ -99,3 +138,14 @@ def test_what_the_tools_wrote(written, recipe):
             ("MoE experts", "w4a16"),
             ("linear layers", "w4a16"),
         }
+
+
+def test_gptq_experts_that_the_files_leave_in_16_bits_stay_with_vllm(dry_run):
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    listed = {"modules_in_block_to_quantize": [EXPERT]}
+    config = get_quantization_config("gptq").from_config(packed.load("gptq")[0] | listed)
+    names = {f"ckpt_{part}_proj_name": f"{part}_proj" for part in ("gate", "up", "down")}
+    layer = SimpleNamespace(global_num_experts=8, **names)
+    schemes = [config.experts_scheme(layer, f"model.layers.{index}.mlp.experts") for index in (1, 2)]
+    assert [scheme and scheme.name for scheme in schemes] == ["int4-fp16-g128", None]

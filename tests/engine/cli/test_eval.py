@@ -128,7 +128,7 @@ def test_a_sharded_model_that_fp8_compute_does_not_fit(tiny, tmp_path, monkeypat
     layout = "--pipeline-parallel-size=2", "--tensor-parallel-size=2", "--enable-expert-parallel"
     (tmp_path / "text").write_text(TEXT)
     (tmp_path / "sitecustomize.py").write_text(
-        "from vllm_kimi_plugin import hardware\nhardware.MEMORY_BYTES['h100'] = 1"
+        "from vllm_kimi_plugin.tools import catalog\ncatalog.MEMORY_BYTES['h100'] = 1"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")

@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers.engine.checkpoints import changed
 from tests.helpers.engine.engines import engine
-from vllm_kimi_plugin.hardware import MEMORY_BYTES
+from vllm_kimi_plugin.tools.catalog import MEMORY_BYTES
 
 
 @pytest.mark.parametrize(

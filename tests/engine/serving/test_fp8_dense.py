@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from tests.helpers.engine.checkpoints import changed, with_media_token, wrap_as_k25
 from tests.helpers.engine.engines import EXACT, backends, engine
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.formats.block_fp8 import round_activations
 from vllm_kimi_plugin.kernels.reference import relative_error
+from vllm_kimi_plugin.tools.dryrun.rounding import round_activations
 from vllm_kimi_plugin.tools.planner.command import fp8_option
 
 SWITCH = {"quantization_config": json.loads(fp8_option(["self_attn", "shared_experts"]).partition("=")[2])}

@@ -87,13 +87,13 @@ def _rule(value: Any, path: str) -> None:
 
 
 def _qweight(value: Any, path: str) -> None:
-    rules = map_of(record((), (), **_OVERRIDES, group_size=_ANY_GROUPS), key=_rule)
+    overrides = record((), (), **_OVERRIDES, group_size=_ANY_GROUPS)
     record(
         ["w_bit" if "w_bit" in value else "bits"], (), **_OVERRIDES, w_bit=_BITS, zero_point=FLAG, lm_head=FLAG,
-        group_size=_ANY_GROUPS, q_group_size=_GROUP_SIZE, dynamic=rules, extra_config=rules,
+        group_size=_ANY_GROUPS, q_group_size=_GROUP_SIZE, dynamic=map_of(overrides, key=_rule),
         **dict.fromkeys(("checkpoint_format", "format", "version", "packing_format"), TEXT),
         **dict.fromkeys(("modules_in_block_to_quantize", "block_name_to_quantize", "to_quant_block_names"), _BLOCKS),
-        modules_to_not_convert=_NAMES,
+        modules_to_not_convert=_NAMES, extra_config=map_of(overrides),
     )(value, path)  # fmt: skip
 
 

@@ -57,12 +57,10 @@ def bad_values(tensor: Tensor, dialect: Dialect, name: str) -> Tensor:
     return bad | (tensor == 0) if name == dialect.tensor_scale and dialect.tensor_scale_divides else bad
 
 
-def check_unused(tensor: Tensor, where: str, dialect: Dialect, name: str) -> None:
+def check_unused(tensor: Tensor, where: str, name: str) -> None:
     """Raise if a tensor that the kernels do without says something else than the config does."""
-    if name == "g_idx":
-        in_order = torch.arange(tensor.numel(), device=tensor.device) // dialect.group_size
-        if (tensor.flatten() != in_order).any():
-            raise PluginError(f"{where} reorders the columns, and the config has no desc_act that would say so")
+    if name == "bias" and tensor.any():
+        raise PluginError(f"{where} is not zero, and the kernels add no bias. VLLM_KIMI_BACKEND=stock serves it")
     # Either convention will do, since tools have mislabelled theirs.
     if name == "qzeros" and not any((tensor.view(torch.int32) == word).all() for word in (0x77777777, -0x77777778)):
         raise PluginError(f"{where} holds zero points other than 8, and the config says that the weights are symmetric")

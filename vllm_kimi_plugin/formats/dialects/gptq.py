@@ -5,6 +5,7 @@ Their configs state the settings once, and then override them for modules that t
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -57,8 +58,11 @@ def _flat(names: Any) -> list[str]:
 @lru_cache(4)
 def _patterns(keys: tuple[str, ...]) -> list[tuple[str, re.Pattern[str]]]:
     """Return those of AutoRound's keys that are regular expressions. A config may have thousands that are not."""
-    patterns = (key for key in keys if re.search(r"[*+?^$()\[\]{}|\\]", key))
-    return [(key, re.compile(key.removeprefix(".*"), re.MULTILINE)) for key in patterns]
+    patterns = []
+    for key in filter(re.compile(r"[*+?^$()\[\]{}|\\]").search, keys):
+        with suppress(re.error):  # As in vLLM, such a key can still match as a plain name.
+            patterns.append((key, re.compile(re.sub(r"^\.\*[?+]?", "", key), re.MULTILINE)))
+    return patterns
 
 
 def _auto_round_overrides(config: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any] | None:

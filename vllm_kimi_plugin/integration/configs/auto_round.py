@@ -1,6 +1,5 @@
 """AutoRound checkpoints, which vLLM calls `inc`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from vllm.model_executor.layers.quantization import register_quantization_config
@@ -23,8 +22,11 @@ class KimiAutoRoundConfig(QweightTakeover, RefusingLater, INCConfig):
     def acceptable(config: dict[str, Any]) -> dict[str, Any]:
         return {"packing_format": "auto_round:auto_gptq"} if config.get("packing_format") in gptq.AUTO_ROUND_V2 else {}
 
-    def quantization(self) -> Mapping[str, Any]:
+    def quantization(self) -> dict[str, Any]:
         return {**self.stored, "extra_config": self.extra_config, "block_name_to_quantize": self.block_name_to_quantize}
 
     def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         return None if versions.has_plain_weight(self, prefix) else super().projection_scheme(layer, prefix)
+
+    def stock_overrides(self, layer: Any, prefix: str) -> dict[str, Any]:
+        return dict(zip(("bits", "group_size", "sym"), self.get_layer_config(layer, prefix), strict=True))

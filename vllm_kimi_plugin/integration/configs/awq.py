@@ -1,6 +1,5 @@
 """AWQ checkpoints."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from vllm.model_executor.layers.quantization import register_quantization_config
@@ -18,5 +17,5 @@ class KimiAwqConfig(QweightTakeover, AutoAWQConfig):
 
     feature, source = Feature.AWQ, gptq.AWQ
 
-    def quantization(self) -> Mapping[str, Any]:
+    def quantization(self) -> dict[str, Any]:
         return {**self.full_config, "modules_to_not_convert": self.modules_to_not_convert}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vllm_kimi_plugin.formats.dialects import gptq
-from vllm_kimi_plugin.formats.dialects.dialect import Scheme
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
 from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
 from vllm_kimi_plugin.integration.patches import compat, probes
 from vllm_kimi_plugin.selection.features import Feature
@@ -73,16 +73,19 @@ class QweightTakeover(Takeover):
     """For GPTQ's kin, whose overrides name the checkpoint's modules. vLLM matches them only against its fused ones."""
 
     source: str
-
-    def quantization(self) -> Mapping[str, Any]:
-        """Return the quantization config, with what vLLM has added to it."""
-        raise NotImplementedError
+    quantization: Callable[[], Mapping[str, Any]]
+    """Returns the quantization config, with what vLLM has added to it."""
 
     def _common_scheme(self, prefix: str, modules: Iterable[str]) -> Scheme | None:
         config = self.quantization()
-        return one_scheme({name: gptq.scheme_of(self.source, config, [name, prefix]) for name in modules})
+        parts = {name: gptq.scheme_of(self.source, config, [name, prefix]) for name in modules}
+        vars(self).setdefault("schemes_of", {})[prefix] = set(parts.values())
+        return one_scheme(parts)
 
     def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        # These models' loaders cut a fused tensor themselves, and would take a transposed one the wrong way.
+        if model_type().startswith(("falcon", "RefinedWeb", "step3")) or _model_config().using_transformers_backend():
+            return None
         name = prefix.rpartition(".")[2]
         parts = self.packed_modules_mapping.get(name, [name])
         return self._common_scheme(prefix, (prefix.removesuffix(name) + part for part in parts))
@@ -98,15 +101,16 @@ class QweightTakeover(Takeover):
 class RefusingLater:
     """Goes before a stock config that refuses, as it is read, a checkpoint which the plugin's kernels can run.
 
-    vLLM reads a config that it accepts. It sees the real one as soon as a layer would get its kernel.
+    vLLM reads a config that it accepts. It sees the real one as soon as a layer would get its kernel. Such a layer is
+    also refused if it has overrides that vLLM does not see, since zero points would then be dropped without an error.
     """
 
+    source: str
     stored: dict[str, Any]
-
-    @staticmethod
-    def acceptable(config: dict[str, Any]) -> dict[str, Any]:
-        """Return the fields that make vLLM accept the config."""
-        raise NotImplementedError
+    stock_overrides: Callable[[Any, str], Mapping[str, Any]]
+    """From a layer and its prefix to the settings that vLLM builds it with, where those are not the config's."""
+    acceptable: Any
+    """From a config to the fields that make vLLM accept it."""
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -118,6 +122,10 @@ class RefusingLater:
         method = super().get_quant_method(layer, prefix)  # type: ignore[misc]
         if method is not None and not type(method).__name__.startswith("Unquantized"):
             super().from_config(self.stored)  # type: ignore[misc]
+            ours = vars(self).get("schemes_of", {}).get(prefix)
+            theirs = ours and gptq.classify(self.source, {**self.stored, **self.stock_overrides(layer, prefix)})
+            if ours and all(isinstance(scheme, Dialect) for scheme in ours) and ours != {theirs}:
+                raise ValueError(f"vLLM would ignore the config's overrides for {prefix}, and misread its weights")
         return method
 
 

@@ -1,22 +1,22 @@
 """GPTQ checkpoints, those with zero points among them."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
-from vllm.model_executor.layers.quantization.utils.gptq_utils import is_layer_gptq_quantized
+from vllm.model_executor.layers.quantization.utils.gptq_utils import get_dynamic_override, is_layer_gptq_quantized
 
 from vllm_kimi_plugin.formats.dialects import gptq
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
 from vllm_kimi_plugin.integration.configs.base import QweightTakeover, RefusingLater
+from vllm_kimi_plugin.integration.patches import versions
 from vllm_kimi_plugin.selection.features import Feature
 
 
 @register_quantization_config("gptq")
 @register_quantization_config("auto_gptq")
 class KimiGptqConfig(QweightTakeover, RefusingLater, AutoGPTQConfig):
-    """Takes from vLLM which linear layers are quantized, since vLLM reads that from the shards' headers."""
+    """Takes from vLLM which layers are quantized, since vLLM reads that from the shards' headers."""
 
     feature, source = Feature.GPTQ, gptq.GPTQ
 
@@ -24,9 +24,15 @@ class KimiGptqConfig(QweightTakeover, RefusingLater, AutoGPTQConfig):
     def acceptable(config: dict[str, Any]) -> dict[str, Any]:
         return {"sym": True}
 
-    def quantization(self) -> Mapping[str, Any]:
+    def quantization(self) -> dict[str, Any]:
         return {**self.stored, "modules_in_block_to_quantize": None}
 
     def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         is_quantized = is_layer_gptq_quantized(prefix, self.modules_in_block_to_quantize, self.packed_modules_mapping)
         return super().projection_scheme(layer, prefix) if is_quantized else None
+
+    def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        return super().experts_scheme(layer, prefix) if versions.has_gptq_experts(self, prefix) else None
+
+    def stock_overrides(self, layer: Any, prefix: str) -> dict[str, Any]:
+        return get_dynamic_override(self, prefix) or {}

@@ -50,6 +50,9 @@ class ExactLayers:
         name = module.layer_name if layer.is_moe else module.prefix
         is_reload = name in self._loaded
         self._loaded.add(name)
+        if kernel.exact_tokens is not None and name.endswith("kv_b_proj"):
+            # vLLM multiplies it by a large identity matrix at load, and then decodes with the result.
+            self._check(name, layer, kernel := kernel.always_exact(), module.params_dtype)
         if kernel.exact_tokens is None or (self.starts_with_dummies and not is_reload):
             return kernel
         groups = sum(raised_groups(weight, kernel.layout) for weight in weights)

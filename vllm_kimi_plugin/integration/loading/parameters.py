@@ -50,12 +50,12 @@ def converting(dialect: Dialect, name: str, load: Any) -> Any:
     return loader
 
 
-def _discarding(layer: Any, dialect: Dialect, name: str) -> Any:
+def _discarding(layer: Any, name: str) -> Any:
     owner = getattr(layer, "layer_name", None) or layer.prefix
 
     def discard(param: Any, loaded_weight: Tensor, *_others: Any, **named: Any) -> bool:
         of_expert = f" of expert {named['expert_id']}" if "expert_id" in named else ""
-        check_unused(loaded_weight, f"{owner}: {name}{of_expert}", dialect, name)
+        check_unused(loaded_weight, f"{owner}: {name}{of_expert}", name)
         return True
 
     return discard
@@ -66,11 +66,12 @@ def add_unused(layer: Any, prefix: str, dialect: Dialect, experts: int = 1) -> N
 
     These stay, since in a reload their tensors may come after the layer is converted.
     """
-    for name in dialect.unused:
+    # Some of GPTQ's writers give each expert a bias of zeros.
+    for name in (*dialect.unused, *["bias"] * bool(prefix and dialect.is_transposed)):
         # An empty tensor cannot be pinned for offloading, and EPLB cuts every parameter by expert.
         put(layer, {prefix + name: torch.zeros(experts)})
         parameter = getattr(layer, prefix + name)
-        parameter.weight_loader, parameter.weight_loader_numel = _discarding(layer, dialect, name), 0
+        parameter.weight_loader, parameter.weight_loader_numel = _discarding(layer, name), 0
 
 
 def add_experts(

@@ -27,7 +27,6 @@ _TAKEOVERS = {
     f"{_QUANTIZATION}.auto_gptq": Feature.GPTQ,
     f"{_QUANTIZATION}.auto_awq": Feature.AWQ,
     f"{_QUANTIZATION}.inc.inc": Feature.AUTO_ROUND,
-    f"{_QUANTIZATION}.moe_wna16": Feature.MOE_WNA16,
 }
 
 

@@ -37,7 +37,7 @@ NAMES: dict[Feature, dict[str, str]] = {
             kernel_config kv_transfer_config load_config lora_config model_config parallel_config
             scheduler_config speculative_config try_verify_and_update_config weight_transfer_config""")
         + _of("ModelConfig", """dtype enable_sleep_mode enforce_eager get_head_size get_total_num_kv_heads hf_config
-            hf_text_config model quantization use_mla""")
+            hf_text_config model quantization use_mla using_transformers_backend""")
         + _of("ParallelConfig", """all2all_backend data_parallel_backend data_parallel_rank_local data_parallel_size
             decode_context_parallel_size enable_elastic_ep enable_expert_parallel pipeline_parallel_size
             prefill_context_parallel_size rank tensor_parallel_size use_ray""")
@@ -130,11 +130,13 @@ NAMES: dict[Feature, dict[str, str]] = {
     Feature.GPTQ: {
         **_BY_NAMES,
         f"{_QUANT}.auto_gptq": "AutoGPTQConfig.modules_in_block_to_quantize",
-        f"{_QUANT}.utils.gptq_utils": "is_layer_gptq_quantized(_,_,_)",
+        f"{_QUANT}.utils.gptq_utils": "get_dynamic_override(_,_) is_layer_gptq_quantized(_,_,_)",
     },
     Feature.AWQ: {**_BY_NAMES, f"{_QUANT}.auto_awq": _of("AutoAWQConfig", "full_config modules_to_not_convert")},
-    Feature.AUTO_ROUND: {**_BY_NAMES, f"{_QUANT}.inc.inc": _of("INCConfig", "block_name_to_quantize extra_config")},
-    Feature.MOE_WNA16: {**_BY_NAMES, f"{_QUANT}.moe_wna16": "MoeWNA16Config.full_config"},
+    Feature.AUTO_ROUND: {
+        **_BY_NAMES,
+        f"{_QUANT}.inc.inc": _of("INCConfig", "block_name_to_quantize extra_config get_layer_config(_,_,_)"),
+    },
     Feature.KIMI_K3: {**_ANY_CONFIG, f"{_QUANT}.mxfp4": "Mxfp4Config"},
     Feature.DEEPSEEK_V4: {
         **_ANY_CONFIG,

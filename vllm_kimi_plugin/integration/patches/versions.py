@@ -160,6 +160,12 @@ def has_plain_weight(auto_round_config: Any, prefix: str) -> bool:
     return bool({prefix, f"model.{prefix}"} & getattr(auto_round_config, "checkpoint_unquantized_modules", set()))
 
 
+def has_gptq_experts(config: Any, prefix: str) -> bool:
+    """Say whether a GPTQ checkpoint has quantized these experts. Before 0.35, vLLM takes that for granted."""
+    ask = _optional("vllm.model_executor.layers.quantization.utils.gptq_utils", "is_moe_layer_gptq_quantized")
+    return not ask or ask(prefix, config.modules_in_block_to_quantize)
+
+
 def import_op_modules() -> None:
     """Import the modules that register compiled ops with torch. 0.33 has no separate one for the CPU."""
     for name in filter(find_spec, ("vllm._custom_ops", "vllm._cpu_ops")):

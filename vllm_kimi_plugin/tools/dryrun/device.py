@@ -6,11 +6,12 @@ from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect
-from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS, Architecture, Gpu
+from vllm_kimi_plugin.hardware import NAMED_GPUS, Architecture, Gpu
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.kernels.shapes import Shape
 from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.settings import Backend, read_settings
+from vllm_kimi_plugin.tools.catalog import MEMORY_BYTES
 
 
 @cache

@@ -8,12 +8,13 @@ from torch import Tensor
 from vllm.model_executor.kernels.linear import register_linear_kernel
 from vllm.platforms import PlatformEnum
 
-from vllm_kimi_plugin.formats.block_fp8 import BLOCK, BlockWeight, round_activations
+from vllm_kimi_plugin.formats.block_fp8 import BLOCK, BlockWeight
 from vllm_kimi_plugin.integration.describe import activation_of
 from vllm_kimi_plugin.integration.device import Device
 from vllm_kimi_plugin.integration.methods.experts import WholeLayerExperts
 from vllm_kimi_plugin.integration.patches import versions
 from vllm_kimi_plugin.kernels.moe.activation import activate_reference
+from vllm_kimi_plugin.tools.dryrun.rounding import round_activations
 
 _BlockKernel: Any = versions.block_fp8_kernel()
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.lookup import quantization_of
-from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS, Gpu, detect_gpu
+from vllm_kimi_plugin.hardware import NAMED_GPUS, Gpu, detect_gpu
 from vllm_kimi_plugin.models.describe import describe_model
 from vllm_kimi_plugin.models.parts import Draft
 from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
@@ -17,6 +17,7 @@ from vllm_kimi_plugin.selection.attention import AITER_MLA, AttentionRequest
 from vllm_kimi_plugin.selection.features import Feature
 from vllm_kimi_plugin.selection.memory import Sizer
 from vllm_kimi_plugin.selection.request import SWITCHES, Deployment
+from vllm_kimi_plugin.tools.catalog import MEMORY_BYTES
 from vllm_kimi_plugin.tools.configs import longest_sequence
 from vllm_kimi_plugin.tools.planner.fit import Fit
 from vllm_kimi_plugin.tools.planner.installed_vllm import installed_gaps

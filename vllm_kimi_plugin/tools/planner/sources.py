@@ -13,12 +13,13 @@ from typing import Any, ClassVar
 
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.errors import PluginError, UnknownModelError
-from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS
+from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.models.parts import Model, Parallelism
 from vllm_kimi_plugin.selection.combinations import combination_obstacle
 from vllm_kimi_plugin.selection.features import Feature, describe_gap
 from vllm_kimi_plugin.selection.memory import as_stored
 from vllm_kimi_plugin.selection.request import AITER
+from vllm_kimi_plugin.tools.catalog import MEMORY_BYTES
 from vllm_kimi_plugin.tools.configs import edits_for_vllm, text_size
 from vllm_kimi_plugin.tools.planner.command import dense_parents, fp8_option, serve_arguments, speculation_option
 from vllm_kimi_plugin.tools.planner.drafts import published_draft

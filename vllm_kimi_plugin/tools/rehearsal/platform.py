@@ -7,7 +7,8 @@ from typing import Any
 from unittest import mock
 
 from vllm_kimi_plugin import hardware, settings
-from vllm_kimi_plugin.hardware import MEMORY_BYTES, NAMED_GPUS
+from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.tools.catalog import MEMORY_BYTES
 from vllm_kimi_plugin.tools.planner.layouts import GPUS_PER_NODE
 
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
