@@ -12,3 +12,7 @@ class PluginError(ValueError):
 
 class UnknownModelError(PluginError):
     """The plugin cannot size this architecture or quantization method. vLLM may well run it."""
+
+
+class StockRefusalError(PluginError):
+    """The plugin refuses a layer on behalf of vLLM's kernels, which would misread it."""

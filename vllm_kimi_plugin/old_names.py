@@ -51,6 +51,7 @@ _MOVED = (
     ("demo.server:", "processes", "stop"),
     ("dryrun.emulator.assembly:", "tools.emulator.assembly", "Operand=AsmOperand Instruction=AsmInstruction"),
     ("dryrun.emulator.program:", "tools.emulator.program", "Step=ProgramStep"),
+    ("demo.processes:", "tools.children", "failure_of"),
     ("demo.server:", "tools.children", "failure_of"),
     ("formats.block_fp8:", "tools.dryrun.rounding", "round_activations"),
     ("hardware:", "tools.catalog", "MEMORY_BYTES"),

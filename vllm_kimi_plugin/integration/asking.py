@@ -13,7 +13,7 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
 
-from vllm_kimi_plugin.errors import logger
+from vllm_kimi_plugin.errors import StockRefusalError, logger
 from vllm_kimi_plugin.integration.deployment import captures_routes
 from vllm_kimi_plugin.integration.patches.probes import gap, is_raised_by_plugin
 from vllm_kimi_plugin.integration.patches.temporary import overridden, undoer
@@ -118,7 +118,8 @@ def try_building(module: Any, layer: Layer, build: Callable[[], Any], is_steered
             return Trial(REFUSES, refusal, held.buffer)
         return Trial(read_back(module).kernel, records=held.buffer)
     except Exception as error:  # vLLM refuses with assertions, and with errors of many kinds.
-        if is_raised_by_plugin(error) or (isinstance(error, _NO_REFUSALS) and not is_steered):
+        is_ours = is_raised_by_plugin(error) and not isinstance(error, StockRefusalError)
+        if is_ours or (isinstance(error, _NO_REFUSALS) and not is_steered):
             raise
         logger.debug("vllm-kimi: vLLM refused to build %s", layer, exc_info=True)
         return Trial(REFUSES, textwrap.shorten(f"{type(error).__name__}: {error}", 300), held.buffer)

@@ -3,6 +3,7 @@
 On a GPU the engine asks vLLM. The predictions here are for `plan` and the dry run, and tests hold them to vLLM's code.
 """
 
+from vllm_kimi_plugin.formats import KERNEL_FORMATS
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Packing, Uncovered
 from vllm_kimi_plugin.hardware import GFX942, GFX950, Architecture
 from vllm_kimi_plugin.kernels.shapes import STEP, Activation, LinearShape, MoEShape
@@ -94,7 +95,7 @@ def _community_int4(layer: Layer, dialect: Dialect, arch: Architecture) -> str:
     if dialect.zero_points and dialect.packing == Packing.GPTQ and not layer.is_moe:  # Only AutoRound's get here.
         return REFUSES
     if arch.is_amd:
-        return EMULATION if layer.has_situ else VllmKernel.TRITON
+        return (REFUSES if dialect.is_transposed else EMULATION) if layer.has_situ else VllmKernel.TRITON
     if isinstance(layer.shape, MoEShape):
         return VllmKernel.MARLIN if layer.source == "compressed-tensors" else VllmKernel.HUMMING
     return VllmKernel.HUMMING if layer.shape.outputs % STEP or dialect.group_size == 32 else VllmKernel.MACHETE
@@ -116,6 +117,10 @@ def _by_default(layer: Layer, deployment: Deployment, arch: Architecture) -> str
 def _if_batch_invariant(kernel: str, layer: Layer, dialect: Dialect, arch: Architecture) -> str:
     if layer.format == "mxfp8" and kernel == VllmKernel.AITER:
         return VllmKernel.TRITON if arch == GFX950 else EMULATION
+    if dialect.packing and not layer.is_moe and kernel != REFUSES:
+        return VllmKernel.TRITON if layer.source == "awq" else kernel if dialect.packing == Packing.AWQ else EMULATION
+    if dialect.packing and kernel == VllmKernel.MARLIN:
+        return EMULATION if layer.has_situ else VllmKernel.TRITON
     if not layer.is_moe:
         is_int4 = layer.format == "int4" and layer.source == "compressed-tensors" and dialect.weight_only
         return EMULATION if is_int4 or (layer.format == "nvfp4" and not dialect.weight_only) else kernel
@@ -140,9 +145,8 @@ def _if_strict(kernel: str, layer: Layer, dialect: Dialect, arch: Architecture) 
 
 def _cannot_read(dialect: Dialect) -> bool:
     """vLLM may build such a layer, but for packed weights, or without the zero points that an override gives it."""
-    if dialect.source == "auto-round":
-        return dialect.packing == Packing.GPTQ_V2
-    return dialect.unpacked or (dialect.source == "gptq" and dialect.zero_points is not None)
+    is_refused = (dialect.source, dialect.packing) == ("auto-round", Packing.GPTQ_V2)
+    return is_refused or dialect.unpacked or (dialect.source == "gptq" and dialect.zero_points is not None)
 
 
 def stock_kernel(layer: Layer, deployment: Deployment) -> str:
@@ -150,8 +154,8 @@ def stock_kernel(layer: Layer, deployment: Deployment) -> str:
         return REFUSES
     if layer.stock:
         return layer.stock
-    is_known = isinstance(layer.scheme, Dialect) or layer.format in ("fp8-block", "fp8-channel")
-    if deployment.gpu is None or not is_known or layer.uncovered_feature or layer.user_choice:
+    known = (*KERNEL_FORMATS, "mxfp8") if isinstance(layer.scheme, Dialect) else ("fp8-block", "fp8-channel")
+    if deployment.gpu is None or layer.format not in known or layer.uncovered_feature or layer.user_choice:
         return layer.user_kernel or UNKNOWN
     arch = deployment.gpu.arch
     if isinstance(layer.scheme, Dialect) and _is_refused(layer, layer.scheme, arch):

@@ -36,7 +36,7 @@ _VARIANTS: dict[str, VllmKernel] = {
 _CLASSES = {
     VllmKernel.EMULATION: """
         EmulationMxfp4LinearKernel EmulationMxfp6LinearKernel EmulationMxfp8LinearKernel EmulationNvFp4LinearKernel
-        Int4EmulationTritonExperts LutBEmulationTritonExperts Mxfp8EmulationTritonExperts
+        AutoGPTQLinearMethod Int4EmulationTritonExperts LutBEmulationTritonExperts Mxfp8EmulationTritonExperts
         Nvfp4QuantizationEmulationTritonExperts OCP_MXQuantizationEmulationTritonExperts""",
     VllmKernel.HUMMING: """
         BatchedHummingGroupedExperts HummingFP8ScaledMMLinearKernel HummingGroupedExperts

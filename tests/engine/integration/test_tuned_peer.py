@@ -19,7 +19,7 @@ def peers(dry_run, monkeypatch):
     """By name, a problem's baselines on an AMD GPU. In place of a result, each gives the tile that vLLM chooses."""
     from vllm_kimi_plugin.integration.measure import stock_peers
     from vllm_kimi_plugin.tools.analysis.stock_int4 import stock_tiles
-    from vllm_kimi_plugin.tools.bench.other_peers import every_peer
+    from vllm_kimi_plugin.tools.bench import other_peers
 
     def tiles(batch):
         if not len(batch.x):
@@ -27,8 +27,8 @@ def peers(dry_run, monkeypatch):
         return stock_tiles("mi300x", K2, len(batch.x))
 
     def peers(problem):
-        with mock.patch.object(stock_peers.current_platform, "is_rocm", return_value=True):
-            return {one.name: one for one in every_peer(problem)}
+        with mock.patch.object(other_peers.current_platform, "is_rocm", return_value=True):
+            return {one.name: one for one in other_peers.every_peer(problem)}
 
     monkeypatch.setattr(stock_peers, "_load", lambda *_: tiles)
     return peers

@@ -49,13 +49,13 @@ def test_the_nvfp4_variable_wins_and_keys_the_compile_cache(tiny):
         assert factors[0][name] != factors[1][name]
 
 
-def test_zero_points_are_an_error_if_our_backend_was_named(tiny, tmp_path):
+def test_other_groups_are_an_error_if_our_backend_was_named(tiny, tmp_path):
     folder = shutil.copytree(tiny("int4").folder, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"]["config_groups"]["group_0"]["weights"]["symmetric"] = False
+    config["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] = 16
     (folder / "config.json").write_text(json.dumps(config))
     with (
-        pytest.raises(PluginError, match=r"VLLM_KIMI_BACKEND=w4a8 cannot be met.*zero points"),
+        pytest.raises(PluginError, match=r"VLLM_KIMI_BACKEND=w4a8 cannot be met.*group_size=16"),
         engine(folder, backend="w4a8"),
     ):
         pass

@@ -131,9 +131,21 @@ def _read(tree):
 def test_the_table_has_every_attribute_that_a_server_reads():
     """An attribute is taken for vLLM's unless the plugin, Python or one of these libraries has one of that name."""
     trees = {path: ast.parse(path.read_text()) for path in SOURCES if "tools" not in path.relative_to(PACKAGE).parts}
-    others = (str, dict, list, set, ExitStack, Path, logging.Logger, torch.Tensor, torch.nn.Module(), BaseModel)
+    others = (
+        str,
+        dict,
+        list,
+        set,
+        re.Pattern,
+        ExitStack,
+        Path,
+        logging.Logger,
+        torch.Tensor,
+        torch.nn.Module(),
+        BaseModel,
+    )
     known = {name for tree in trees.values() for name in _defined(tree)}.union(*map(dir, others))
-    known |= {"_replace", "buffer", "co_names", "exec_module", "f_globals", "findall", "obj", "set", "value", "wait"}
+    known |= {"_replace", "buffer", "co_names", "exec_module", "f_globals", "obj", "set", "value", "wait"}
     # A checkpoint's own fields, the plugin's mark on a layer, and what vLLM's constructors hand the plugin.
     known |= {"moe_intermediate_size", "to_dict", "packed_names", "apply_weights", "worker"}
     integration = [tree for path, tree in trees.items() if "integration" in path.parts and path.name != "versions.py"]

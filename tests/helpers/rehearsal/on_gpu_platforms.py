@@ -17,6 +17,8 @@ from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 DIALECTS = {**CONFIGS, "k3": {"quant_method": "mxfp4"}, "v4": {**CONFIGS["fp8"], "quant_method": "deepseek_v4_fp8"}}
 DIALECTS["v4-nvfp4"] = {**CONFIGS["v4-nvfp4"], "quant_method": "deepseek_v4_fp8"}
 del DIALECTS["fp8"]
+for name in ("gptq", "gptq-zp"):  # vLLM would read this from the shards' headers.
+    DIALECTS[name] = {**CONFIGS[name], "modules_in_block_to_quantize": ["mlp"]}
 DENSE = "k2-mlp-down-tp8"
 # Moonshot and DeepSeek publish these for one model each; the other dialects can hold any.
 CASES = [
@@ -32,7 +34,7 @@ _KERNELS = [
     ("Marlin", "marlin"), ("Machete", "machete"),
     ("Flydsl", "flydsl"), ("AiterInt4", "flydsl"), ("Aiter", "aiter"), ("QuarkW4A8", "aiter"), ("DeepG", "deep-gemm"),
     ("FlashInfer", "flashinfer"), ("Cutlass", "cutlass"), ("Triton", "triton"), ("DotScaled", "triton"),
-    ("Torch", "torch"),
+    ("Torch", "torch"), ("AutoAWQLinear", "triton"), ("MoeWNA16", "triton"),
 ]  # fmt: skip
 _WNA16_PROCESS = (
     "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe."
@@ -42,6 +44,8 @@ _WNA16_PROCESS = (
 
 def kernel_of(module):
     method = module.quant_method
+    if type(method).__name__ == "INCLinearMethod":
+        method = getattr(method.scheme, "linear_method", method.scheme)
     held = [value for owner in (method, getattr(module, "scheme", method)) for value in vars(owner).values()]
     kernels = [
         type(value) for value in held if type(value).__name__.endswith("Kernel") and "vllm." in type(value).__module__
@@ -88,7 +92,8 @@ class Builder:
             dtype=torch.bfloat16, quantization_config=None, hf_config=hf_config, hf_text_config=hf_config
         )
         self.config.model_config.kimi_plugin_expanded_bytes = None
-        name = quantization["quant_method"]
+        self.config.model_config.using_transformers_backend.return_value = False
+        name = quantization["quant_method"].replace("auto-round", "inc")
         if name == "modelopt":
             name += {"FP8": "", "MXFP8": "_mxfp8"}.get(quantization["quant_algo"], "_fp4")
         with mock.patch.dict(os.environ, variables), set_current_vllm_config(self.config):

@@ -27,7 +27,7 @@ _KERNELS = [
     ("Humming", "humming"), ("Marlin", "marlin"), ("Flydsl", "flydsl"), ("AiterInt4", "flydsl"), ("Aiter", "aiter"),
     ("QuarkW4A8", "aiter"), ("DeepG", "deep-gemm"), ("FlashInfer", "flashinfer"), ("Cutlass", "cutlass"),
     ("Triton", "triton"), ("DotScaled", "triton"), ("Torch", "torch"), ("Machete", "machete"),
-    ("AutoAWQLinear", "triton"), ("MoeWNA16", "triton"),
+    ("AutoAWQLinear", "triton"), ("MoeWNA16", "triton"), ("AutoGPTQLinear", "emulation"),
 ]  # fmt: skip
 _PLAN_LAYOUTS = {
     "tp8": ["--gpus=8", "--tensor-parallel-size=8"],

@@ -82,15 +82,12 @@ _ANY_GROUPS = list_of(_GROUP_SIZE, or_one=True)
 _BLOCKS = list_of(list_of(TEXT, or_one=True), or_one=True)
 
 
-def _rule(value: Any, path: str) -> None:
-    pattern(f"re:{re.sub('^[-+]:', '', value)}", path)
-
-
 def _qweight(value: Any, path: str) -> None:
     overrides = record((), (), **_OVERRIDES, group_size=_ANY_GROUPS)
+    rules = map_of(overrides, key=lambda rule, where: pattern(f"re:{re.sub('^[-+]:', '', rule)}", where))
     record(
         ["w_bit" if "w_bit" in value else "bits"], (), **_OVERRIDES, w_bit=_BITS, zero_point=FLAG, lm_head=FLAG,
-        group_size=_ANY_GROUPS, q_group_size=_GROUP_SIZE, dynamic=map_of(overrides, key=_rule),
+        group_size=_ANY_GROUPS, q_group_size=_GROUP_SIZE, dynamic=rules,
         **dict.fromkeys(("checkpoint_format", "format", "version", "packing_format"), TEXT),
         **dict.fromkeys(("modules_in_block_to_quantize", "block_name_to_quantize", "to_quant_block_names"), _BLOCKS),
         modules_to_not_convert=_NAMES, extra_config=map_of(overrides),

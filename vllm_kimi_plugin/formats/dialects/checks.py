@@ -7,11 +7,7 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Packing
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_SAME_BITS = {
-    "uint8": (torch.uint8, torch.int8),
-    "int8": (torch.int8, torch.uint8),
-    "int32": (torch.int32, torch.uint32),
-}
+_SAME_BITS = {"uint8": [torch.int8], "int8": [torch.uint8], "int32": [torch.uint32]}
 _SCALES = {"uint8": (torch.uint8, torch.float8_e8m0fnu), "float8_e4m3fn": (torch.float8_e4m3fn,)}
 
 
@@ -29,7 +25,7 @@ def checked(tensor: Tensor, where: str, dialect: Dialect, name: str, rows: int |
     """Return a tensor of a matrix of that size, or raise. E8M0 scales come back as bytes, which a cast would ruin."""
     dtypes: tuple[torch.dtype, ...] = _FLOATS
     if name in (dialect.codes, dialect.zero_points):
-        dtypes = _SAME_BITS.get(dialect.codes_type) or (getattr(torch, dialect.codes_type),)
+        dtypes = getattr(torch, dialect.codes_type), *_SAME_BITS.get(dialect.codes_type, ())
     elif name == dialect.scales:
         dtypes = _SCALES.get(str(dialect.format.scale_type), _FLOATS)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from vllm_kimi_plugin.errors import StockRefusalError
 from vllm_kimi_plugin.formats.dialects import gptq
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
 from vllm_kimi_plugin.formats.dialects.lookup import one_scheme
@@ -125,7 +126,7 @@ class RefusingLater:
             ours = vars(self).get("schemes_of", {}).get(prefix)
             theirs = ours and gptq.classify(self.source, {**self.stored, **self.stock_overrides(layer, prefix)})
             if ours and all(isinstance(scheme, Dialect) for scheme in ours) and ours != {theirs}:
-                raise ValueError(f"vLLM would ignore the config's overrides for {prefix}, and misread its weights")
+                raise StockRefusalError(f"vLLM would ignore the config's overrides for {prefix}, and misread it")
         return method
 
 

@@ -17,10 +17,8 @@ _ANY_LINEAR = {
     "vllm.model_executor.parameter": "ChannelQuantScaleParameter ModelWeightParameter PerTensorScaleParameter",
 }
 _ANY_CONFIG = {_QUANT: "register_quantization_config"}
-_BY_NAMES = {
-    **_ANY_CONFIG,
-    _MOE: "RoutedExperts.ckpt_down_proj_name RoutedExperts.ckpt_gate_proj_name RoutedExperts.ckpt_up_proj_name",
-}
+_PROJECTIONS = "RoutedExperts.ckpt_down_proj_name RoutedExperts.ckpt_gate_proj_name RoutedExperts.ckpt_up_proj_name"
+_BY_NAMES = {**_ANY_CONFIG, _MOE: _PROJECTIONS}
 _CREATION = {f"{_LOADER}.base_loader": "BaseModelLoader.create_model(_,_,_)"}
 
 
@@ -165,7 +163,7 @@ NAMES: dict[Feature, dict[str, str]] = {
         + _of("FusedMoEMethodBase", "get_fused_moe_quant_config moe_quant_config topk_indices_dtype"),
         f"{_MOE}.config": """FusedMoEParallelConfig.make_no_parallel FusedMoEConfig.rocm_aiter_fmoe_enabled
             FusedMoEConfig.router_logits_dtype RoutingMethodType.DeepSeekV3 RoutingMethodType.DeepseekV4""",
-        f"{_MOE}.expert_map_manager": "ExpertMapManager",
+        f"{_MOE}.expert_map_manager": "ExpertMapManager.expert_map",
     },
     Feature.UPDATES: {
         **_CREATION,
