@@ -51,7 +51,8 @@ def _add_preflight(module: ModuleType) -> None:
         @wraps(verify)
         def verify_then_preflight(config: Any) -> None:
             # vLLM calls it again for each copy of a config.
-            is_new = config.model_config is not None and not getattr(config.model_config, "config_updated", False)
+            model = getattr(config, "model_config", None)
+            is_new = model is not None and not getattr(model, "config_updated", False)
             verify(config)
             if is_new and compat.usable():
                 compat.check_version()
@@ -59,7 +60,7 @@ def _add_preflight(module: ModuleType) -> None:
                     probes.probe_layers()
                     import_module("vllm_kimi_plugin.integration.preflight").preflight(config)
             if is_new and not compat.usable():
-                setattr(config.model_config, compat.STEPPED_ASIDE, True)
+                setattr(model, compat.STEPPED_ASIDE, True)
 
         module.VllmConfig.try_verify_and_update_config = verify_then_preflight
 

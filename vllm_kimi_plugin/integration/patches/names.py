@@ -138,7 +138,7 @@ NAMES: dict[Feature, dict[str, str]] = {
     Feature.KIMI_K3: {**_ANY_CONFIG, f"{_QUANT}.mxfp4": "Mxfp4Config"},
     Feature.DEEPSEEK_V4: {
         **_ANY_CONFIG,
-        f"{_QUANT}.fp8": "Fp8Config.ignored_layers Fp8Config.weight_block_size",
+        f"{_QUANT}.fp8": "Fp8Config Fp8Config.ignored_layers Fp8Config.weight_block_size",
         f"{_QUANT}.utils.quant_utils": "is_layer_skipped(_,_,_)",
         "vllm.models.deepseek_v4.quant_config": "DeepseekV4FP8Config",
         "vllm.models.deepseek_v41.quant_config": "DeepseekV4FP8Config",
@@ -158,9 +158,9 @@ NAMES: dict[Feature, dict[str, str]] = {
         "vllm.forward_context": "is_forward_context_available set_forward_context",
         "vllm.utils.torch_utils": "set_default_torch_dtype",
         "vllm.v1.worker.workspace": "init_workspace_manager reset_workspace_manager",
-        f"{_LAYERS}.linear": "ReplicatedLinear",
+        f"{_LAYERS}.linear": "ReplicatedLinear.weight_loader",
         _MOE: "override_config RoutedExperts.forward_modular RoutedExperts.forward_monolithic"
-        + _of("FusedMoEMethodBase", "get_fused_moe_quant_config moe_quant_config topk_indices_dtype"),
+        + _of("FusedMoEMethodBase", "__init__ get_fused_moe_quant_config moe_quant_config topk_indices_dtype"),
         f"{_MOE}.config": """FusedMoEParallelConfig.make_no_parallel FusedMoEConfig.rocm_aiter_fmoe_enabled
             FusedMoEConfig.router_logits_dtype RoutingMethodType.DeepSeekV3 RoutingMethodType.DeepseekV4""",
         f"{_MOE}.expert_map_manager": "ExpertMapManager.expert_map",
