@@ -38,9 +38,7 @@ def _take_over(feature: Feature, _stock: ModuleType) -> None:
 
 def _take_over_deepseek_v4(for_gpu: bool, stock: ModuleType) -> None:
     with compat.or_step_aside():
-        from vllm.platforms import current_platform
-
-        if current_platform.is_cuda_alike() == for_gpu:
+        if probes.probed_platform().is_cuda_alike() == for_gpu:
             _take_over(Feature.DEEPSEEK_V4, stock)
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 from types import ModuleType
 
-from vllm_kimi_plugin.integration.patches import compat
+from vllm_kimi_plugin.integration.patches import compat, probes
 from vllm_kimi_plugin.integration.patches.after_import import after_import
 from vllm_kimi_plugin.overlays import modelopt_fp8_fnuz, nvfp4_global_scales, v4_indexer_fnuz
 from vllm_kimi_plugin.overlays.overlay import UNRECOGNIZED, Overlay
@@ -15,6 +15,7 @@ def apply_overlay(overlay: Overlay, module: ModuleType) -> str:
     with compat.or_step_aside():
         from vllm_kimi_plugin.integration.device import Device
 
+        probes.probed_platform()
         return overlay.apply(module, is_covered=Device.current.arch() is not None)
     return UNRECOGNIZED
 

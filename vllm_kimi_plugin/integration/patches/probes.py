@@ -96,6 +96,13 @@ def _probe_name(module: str, path: str, call: str) -> None:
         _probe_call(found, *[None] * words.count("_"), **dict.fromkeys(word for word in words if word != "_"))
 
 
+def probed_platform() -> Any:
+    """Return vLLM's platform, for hooks that run before `gap` can. It answers None for a method that it lacks."""
+    for path in NAMES[Feature.PLUGIN]["vllm.platforms"].split():
+        _probe_name("vllm.platforms", path, "")
+    return import_module("vllm.platforms").current_platform
+
+
 @cache
 def _probe(feature: Feature) -> str | None:
     try:
