@@ -7,13 +7,13 @@ from vllm.model_executor.layers.quantization.inc.inc import INCConfig
 
 from vllm_kimi_plugin.formats.dialects import gptq
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
-from vllm_kimi_plugin.integration.configs.base import QweightTakeover, RefusingLater
+from vllm_kimi_plugin.integration.configs.base import RefusingLater
 from vllm_kimi_plugin.integration.patches import versions
 from vllm_kimi_plugin.selection.features import Feature
 
 
 @register_quantization_config("inc")
-class KimiAutoRoundConfig(QweightTakeover, RefusingLater, INCConfig):
+class KimiAutoRoundConfig(RefusingLater, INCConfig):
     """Takes the names in the config as vLLM has mapped them to its own."""
 
     feature, source = Feature.AUTO_ROUND, gptq.AUTO_ROUND

@@ -57,16 +57,19 @@ class Takeover:
         stock: list[torch.dtype] = super().get_supported_act_dtypes()  # type: ignore[misc]
         return [*stock, torch.float32] if dry_run_requested() else stock
 
+    def build_stock(self, layer: Any, prefix: str) -> Any:
+        """Return the method that vLLM would build for a layer without the plugin."""
+        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        build_stock = partial(super().get_quant_method, layer, prefix)  # type: ignore[misc]
-        build: Callable[[], Any] = build_stock
+        build: Callable[[], Any] = partial(self.build_stock, layer, prefix)
         if compat.usable():
             with compat.or_step_aside():
                 probes.probe_layers()
                 if not probes.gap(self.feature):
                     from vllm_kimi_plugin.integration.takeover import method_builder
 
-                    build = method_builder(self, layer, prefix, build_stock)
+                    build = method_builder(self, layer, prefix, build)
         return build()
 
 
@@ -76,11 +79,14 @@ class QweightTakeover(Takeover):
     source: str
     quantization: Callable[[], Mapping[str, Any]]
     """Returns the quantization config, with what vLLM has added to it."""
+    last_schemes: Mapping[str, set[Scheme | None]] = {}
+    """The schemes of the modules in the layer that is being built, under its prefix."""
+    _telling_experts: list[int] | None = None
 
     def _common_scheme(self, prefix: str, modules: Iterable[str]) -> Scheme | None:
         config = self.quantization()
         parts = {name: gptq.scheme_of(self.source, config, [name, prefix]) for name in modules}
-        vars(self).setdefault("schemes_of", {})[prefix] = set(parts.values())
+        self.last_schemes = {prefix: set(parts.values())}
         return one_scheme(parts)
 
     def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
@@ -95,18 +101,18 @@ class QweightTakeover(Takeover):
         return self._common_scheme(prefix, [prefix])
 
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
-        experts = [one for one in gptq.telling_experts(self.quantization()) if one < layer.global_num_experts]
+        self._telling_experts = self._telling_experts or gptq.telling_experts(self.quantization())
+        experts = [one for one in self._telling_experts if one < layer.global_num_experts]
         return self._common_scheme(prefix, (name for one in experts for name in expert_modules(layer, prefix, one)))
 
 
-class RefusingLater:
+class RefusingLater(QweightTakeover):
     """Goes before a stock config that refuses, as it is read, a checkpoint which the plugin's kernels can run.
 
     vLLM reads a config that it accepts. It sees the real one as soon as a layer would get its kernel. Such a layer is
     also refused if it has overrides that vLLM does not see, since zero points would then be dropped without an error.
     """
 
-    source: str
     stored: dict[str, Any]
     stock_overrides: Callable[[Any, str], Mapping[str, Any]]
     """From a layer and its prefix to the settings that vLLM builds it with, where those are not the config's."""
@@ -119,11 +125,11 @@ class RefusingLater:
         instance.stored = config
         return instance
 
-    def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        method = super().get_quant_method(layer, prefix)  # type: ignore[misc]
+    def build_stock(self, layer: Any, prefix: str) -> Any:
+        method = super().build_stock(layer, prefix)
         if method is not None and not type(method).__name__.startswith("Unquantized"):
             super().from_config(self.stored)  # type: ignore[misc]
-            ours = vars(self).get("schemes_of", {}).get(prefix)
+            ours = self.last_schemes.get(prefix)
             theirs = ours and gptq.classify(self.source, {**self.stored, **self.stock_overrides(layer, prefix)})
             if ours and all(isinstance(scheme, Dialect) for scheme in ours) and ours != {theirs}:
                 raise StockRefusalError(f"vLLM would ignore the config's overrides for {prefix}, and misread it")

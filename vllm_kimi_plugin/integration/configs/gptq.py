@@ -8,14 +8,14 @@ from vllm.model_executor.layers.quantization.utils.gptq_utils import get_dynamic
 
 from vllm_kimi_plugin.formats.dialects import gptq
 from vllm_kimi_plugin.formats.dialects.dialect import Scheme
-from vllm_kimi_plugin.integration.configs.base import QweightTakeover, RefusingLater
+from vllm_kimi_plugin.integration.configs.base import RefusingLater
 from vllm_kimi_plugin.integration.patches import versions
 from vllm_kimi_plugin.selection.features import Feature
 
 
 @register_quantization_config("gptq")
 @register_quantization_config("auto_gptq")
-class KimiGptqConfig(QweightTakeover, RefusingLater, AutoGPTQConfig):
+class KimiGptqConfig(RefusingLater, AutoGPTQConfig):
     """Takes from vLLM which layers are quantized, since vLLM reads that from the shards' headers."""
 
     feature, source = Feature.GPTQ, gptq.GPTQ

@@ -12,20 +12,8 @@ from vllm_kimi_plugin.settings import data_folder
 from vllm_kimi_plugin.storage import read_text
 
 COLUMNS = (
-    "gfx",
-    "cu_num",
-    "M",
-    "N",
-    "K",
-    "libtype",
-    "kernelId",
-    "splitK",
-    "us",
-    "kernelName",
-    "tflops",
-    "bw",
-    "errRatio",
-)
+    "gfx", "cu_num", "M", "N", "K", "libtype", "kernelId", "splitK", "us", "kernelName", "tflops", "bw", "errRatio",
+)  # fmt: skip
 _PLACES = {column: place for place, column in enumerate(COLUMNS)}
 _TUNERS_LINE = re.compile(r"^((gfx\w+),(\d+),(\d+),(\d+),(\d+)(?:,[!#-+\--~]*){8})$", re.MULTILINE)
 _FRACTIONS = ("us", "tflops", "bw", "errRatio")
