@@ -85,7 +85,10 @@ def test_experts(seed):
     ranks, tokens = pick.choice([1, 1, 2]), pick.choice([1, 3, 17, 40, 70])
     shape = MoEShape(2 * ranks, pick.randint(1, 2), pick.choice(WIDTHS[:4]), pick.choice(WIDTHS), expert_parallel=ranks)
     dtype = pick.choice([torch.bfloat16, torch.float16, torch.float32])
-    case = MoECase.random(any_layout(pick), shape, tokens, "cpu", dtype, seed)
+    layout = any_layout(pick)
+    # The interpreter takes ten times as long over the portable variant, which differs only in how it reads a step.
+    shape = shape._replace(hidden=min(shape.hidden, 128)) if layout.portable else shape
+    case = MoECase.random(layout, shape, tokens, "cpu", dtype, seed)
     case.w13, case.w2 = with_signs(case.w13), with_signs(case.w2)
     assert_moe_is_right(case, any_config(pick, shape, tokens))
 

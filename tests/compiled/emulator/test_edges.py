@@ -41,7 +41,7 @@ def test_offline_compiling_picks_the_same_offsets_and_alignments_as_a_launch(gpu
 
 def test_expert_offsets_around_2_and_4_gib(layout):
     """Triton uses buffer operations below 2 GiB, and 64-bit pointers from there."""
-    case = MoECase.random(layout, MoEShape(1, 1, 4096, 512), 1, "cpu")
+    case = MoECase.random(layout, MoEShape(1, 1, 1024, 1024), 1, "cpu")
     last = case.packed()
     expected, experts_in_2_gib = case.run(packed=last), 2**31 // last[0].words.nbytes
     for experts in (experts_in_2_gib - 1, experts_in_2_gib, 2 * experts_in_2_gib + 1):

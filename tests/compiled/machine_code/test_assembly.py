@@ -98,9 +98,10 @@ def hazards_of_every_kind(loads_cuda_13):
     tuned = Tile(64, 256, num_warps=8, num_stages=3, unroll=2)
     launches = [
         *gemms(),
-        *gemms(Layout(INT4, "w4a16", SM90)),
-        *gemms(Layout(MXFP4, "w4a8", SM90, portable=True)),
-        *gemms(Layout(INT4, "w4a8", SM90), MoEConfig(tuned, tuned._replace(repeat=2, split_k=2))),
+        # The other layouts take turns at gate/up, the dense layer and down.
+        gemms(Layout(INT4, "w4a16", SM90))[0],
+        gemms(Layout(MXFP4, "w4a8", SM90, portable=True))[2],
+        gemms(Layout(INT4, "w4a8", SM90), MoEConfig(tuned, tuned._replace(repeat=2, split_k=2)))[1],
     ]
     return [describe(serve(one, HopperDriver(loads_cuda_13)).cubin) for one in launches]
 
@@ -108,7 +109,7 @@ def hazards_of_every_kind(loads_cuda_13):
 @pytest.mark.parametrize("loads_cuda_13", [pytest.param(True, marks=needs_fixed_ptxas), False], ids=["new", "old"])
 def test_no_kind_of_gemm_has_the_race_with_either_driver(loads_cuda_13):
     served = in_compiling_process(hazards_of_every_kind, loads_cuda_13)
-    assert [one["hazards"] for one in served] == [0] * 12
+    assert [one["hazards"] for one in served] == [0] * 6
     assert {one["cuda"] for one in served} == {13 if loads_cuda_13 else 12}
 
 

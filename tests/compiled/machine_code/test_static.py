@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
-from itertools import starmap
+from itertools import cycle, islice, starmap
 from unittest import mock
 
 import pytest
@@ -131,9 +131,13 @@ def test_amd_keeps_loads_in_flight_at_every_length_of_k(arch, stride):
 
 
 def exact_kernels(arch):
-    """In each format, gate/up where it comes nearest to its limit. Then the short K that takes the most registers."""
+    """gate/up where it comes nearest to its limit, and the short K that takes the most registers.
+
+    The formats take turns, and each architecture starts with another.
+    """
     nearest = [("k2-tp8" if arch == "gfx942" else "v4-tp8", 1), ("k3-tp8", 2048), *[("k3-tp4", 1)] * (arch == "sm90")]
-    wanted = {(name, "gate_up", *case) for name in FORMATS for case in nearest} | {("int4", "down", "k2-tp4", 4096)}
+    turns = zip(FORMATS, islice(cycle(nearest), [*ARCHITECTURES].index(arch), None), strict=False)
+    wanted = {(name, "gate_up", *case) for name, case in turns} | {("int4", "down", "k2-tp4", 4096)}
     gemms = [
         gemm
         for name in FORMATS

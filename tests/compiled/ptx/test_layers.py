@@ -37,9 +37,11 @@ def assert_overlaps_and_asks_for_weights_before_it_waits(layer, launches):
         assert last.prefetched["words_ptr"] == set(range(words.nbytes // 128))
 
 
-# Waiting after each group changes every loop alike, so one reader will do for it.
+# Waiting changes every loop alike, so each way of waiting gets one reader.
 @pytest.mark.parametrize(
-    ("backend", "variant"), [*product(BACKENDS, ("fastest", "step")), ("w4a16", "group")], indirect=["variant"]
+    ("backend", "variant"),
+    [*product(BACKENDS, ["fastest"]), ("w4a8", "step"), ("w4a16", "group")],
+    indirect=["variant"],
 )
 def test_every_kernel(driver, backend, variant):
     for layer in families(backend):

@@ -59,7 +59,7 @@ def test_it_loads_and_the_log_names_what_was_built(checkpoints, dialect, backend
     with engine(folder, options, gpu=gpu, backend=backend, kernels="reference") as running:
         choices, log = running.choices(), running.log()
         computing = built(running.model)
-        gaps = running.ask().gaps(model) if model else None
+        gaps = running.ask(new_tokens=1).gaps(model) if model else None
     assert {(choice["kind"], logged_as(choice)) for choice in choices} == computing
 
     [experts] = [choice for choice in choices if choice["kind"] == "MoE experts"]

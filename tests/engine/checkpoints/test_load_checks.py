@@ -124,7 +124,8 @@ def test_zeros(tiny, tmp_path, scheme, pattern, byte, message):
 
 
 def test_experts_that_a_quantizer_wrote_as_zeros_only_warn(tiny, tmp_path):
-    with engine(rewritten(tiny, tmp_path, "int4", r"experts\.[57]\.up_proj\.weight_packed", 0x88)) as running:
+    folder = rewritten(tiny, tmp_path, "int4", r"experts\.[57]\.up_proj\.weight_packed", 0x88)
+    with engine(folder, kernels="reference") as running:
         assert "WARNING vllm-kimi: model.layers.1.mlp.experts: experts [5, 7] have a matrix of zeros" in running.log()
         assert "matches its checkpoint" in running.log()
 

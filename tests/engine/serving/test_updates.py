@@ -1,6 +1,5 @@
 """Weight updates as reinforcement learning sends them, through vLLM's own calls. Only the transport is a stand-in."""
 
-import json
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -9,29 +8,13 @@ import torch
 from safetensors.torch import load_file
 
 from tests.helpers.engine.checkpoints import changed, tiny_qwen3_moe
-from tests.helpers.engine.engines import EXACT, PROMPT, backends, engine, served
+from tests.helpers.engine.engines import PROMPT, backends, engine
+from tests.helpers.engine.updates import EXTENSION, check_update_over_http, chunks, served_for_rl, train
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.tools.demo.checkpoint import random_tensors
-from vllm_kimi_plugin.tools.demo.compare import ask
-from vllm_kimi_plugin.tools.server import fetch
 
-EXTENSION = "tests.helpers.fakes.transport.Extension"
 FOR_RL = {"weight_transfer_config": {"backend": "ipc"}, "worker_extension_cls": EXTENSION, "enable_sleep_mode": True}
 EXPERT = "model.layers.1.mlp.experts.5.up_proj"
-
-
-def train(_config, tensors):
-    """Every matrix changes, and stays a valid one."""
-    for name, tensor in tensors.items():
-        if tensor.dim() == 2:
-            tensors[name] = tensor.view(torch.uint8).roll(2, 0).view(tensor.dtype)
-
-
-def chunks(folder, leave_out=lambda _name: False, size=7):
-    """Scales that the kernels do not use come last, when their layer has been converted."""
-    path = folder / "model.safetensors"
-    names = sorted((name for name in load_file(path) if not leave_out(name)), key=lambda name: ("input_" in name, name))
-    return [{"path": str(path), "names": names[start : start + size]} for start in range(0, len(names), size)]
 
 
 def send(running, updates):
@@ -48,58 +31,16 @@ def fresh_answer(folder, **settings):
         return running.ask()
 
 
-def largest_gap(first, second):
-    assert first.tokens == second.tokens
-    return max(
-        abs(one[token] - other[token])
-        for one, other in zip(first.logprobs, second.logprobs, strict=True)
-        for token in one
-    )
-
-
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", [[], ["-tp=2"]], ids="".join)
 @pytest.mark.parametrize(
-    ("number_format", "gpu", "backend", "arguments"),
-    [
-        ("int4", "mi300x", "", ["-tp=2", "--enable-expert-parallel"]),
-        *(
-            pytest.param(number_format, gpu, backend, arguments, marks=pytest.mark.slow)
-            for number_format, gpu, backend in (
-                ("int4", "mi325x", ""),
-                ("nvfp4", "mi300x", ""),
-                ("mxfp4", "h100", "w4a16"),
-            )
-            for arguments in ([], ["-tp=2"])
-        ),
-    ],
-    ids=lambda value: "".join(value),
+    ("number_format", "gpu", "backend"), [("int4", "mi325x", ""), ("nvfp4", "mi300x", ""), ("mxfp4", "h100", "w4a16")]
 )
 def test_serve_sleep_update_and_wake_over_http(tiny, tmp_path, number_format, gpu, backend, arguments):
-    folder, settings = tiny(number_format).folder, {"gpu": gpu, "backend": backend}
-    trained = changed(folder, tmp_path, train)
-    flags = ["--weight-transfer-config", json.dumps({"backend": "ipc"}), f"--worker-extension-cls={EXTENSION}"]
-    with served(folder, *flags, "--enable-sleep-mode", *arguments, VLLM_SERVER_DEV_MODE="1", **settings) as server:
-
-        def post(route, **body):
-            fetch(server.url + route, body)
-
-        before = ask(server, "4 b", new_tokens=1)
-        post("/sleep?level=1")
-        post("/wake_up")
-        assert ask(server, "4 b", new_tokens=1) == before
-        post("/sleep?level=2")
-        post("/wake_up?tags=weights")
-        post("/init_weight_transfer_engine", init_info={})
-        post("/start_weight_update")
-        for update in chunks(trained):
-            post("/update_weights", update_info=update)
-        post("/finish_weight_update")
-        post("/wake_up?tags=kv_cache")
-        after, choices, gauges = ask(server, "4 b", new_tokens=1), server.choices(), server.gauges()
-    assert {name for *_, name in backends(choices)} == {backend or "adaptive"}
-    assert {one["value"] for one in gauges["fallback"]} == {0}
-    assert after != before
-    with engine(trained, **settings) as running:
-        assert largest_gap(after, running.ask("4 b", new_tokens=1)) < EXACT
+    """test_serve.py does the same with expert parallelism."""
+    folder = tiny(number_format).folder
+    with served_for_rl(folder, *arguments, gpu=gpu, backend=backend) as server:
+        check_update_over_http(server, folder, tmp_path, gpu, backend)
 
 
 @pytest.mark.parametrize(

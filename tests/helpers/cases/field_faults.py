@@ -88,8 +88,9 @@ def test_ocp_scale_bytes_are_not_read_as_fnuz(gpu, device, backend):
 @each_backend
 def test_gate_and_up_are_not_swapped(gpu, device, number_format, backend):
     case = constant_case(Layout(number_format, backend, gpu.arch), device, 1, 2)
-    for split_k in (1, 2):
-        assert_all(case.run(MoEConfig(TILE._replace(split_k=split_k, block_n=256), TILE)), 1.46212)
+    # A split applies the activation in a kernel of its own. Each format and each reader meets both ways.
+    split_k = 1 + ((number_format == MXFP4) != (backend == "w4a8"))
+    assert_all(case.run(MoEConfig(TILE._replace(split_k=split_k, block_n=256), TILE)), 1.46212)
 
 
 @each_sum

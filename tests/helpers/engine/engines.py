@@ -97,7 +97,7 @@ def engine(folder, options=None, **settings):
         # A filter, because vLLM drops the handlers when it sets up its logging.
         records = []
         patch.setattr(decisions.logger, "filters", [lambda record: records.append(record) or True])
-        options = {"dtype": "float32", "max_model_len": 128, "kv_cache_memory_bytes": 2**25, **(options or {})}
+        options = {"dtype": "float32", "max_model_len": 128, "kv_cache_memory_bytes": 2**24, **(options or {})}
         try:
             llm = LLM(str(folder), **options)
         except BaseException:

@@ -13,6 +13,8 @@ from vllm_kimi_plugin.tools.analysis.released import batched_launches
 from vllm_kimi_plugin.tools.bench.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 
+_GEMMS = "_gate_up_kernel", "_down_kernel", "_linear_kernel"
+
 
 def _launches(gpu, layout, workload, tokens, dtype=torch.bfloat16):
     shape, matrix = MOE_WORKLOADS[workload], LINEAR_WORKLOADS["k2-mlp-down-tp8"]
@@ -22,14 +24,17 @@ def _launches(gpu, layout, workload, tokens, dtype=torch.bfloat16):
 
 
 def compile_variants(gpu_name):
-    """For each kernel: its name, layout, shared memory, and whether it uses the byte permute of ours."""
+    """For each kernel: its name, layout, shared memory, and whether it uses the byte permute of ours.
+
+    A GEMM takes seconds, so each is compiled in the first variant that launches it, and each variant gets one at least.
+    """
     gpu, results = NAMED_GPUS[gpu_name], []
     for number_format, backend, portable, workload, tokens, dtype in [
-        ("nvfp4", "w4a8", False, "k2-tp8", 1, torch.float16),
-        ("mxfp4", "w4a8", True, "k3-tp8", 512, torch.bfloat16),
         ("int4", "w4a8", True, "v4-ep8", 1, torch.bfloat16),
-        ("nvfp4", "w4a16", False, "k2-tp8", 1024, torch.bfloat16),
         ("mxfp4", "w4a16", False, "v4-tp8", 16, torch.float32),
+        ("nvfp4", "w4a16", False, "k2-tp8", 1024, torch.bfloat16),
+        ("mxfp4", "w4a8", True, "k3-tp8", 512, torch.bfloat16),
+        ("nvfp4", "w4a8", False, "k2-tp8", 1, torch.float16),
         ("int4", "w4a16", False, "k3-tp8", 1, torch.float16),
     ]:
         layout = Layout(FORMATS[number_format], backend, gpu.arch, portable)
@@ -41,7 +46,10 @@ def compile_variants(gpu_name):
         if workload == "v4-tp8":  # Only Hopper's defaults have the wide down GEMM, but any profile may.
             wide = MoEConfig(Tile(16, 64, 4, 2), Tile(16, 64, 4, 2, unroll=shape.down.padded[1] // STEP, repeat=2))
             launches += moe_launches(shape, layout, wide, tokens, dtype)
-        for launch in launches:
+        gemms = [one for one in launches if one.kernel.__name__.endswith(_GEMMS)]
+        done = {name for name, *_ in results}
+        new = {one.kernel.__name__: one for one in gemms if one.kernel.__name__ not in done}.values()
+        for launch in [*(one for one in launches if not one.kernel.__name__.endswith(_GEMMS)), *(new or gemms[:1])]:
             compiled = compile_launch(launch, gpu.arch)
             permutes = any(name in compiled.asm["ttir"] for name in ("prmt.b32", "llvm.amdgcn.perm"))
             results.append((launch.kernel.__name__, str(layout), compiled.metadata.shared, permutes))

@@ -4,19 +4,17 @@ It holds bfloat16 and FP8 as integers. Left alone, it misrounds casts to them, h
 and does arithmetic on their bit patterns, all without an error.
 """
 
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from vllm_kimi_plugin.kernels.gemm.intrinsics import call_amd
 from vllm_kimi_plugin.tools.dryrun import instructions
+from vllm_kimi_plugin.tools.dryrun.shortcuts import take_shortcuts
 
 _NARROW_FLOATS = {
     "bf16": torch.bfloat16,
@@ -81,47 +79,6 @@ def _fix_bfloat16() -> None:
     InterpreterBuilder.create_atomic_rmw = fixed_atomic_rmw
 
 
-def _skip_repeated_work() -> None:
-    # The overflow checks are computed and then dropped, unless Triton's debug mode is on.
-    builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=False)
-
-    # Each call of a device function patches triton.language again, which is most of a small
-    # kernel's time. The launch has patched all but `core`, and that is needed only once.
-    def fast_call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if tl.core.is_builtin(tl.core.load):
-            interpreter._patch_lang(call_amd)  # It patches what a function's module imports, and this one has `core`.
-        return function.rewrite()(*args, **kwargs)
-
-    interpreter.InterpretedFunction.__call__ = fast_call
-
-
-def _remember_types() -> None:
-    """Every operation builds the type and the shape of its result again, which takes longer than its arithmetic."""
-    init_block, init_tensor = tl.block_type.__init__, tl.tensor.__init__
-    fields: dict[object, dict[str, Any]] = {}
-
-    def block(self: Any, element: tl.dtype, shape: Any) -> None:
-        if (key := (element.name, *[getattr(size, "value", size) for size in shape])) not in fields:
-            init_block(self, element, shape)
-            fields[key] = vars(self).copy()
-        vars(self).update(fields[key])
-
-    def tensor(self: Any, handle: TensorHandle, type: tl.dtype) -> None:
-        if type.name not in fields:
-            init_tensor(self, None, type)
-            fields[type.name] = vars(self).copy()
-        vars(self).update(fields[type.name], handle=handle)
-
-    def broadcast(semantic: Any, a: Any, b: Any, real: Any = TritonSemantic.broadcast_impl_value) -> Any:
-        is_same = a.type.is_block() and b.type.is_block() and a.handle.data.shape == b.handle.data.shape
-        return (a, b) if is_same else real(semantic, a, b)
-
-    tl.block_type.__init__, tl.tensor.__init__, TritonSemantic.broadcast_impl_value = block, tensor, broadcast
-    numpy_dtype, dtypes = interpreter._get_np_dtype, dict[str, np.dtype]()
-    interpreter._get_np_dtype = lambda one: dtypes.get(one.name) or dtypes.setdefault(one.name, numpy_dtype(one))
-
-
 @cache
 def fix_interpreter() -> None:
     """Patch this process's interpreter, once."""
@@ -131,5 +88,4 @@ def fix_interpreter() -> None:
     InterpreterBuilder.create_inline_asm = instructions.inline_asm
     InterpreterBuilder.create_extern_elementwise = instructions.intrinsic
     _fix_bfloat16()
-    _skip_repeated_work()
-    _remember_types()
+    take_shortcuts()
