@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.helpers.engine import handmade
 from tests.helpers.engine.checkpoints import changed, tiny_qwen3_moe
 from tests.helpers.engine.engines import PROMPT, backends, engine
 from tests.helpers.engine.updates import EXTENSION, check_update_over_http, chunks, served_for_rl, train
@@ -32,12 +33,20 @@ def fresh_answer(folder, **settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arguments", [[], ["-tp=2"]], ids="".join)
 @pytest.mark.parametrize(
-    ("number_format", "gpu", "backend"), [("int4", "mi325x", ""), ("nvfp4", "mi300x", ""), ("mxfp4", "h100", "w4a16")]
+    ("number_format", "gpu", "backend", "arguments"),
+    [
+        *(
+            (*case, arguments)
+            for case in (("int4", "mi325x", ""), ("nvfp4", "mi300x", ""), ("mxfp4", "h100", "w4a16"))
+            for arguments in ([], ["-tp=2"])
+        ),
+        ("int4", "mi300x", "", ["-tp=2", "-ep"]),
+    ],
+    ids="".join,
 )
 def test_serve_sleep_update_and_wake_over_http(tiny, tmp_path, number_format, gpu, backend, arguments):
-    """test_serve.py does the same with expert parallelism."""
+    """test_serve.py does the same by default, on w4a16."""
     folder = tiny(number_format).folder
     with served_for_rl(folder, *arguments, gpu=gpu, backend=backend) as server:
         check_update_over_http(server, folder, tmp_path, gpu, backend)
@@ -156,6 +165,48 @@ def test_frozen_weights_need_not_be_sent(tiny, experts):
         running.llm.sleep(level=2)
         running.llm.wake_up()
         send(running, chunks(folder, lambda name: ".experts." in name or name.startswith("model.norm")))
+        assert running.ask() == expected
+
+
+def test_a_frozen_parameter_must_be_sent_with_the_rest_of_its_module_if_vllm_would_zero_it(tmp_path):
+    handmade.kimi_k3(tmp_path, width=128)
+    options = {**FOR_RL, "language_model_only": True, "enable_prefix_caching": False}
+    options["sleep_preserve_parameter_names"] = ["*.A_log", "*_correction_bias"]
+    with engine(tmp_path, options, kernels="reference") as running:
+        expected = running.ask("4 b", new_tokens=1)
+        with pytest.raises(PluginError, match=r"lacks weights for .*\.A_log"):
+            send(running, chunks(tmp_path, lambda name: name.endswith("A_log"), size=500))
+        send(running, chunks(tmp_path, lambda name: name.endswith("_correction_bias"), size=500))
+        assert running.ask("4 b", new_tokens=1) == expected
+
+
+def test_a_trainers_own_updates_are_each_checked_with_no_request_between_them(tiny):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+    from vllm_kimi_plugin.integration.state import state
+
+    folder = tiny("int4").folder
+    whole = load_file(folder / "model.safetensors")
+    with engine(folder, kernels="reference") as running:
+        expected, model, config = running.ask(), running.model, running.llm.llm_engine.vllm_config
+
+        def update(tensors):
+            with set_current_vllm_config(config):
+                initialize_layerwise_reload(model)
+                model.load_weights(tensors.items())
+                finalize_layerwise_reload(model, config.model_config)
+
+        update(whole)
+        update({name: tensor for name, tensor in whole.items() if ".experts." not in name})
+        with pytest.raises(PluginError, match=r"lacks weights for model.layers.1.mlp.experts"):
+            state.updates[0].refuse_a_mix()
+        update(whole)
+        with pytest.raises(PluginError, match="was converted after it loaded"):
+            model.load_weights(whole.items())
+        update({"model.norm.weight": whole["model.norm.weight"]})
+        update(whole)
+        running.llm.reset_prefix_cache()
         assert running.ask() == expected
 
 

@@ -6,7 +6,7 @@ have come, and copies the result into the memory that graphs hold. This module s
 
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from functools import partial, wraps
 from itertools import product
@@ -106,6 +106,10 @@ class Updates:
         self.checkpoint_parameters: dict[str, dict[str, Any]] | None = None
         """Each converted layer's parameters as an update found them. It is None between updates."""
         self.failure: str | None = None
+        self.witness = next(one for one in model.modules() if not [*one.parameters(False), *one.buffers(False)])
+        """A module with nothing to load, which vLLM therefore reloads from an update's very start to its very end."""
+        self.followed: object = None
+        """What vLLM made for the witness as the update began. Each update has its own."""
         model.load_weights = self._loading(model.load_weights)
         for name, module in layers.items():
             method = module.quant_method
@@ -171,7 +175,11 @@ class Updates:
 
     def notice_start(self) -> None:
         """Begin to follow an update, if vLLM has begun one."""
-        if self.checkpoint_parameters is not None or not _is_loading(self.model):
+        previous, self.followed = self.followed, get_layerwise_info(self.witness).kernel_tensors
+        if previous is not self.followed:  # A trainer's own update ends without a word to the plugin.
+            with suppress(PluginError):  # `failure` keeps it, until a whole update succeeds.
+                self.finish()
+        if self.checkpoint_parameters is not None or not _is_loading(self.witness):
             return
         if state.update_refusal:
             self._restore_tensors()
@@ -204,10 +212,17 @@ class Updates:
         names = {name for name, _ in self.model.named_parameters() if name.rpartition(".")[0] == layer}
         return all(map(self.is_preserved, names - self.unused))
 
+    def _is_kept(self, name: str) -> bool:
+        """Say whether a frozen parameter outlasts the update. vLLM zeroes it if another of its module's is sent."""
+        parent, _, own_name = name.rpartition(".")
+        rebuilt = get_layerwise_info(self.model.get_submodule(parent)).restore_metadata[0]
+        return own_name not in rebuilt or not any(f"{parent}.{other}".lstrip(".") in self.loaded for other in rebuilt)
+
     def _missing(self) -> list[str]:
-        wanted = {name for name in (self.required or self.plain_weights) - self.unused if not self.is_preserved(name)}
+        unsent = (self.required or self.plain_weights) - self.unused - self.loaded
+        wanted = {name for name in unsent if not (self.is_preserved(name) and self._is_kept(name))}
         unconverted = [name for name in self.layers if name not in self.converted and not self._is_frozen(name)]
-        others = sorted(name for name in wanted - self.loaded if name.rpartition(".")[0] not in unconverted)
+        others = sorted(name for name in wanted if name.rpartition(".")[0] not in unconverted)
         # Some models do not say what they have loaded.
         return [*unconverted, *self.lacking_parts, *(others if self.names_are_told else ())]
 
@@ -218,13 +233,13 @@ class Updates:
         if self.is_checked and (missing := self._missing()):
             further = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             self._end(f"the update lacks weights for {missing[0]}{further}")
-            raise PluginError(f"{self.failure}. {_REPAIR} --sleep-preserve-parameter-names exempts frozen weights.")
+            raise PluginError(f"{self.failure}. {_REPAIR} --sleep-preserve-parameter-names exempts whole modules.")
         self.required = self.required or self.loaded
         self._end(None)
 
     def refuse_a_mix(self) -> None:
         """Raise unless the last update was whole. A trainer may have run one without the worker's calls."""
-        if _is_loading(self.model):
+        if _is_loading(self.witness):
             raise PluginError("a request came in the middle of a weight update. Pause the server during an update.")
         self.finish()
         self.refuse_after_failure()

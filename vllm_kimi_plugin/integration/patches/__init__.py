@@ -1,4 +1,4 @@
-"""Every change that the plugin makes to vLLM's modules, and every private name that it uses. See docs/patches.md.
+"""Every change that the plugin makes to vLLM's modules, and every private name that it uses. See docs/dev/patches.md.
 
 `hooks` installs the patches through `after_import`, with `gauges`, `overlays`, `ray_workers` and `weight_updates`.
 `names` lists what the plugin uses of vLLM, and `versions` what differs between releases. `probes` finds out what this

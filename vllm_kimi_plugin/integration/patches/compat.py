@@ -1,4 +1,4 @@
-"""What to do when vLLM has changed, and its private symbols. See docs/patches.md."""
+"""What to do when vLLM has changed, and its private symbols. See docs/dev/patches.md."""
 
 import importlib
 import logging
@@ -29,7 +29,8 @@ def usable() -> bool:
     return not state.stepped_aside
 
 
-def _is_supported() -> bool:
+def is_supported() -> bool:
+    """Say whether this vLLM is a release that the plugin was tested with."""
     return release_of(vllm.__version__) in SUPPORTED
 
 
@@ -39,7 +40,7 @@ def _warn_once(message: str) -> None:
 
 
 def check_version() -> None:
-    if not _is_supported():
+    if not is_supported():
         _warn_once(
             f"vLLM {vllm.__version__} is untested: the plugin was tested with {', '.join(SUPPORTED)}. It does without "
             "what this vLLM lacks, but may not find every difference. `vllm-kimi check` and `rehearse` try it."
@@ -66,7 +67,7 @@ def needed_for(feature: Feature) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not shows_a_change(error, _is_supported()):
+        if not shows_a_change(error, is_supported()):
             raise
         cause = probes.found_gaps.setdefault(feature, f"vLLM has changed ({type(error).__name__}: {error})")
         warn_of_gap(feature, cause)
@@ -78,16 +79,17 @@ def or_step_aside() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_supported = _is_supported()
-        if not shows_a_change(error, is_supported):
+        is_tested = is_supported()
+        if not shows_a_change(error, is_tested):
             raise
         cause = f"vLLM {vllm.__version__} is not built as the plugin expects ({type(error).__name__}: {error})"
-        if is_supported:
+        if is_tested:
             cause += ". Unless this vLLM was patched, that is a bug of the plugin's; please report it"
         refuse_stock(cause)
         if usable():
-            logger.warning("vllm-kimi: stepping aside, so vLLM runs as it would without the plugin: %s", cause)
-            logger.log(logging.WARNING if is_supported else logging.DEBUG, "vllm-kimi: this is where", exc_info=True)
+            outcome = "builds the remaining layers" if state.engine_id else "runs as it would without the plugin"
+            logger.warning("vllm-kimi: stepping aside, so vLLM %s: %s", outcome, cause)
+            logger.log(logging.WARNING if is_tested else logging.DEBUG, "vllm-kimi: this is where", exc_info=True)
         state.stepped_aside = True
 
 

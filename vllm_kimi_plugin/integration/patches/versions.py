@@ -43,11 +43,6 @@ def release_of(version: str) -> str:
     return version.partition("+")[0]
 
 
-def has_known_limits(version: str) -> bool:
-    """Say whether `selection.combinations` holds for this vLLM. A later one may have lifted a limit."""
-    return release_of(version) in SUPPORTED and release_of(version) <= TESTED_VERSION
-
-
 def variable(name: str) -> Any:
     """Return a variable of vLLM's. Before 0.35 it lacks VLLM_STRICT_QUANT_SCHEME, and before 0.34 VLLM_RELOAD_MODE."""
     from vllm import envs

@@ -63,7 +63,7 @@ def add_to_worker(module: ModuleType) -> None:
         def reload_from_checkpoint(worker: Any, *arguments: Any, **named: Any) -> Any:
             if state.update_refusal:
                 raise PluginError(f"{state.update_refusal} Nothing was written.")
-            if state.updates and not all((*arguments[2:3], named.get("is_checkpoint_format", True))):
+            if state.converted and not all((*arguments[2:3], named.get("is_checkpoint_format", True))):
                 raise PluginError(
                     "is_checkpoint_format=False writes into a kernel's own layout, and the plugin has changed that. "
                     f"Nothing was written. Send the checkpoint's format, or start with {BACKEND}={Backend.STOCK}."
