@@ -72,9 +72,8 @@ def _amd_experts(layer: Layer, shape: MoEShape, arch: Architecture, aiter: bool)
     if layer.format == "mxfp8" and arch == GFX950:
         return VllmKernel.AITER if aiter and not layer.has_situ else VllmKernel.TRITON
     if layer.format == "mxfp8":
-        return (
-            VllmKernel.AITER if aiter and shape.expert_parallel == 1 and shape.activation == Activation() else EMULATION
-        )
+        is_plain = shape.expert_parallel == 1 and shape.activation == Activation()
+        return VllmKernel.AITER if aiter and is_plain else EMULATION
     return VllmKernel.AITER if aiter else VllmKernel.TRITON
 
 
@@ -145,7 +144,7 @@ def _if_strict(kernel: str, layer: Layer, dialect: Dialect, arch: Architecture) 
 
 def _cannot_read(dialect: Dialect) -> bool:
     """vLLM may build such a layer, but for packed weights, or without the zero points that an override gives it."""
-    is_refused = (dialect.source, dialect.packing) == ("auto-round", Packing.GPTQ_V2)
+    is_refused = dialect.is_misread or (dialect.source, dialect.packing) == ("auto-round", Packing.GPTQ_V2)
     return is_refused or dialect.unpacked or (dialect.source == "gptq" and dialect.zero_points is not None)
 
 

@@ -10,20 +10,19 @@ from torch import Tensor
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.formats.dialects.checks import bad_values, check_unused, checked
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Packing
-from vllm_kimi_plugin.formats.dialects.lookup import check_quantization, quantization_of
+from vllm_kimi_plugin.formats.dialects.lookup import check_quantization
 from vllm_kimi_plugin.formats.dialects.read import read_weight
 from vllm_kimi_plugin.formats.weight import QuantizedWeight
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.models.builder import scheme_in_layer
 from vllm_kimi_plugin.models.describe import describe_model
-from vllm_kimi_plugin.models.files import read_json, shard_paths
+from vllm_kimi_plugin.models.files import shard_paths
 from vllm_kimi_plugin.models.parts import Experts
 from vllm_kimi_plugin.storage import expand_home
 from vllm_kimi_plugin.tools.configs import read_config
 
 _RENAMED = {"weight": "weight_packed", "weight_scale": "scale"}
 """A dialect has vLLM's names. Kimi K3's and DeepSeek-V4's files have these in their place."""
-_SECOND_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Older tools keep their settings only there."""
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
@@ -44,9 +43,6 @@ class Checkpoint:
     def __init__(self, folder: str | Path) -> None:
         self.folder = expand_home(folder)
         self.config = read_config(self.folder / "config.json")
-        for name, method in _SECOND_FILES.items():
-            if not quantization_of(self.config) and (self.folder / name).exists():
-                self.config["quantization_config"] = {"quant_method": method, **read_json(self.folder / name)}
         check_quantization(self.config)
         self._files: dict[str, safe_open] = {}
         for path in filter(Path.is_file, shard_paths(self.folder)):

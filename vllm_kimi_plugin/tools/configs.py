@@ -14,6 +14,7 @@ from vllm_kimi_plugin.schema import NUMBER
 from vllm_kimi_plugin.storage import expand_home
 
 _CONFIG, _MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+_SECOND_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def _download_configs(repository: str) -> Path:
@@ -61,7 +62,11 @@ def with_modelopt_config(config: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Return the config in that file, with its quantization config wherever that is kept."""
-    return with_modelopt_config(read_json(path), path)
+    config = with_modelopt_config(read_json(path), path)
+    for name, method in _SECOND_FILES.items():
+        if not quantization_of(config) and path.with_name(name).exists():
+            config["quantization_config"] = {"quant_method": method, **read_json(path.with_name(name))}
+    return config
 
 
 def edits_for_vllm(config: Mapping[str, Any]) -> dict[str, Any]:

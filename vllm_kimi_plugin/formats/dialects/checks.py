@@ -56,7 +56,7 @@ def bad_values(tensor: Tensor, dialect: Dialect, name: str) -> Tensor:
 def check_unused(tensor: Tensor, where: str, name: str) -> None:
     """Raise if a tensor that the kernels do without says something else than the config does."""
     if name == "bias" and tensor.any():
-        raise PluginError(f"{where} is not zero, and the kernels add no bias. VLLM_KIMI_BACKEND=stock serves it")
+        raise PluginError(f"{where} is not zero, and the kernels add no bias")
     # Either convention will do, since tools have mislabelled theirs.
     if name == "qzeros" and not any((tensor.view(torch.int32) == word).all() for word in (0x77777777, -0x77777778)):
         raise PluginError(f"{where} holds zero points other than 8, and the config says that the weights are symmetric")

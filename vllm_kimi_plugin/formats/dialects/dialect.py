@@ -46,6 +46,8 @@ class Dialect:
     """Each 4-bit code has a signed byte to itself. Loading packs them."""
     zero_points: str | None = None
     packing: Packing | None = None
+    is_misread: bool = False
+    """It comes from a pattern that names single experts, which vLLM matches only against the layer as a whole."""
     has_format: ClassVar[bool] = True
 
     @property

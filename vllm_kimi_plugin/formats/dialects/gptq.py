@@ -6,6 +6,7 @@ Their configs state the settings once, and then override them for modules that t
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -25,6 +26,7 @@ _PACKINGS = {
 }
 _PACKING_FIELDS = {GPTQ: ("checkpoint_format", "format"), AWQ: ("version", "format"), AUTO_ROUND: ("packing_format",)}
 _USUAL = {"data_type": "int", "pack_dtype": "int32", "desc_act": False, "is_marlin_format": False, "rotation": None}
+Names = Sequence[str]
 _EXPERT = re.compile(r"(.*experts)\W+(\d+)")
 
 
@@ -55,6 +57,10 @@ def _flat(names: Any) -> list[str]:
     return names.split(",") if isinstance(names, str) else [name for one in names or () for name in _flat(one)]
 
 
+def _as_wholes(names: Names) -> Names:
+    return [re.sub(r"(?<=\.experts)\..*", "", name) for name in names]
+
+
 @lru_cache(4)
 def _patterns(keys: tuple[str, ...]) -> list[tuple[str, re.Pattern[str]]]:
     """Return those of AutoRound's keys that are regular expressions. A config may have thousands that are not."""
@@ -65,8 +71,8 @@ def _patterns(keys: tuple[str, ...]) -> list[tuple[str, re.Pattern[str]]]:
     return patterns
 
 
-def _auto_round_overrides(config: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any] | None:
-    rules, lines = config.get("extra_config") or {}, "\n".join(names)
+def _auto_round_overrides(config: Mapping[str, Any], names: Names, searched: Names) -> Mapping[str, Any] | None:
+    rules, lines = config.get("extra_config") or {}, "\n".join(searched)
     # A plain key may be any run of a name's parts. The longest runs come first, from the name's end.
     parts = (f"model.{name}".split(".") for name in names)
     runs = (".".join(one[start:end]) for one in parts for end in range(len(one), 0, -1) for start in range(end))
@@ -78,26 +84,29 @@ def _auto_round_overrides(config: Mapping[str, Any], names: Sequence[str]) -> Ma
     return overrides if is_in_block or "bits" in overrides else None
 
 
-def _overrides(config: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any] | None:
+def _overrides(config: Mapping[str, Any], names: Names, searched: Names) -> Mapping[str, Any] | None:
     """Return what the first of the `dynamic` rules that matches changes, or None if the module is not quantized."""
     # As in vLLM, the two lists name experts only as a whole. Otherwise "gate" would match each gate_proj.
-    wholes = "\n".join(re.sub(r"(?<=\.experts)\..*", "", name) for name in names)
+    wholes = "\n".join(_as_wholes(names))
     listed = [] if ".experts" in wholes else _flat(config.get("modules_in_block_to_quantize"))
     excluded = [*(config.get("modules_to_not_convert") or ()), *["lm_head"] * (not config.get("lm_head"))]
     if any(one in wholes for one in excluded) or (listed and not any(one in wholes for one in listed)):
         return None
     for rule, overrides in (config.get("dynamic") or {}).items():
-        if any(map(re.compile(re.sub("^[-+]:", "", rule)).match, names)):
+        if any(map(re.compile(re.sub("^[-+]:", "", rule)).match, searched)):
             return None if rule.startswith("-:") else overrides or {}
     return {}
 
 
 def scheme_of(source: str, config: Mapping[str, Any], names: Sequence[str]) -> Scheme | None:
     """Return the scheme of the module that has these names, or None if it is not quantized."""
-    overrides = (_auto_round_overrides if source == AUTO_ROUND else _overrides)(config, names)
-    if overrides is None:
-        return None
-    return classify(source, {**config, **{name: value for name, value in overrides.items() if value is not None}})
+    find, schemes = _auto_round_overrides if source == AUTO_ROUND else _overrides, list[Scheme | None]()
+    for searched in dict.fromkeys((tuple(names), tuple(_as_wholes(names)))):
+        overrides = find(config, names, searched)
+        given = {name: value for name, value in (overrides or {}).items() if value is not None}
+        schemes.append(None if overrides is None else classify(source, {**config, **given}))
+    ours, as_vllm_reads = schemes[0], schemes[-1]
+    return replace(ours, is_misread=True) if isinstance(ours, Dialect) and ours != as_vllm_reads else ours
 
 
 def telling_experts(config: Mapping[str, Any]) -> list[int]:

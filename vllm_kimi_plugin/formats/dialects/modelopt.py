@@ -36,9 +36,8 @@ _ALGORITHMS: dict[str, Scheme] = {
 def classify(recipe: Mapping[str, Any]) -> Scheme:
     """`recipe` has `quant_algo`: the whole config, or one of a mixed config's `quantized_layers`."""
     algorithm = str(recipe["quant_algo"]).upper()
-    other = Uncovered(
-        algorithm.lower(), f"the kernels do not take quant_algo={algorithm}", 4 if "4" in algorithm else 8
-    )
+    bits = 4 if "4" in algorithm else 8
+    other = Uncovered(algorithm.lower(), f"the kernels do not take quant_algo={algorithm}", bits)
     scheme = _ALGORITHMS.get(algorithm, with_groups(other, recipe.get("group_size")))
     if isinstance(scheme, Dialect):
         if int(recipe.get("group_size") or scheme.format.group_size) != scheme.format.group_size:

@@ -28,5 +28,5 @@ class KimiAutoRoundConfig(RefusingLater, INCConfig):
     def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         return None if versions.has_plain_weight(self, prefix) else super().projection_scheme(layer, prefix)
 
-    def stock_overrides(self, layer: Any, prefix: str) -> dict[str, Any]:
+    def stock_overrides(self, layer: Any, prefix: str, method: Any) -> dict[str, Any]:
         return dict(zip(("bits", "group_size", "sym"), self.get_layer_config(layer, prefix), strict=True))

@@ -114,8 +114,8 @@ class RefusingLater(QweightTakeover):
     """
 
     stored: dict[str, Any]
-    stock_overrides: Callable[[Any, str], Mapping[str, Any]]
-    """From a layer and its prefix to the settings that vLLM builds it with, where those are not the config's."""
+    stock_overrides: Callable[[Any, str, Any], dict[str, Any]]
+    """From a layer, its prefix and its method to the settings that vLLM has used in place of the config's."""
     acceptable: Any
     """From a config to the fields that make vLLM accept it."""
 
@@ -130,7 +130,7 @@ class RefusingLater(QweightTakeover):
         if method is not None and not type(method).__name__.startswith("Unquantized"):
             super().from_config(self.stored)  # type: ignore[misc]
             ours = self.last_schemes.get(prefix)
-            theirs = ours and gptq.classify(self.source, {**self.stored, **self.stock_overrides(layer, prefix)})
+            theirs = ours and gptq.classify(self.source, self.stored | self.stock_overrides(layer, prefix, method))
             if ours and all(isinstance(scheme, Dialect) for scheme in ours) and ours != {theirs}:
                 raise StockRefusalError(f"vLLM would ignore the config's overrides for {prefix}, and misread it")
         return method

@@ -34,5 +34,6 @@ class KimiGptqConfig(RefusingLater, AutoGPTQConfig):
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         return super().experts_scheme(layer, prefix) if versions.has_gptq_experts(self, prefix) else None
 
-    def stock_overrides(self, layer: Any, prefix: str) -> dict[str, Any]:
-        return get_dynamic_override(self, prefix) or {}
+    def stock_overrides(self, layer: Any, prefix: str, method: Any) -> dict[str, Any]:
+        # vLLM's generic method for experts reads the config afresh, and applies no override.
+        return {} if type(method).__name__ == "MoeWNA16Method" else get_dynamic_override(self, prefix) or {}
