@@ -26,3 +26,18 @@ def test_narrow_floats(source, target):
     out = torch.empty(4096, dtype=target)
     _multiply[(1,)](out, x, y, 4096)
     assert torch.equal(out.float(), (x * y).to(target).float())
+
+
+@triton.jit
+def _sum_of_columns(out_ptr, x_ptr, factor, SIZE: tl.constexpr):
+    i = tl.arange(0, SIZE)
+    x = tl.trans(tl.load(x_ptr + i[:, None] * SIZE + i[None, :]))
+    tl.store(out_ptr + i, tl.sum(x * 3.25, 1) + tl.sum(x * tl.load(factor), 1) + tl.sum(x * i[None, :], 1))
+
+
+def test_an_operation_that_was_seen_before_gives_the_same_bits():
+    x, results = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)), torch.empty(2, 64)
+    for out in results:
+        _sum_of_columns[(1,)](out, x, torch.tensor([0.7]), 64)
+    assert torch.equal(*results)
+    torch.testing.assert_close(results[0], 3.95 * x.sum(0) + torch.arange(64.0) @ x, rtol=1e-4, atol=1e-3)

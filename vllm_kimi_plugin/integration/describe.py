@@ -89,9 +89,8 @@ def _configured(
          "Choose another --all2all-backend"),
     )  # fmt: skip
     feature, way_out = next(((name, way) for name, is_used, way in features if is_used), (None, None))
-    layer = Layer(
-        scheme, shape, feature, padded_dispatch=dispatch if dispatch in _PADDING_ALL2ALL else None, way_out=way_out
-    )
+    padded_dispatch = dispatch if dispatch in _PADDING_ALL2ALL else None
+    layer = Layer(scheme, shape, feature, padded_dispatch=padded_dispatch, way_out=way_out)
     options = getattr(config.model_config, "quantization_config", None)
     is_online = is_online or getattr(options, "moe" if is_moe else "linear", None) is not None
     choices: dict[str, object] = {"--quantization-config": is_online, HUMMING_INPUTS: os.environ.get(HUMMING_INPUTS)}
@@ -137,9 +136,8 @@ def describe_layer(quant_config: Any, layer: Any, prefix: str, scheme: Scheme) -
     if described.uncovered_feature:
         return described
     if versions.is_batched(moe) and not parallel.use_deepep_ll_kernels:
-        return replace(
-            described, uncovered_feature="batched expert dispatch", way_out="Choose another --all2all-backend"
-        )
+        way_out = "Choose another --all2all-backend"
+        return replace(described, uncovered_feature="batched expert dispatch", way_out=way_out)
     if layer.expert_map_manager.num_fused_shared_experts:
         way_out = "Set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0"
         return replace(described, uncovered_feature="shared experts fused with the routed ones", way_out=way_out)

@@ -28,9 +28,8 @@ class Device:
             from vllm.platforms.rocm import on_gfx942, on_gfx950
 
             return ARCHITECTURES.get("gfx942" if on_gfx942() else "gfx950" if on_gfx950() else "")
-        return (
-            ARCHITECTURES["sm90"] if current_platform.is_cuda() and current_platform.is_device_capability(90) else None
-        )
+        is_hopper = current_platform.is_cuda() and current_platform.is_device_capability(90)
+        return ARCHITECTURES["sm90"] if is_hopper else None
 
     def gpu(self) -> Gpu | None:
         return detect_gpu() if current_platform.is_cuda_alike() else None

@@ -206,9 +206,8 @@ class Takeovers:
         else:
             around_creation(method, partial(self._announcing, choice, layer, module))
         # AITER's MXFP4 kernel becomes stock's default once we switch AITER on.
-        is_steered = chosen.steered or (
-            chosen.kernel == VllmKernel.AITER and layer.source in ("kimi-k3", "deepseek-v4")
-        )
+        is_switched_on = chosen.kernel == VllmKernel.AITER and layer.source in ("kimi-k3", "deepseek-v4")
+        is_steered = chosen.steered or is_switched_on
         is_changed = choice.is_ours or (is_steered and self.deployment.settings.backend != Backend.STOCK)
         if is_changed and isinstance(layer.scheme, Dialect):
             self._watch(method, choice, layer, module)

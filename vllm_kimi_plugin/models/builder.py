@@ -104,9 +104,8 @@ class Builder:
         return self.size("max_position_embeddings", 0) * self.size("qk_rope_head_dim", 0)
 
     def vocabulary(self) -> Plain:
-        return Plain(
-            -(-self.size("vocab_size") // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE * self.hidden, split=True
-        )
+        rows = -(-self.size("vocab_size") // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
+        return Plain(rows * self.hidden, split=True)
 
     def output(self) -> Block:
         return (Plain(self.hidden), *(() if self.config.get("tie_word_embeddings") else (self.vocabulary(),)))

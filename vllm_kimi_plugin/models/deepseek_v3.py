@@ -49,13 +49,8 @@ def _layer(b: Builder, index: int) -> Block:
         b.size("n_routed_experts"), b.size("num_experts_per_tok"), b.hidden, b.size("moe_intermediate_size")
     )
     shared = b.mlp(f"{name}.mlp.shared_experts", b.size("n_shared_experts", 0) * shape.intermediate, splits_tokens=True)
-    return (
-        *block,
-        b.experts(f"{name}.mlp", shape),
-        *shared,
-        Plain(shape.experts * b.hidden),
-        Plain(shape.experts, itemsize=4),
-    )
+    router = Plain(shape.experts * b.hidden), Plain(shape.experts, itemsize=4)
+    return (*block, b.experts(f"{name}.mlp", shape), *shared, *router)
 
 
 def describe(b: Builder) -> Model:

@@ -1,4 +1,4 @@
-"""Choose a layer's backend. docs/selection.md lists the rules."""
+"""Choose a layer's backend. docs/dev/selection.md lists the rules."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""What a race of kernels says. docs/selection.md has the thresholds."""
+"""What a race of kernels says. docs/dev/selection.md has the thresholds."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping

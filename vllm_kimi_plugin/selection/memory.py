@@ -38,9 +38,8 @@ def _matrix_bytes(scheme: Scheme | None, backend: str, parts: int, rows: int, co
         scale_bytes += 0.5 if backend == Backend.STOCK else 2
     group_size = scheme.group_size if backend == Backend.STOCK else number_format.group_size
     scales = columns // group_size * scale_bytes if scheme.scales or backend != Backend.STOCK else 0
-    return rows * (
-        columns // number_format.codes_per_byte + scales + 4 * bool(backend != Backend.STOCK or scheme.row_scale)
-    )
+    row_scale_bytes = 4 * bool(backend != Backend.STOCK or scheme.row_scale)
+    return rows * (columns // number_format.codes_per_byte + scales + row_scale_bytes)
 
 
 def weight_bytes(part: Matrix | Experts, parallelism: Parallelism, backend_of: BackendOf, itemsize: int) -> int:
@@ -96,12 +95,11 @@ class Sizer:
 
     def caches(self, stages: int) -> list[list[Cache]]:
         """Those of each pipeline stage."""
-        return [
-            [part for block in blocks for part in block if isinstance(part, Cache)]
-            for blocks in self._stage_blocks(stages)
-        ]
+        by_stage = self._stage_blocks(stages)
+        return [[part for block in blocks for part in block if isinstance(part, Cache)] for blocks in by_stage]
 
-    def _bytes(self, part: Matrix | Experts | Plain, parallelism: Parallelism, backend_of: BackendOf) -> int:
+    def part_bytes(self, part: Matrix | Experts | Plain, parallelism: Parallelism, backend_of: BackendOf) -> int:
+        """Return what one rank holds of a part."""
         if isinstance(part, Plain):
             return part.count * (part.itemsize or self.itemsize) // (parallelism.tensor if part.split else 1)
         if isinstance(part, Matrix) and part.parent in self.fp8_parents:
@@ -112,9 +110,9 @@ class Sizer:
         """The weights that a rank reads for one token, on average, summed over the pipeline."""
         parts = (part for block in (*self.model.layers, self.model.last) for part in block)
         return sum(
-            self._bytes(part, parallelism, backend_of) * part.whole.top_k // part.whole.experts
+            self.part_bytes(part, parallelism, backend_of) * part.whole.top_k // part.whole.experts
             if isinstance(part, Experts)
-            else self._bytes(part, parallelism, backend_of)
+            else self.part_bytes(part, parallelism, backend_of)
             for part in parts
             if not isinstance(part, Cache)
         )
@@ -129,13 +127,12 @@ class Sizer:
                     token_bytes += 0 if part.window else part.bytes_per_token(ranks, self.kv_itemsize)
                     sequence_bytes += part.state_bytes // ranks
                 else:
-                    weights += self._bytes(part, parallelism, backend_of)
+                    weights += self.part_bytes(part, parallelism, backend_of)
                     if not isinstance(part, Plain) and isinstance(part.scheme, Dialect):
                         # While a layer is converted, it is there twice.
                         loaded = replace(part, scheme=part.scheme.loaded)
-                        extra = max(
-                            extra, weight_bytes(loaded, parallelism, as_stored, self.itemsize) + _CONVERSION_BYTES
-                        )
+                        copy_bytes = weight_bytes(loaded, parallelism, as_stored, self.itemsize)
+                        extra = max(extra, copy_bytes + _CONVERSION_BYTES)
             return Stage(weights, extra, token_bytes, sequence_bytes)
 
         stages, blocks_by_stage = [], list(self._stage_blocks(parallelism.pipeline))

@@ -27,7 +27,9 @@ def check(gpu, model, name, backend, tokens, is_real=False):
     # A tile splits K by that K's own factors, and so needs all of it.
     if isinstance(shape, MoEShape):
         shape = shape._replace(experts=16, hidden=shape.hidden if is_real or config.gate_up.split_k > 1 else 1024)
-        shape = shape if is_real else shape._replace(top_k=3)
+        # Without a split of K, the unsorted down GEMM is compiled for its number of experts.
+        keeps_top_k = is_real or (config.unsorted and config.down.split_k == 1)
+        shape = shape if keeps_top_k else shape._replace(top_k=3)
     elif not is_real:
         shape = LinearShape(512, shape.inputs if config.split_k > 1 else 1024)
     assert check_layer(layout, shape, [config], DTYPE, "cpu") < LARGEST_ERROR

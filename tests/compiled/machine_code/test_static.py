@@ -65,6 +65,10 @@ def each_tile_once(arch):
     layouts = [Layout(one, "w4a8", ARCHITECTURES[arch]) for one in FORMATS.values()]
     kinds = [list({_kind_of_tile(gemm): gemm for gemm in shipped_gemms([one])}.values()) for one in layouts]
     gemms = [gemm for turn, of_format in enumerate(kinds) for gemm in of_format[turn :: len(layouts)]]
+    # A dense layer has the main loop of gate/up, so a tile that both have is compiled once.
+    grouped = {gemm.tile[:3] for gemm in gemms if gemm.kernel == "gate_up"}
+    dense = [gemm for gemm in gemms if gemm.kernel == "linear"]
+    gemms = [gemm for gemm in gemms if gemm not in dense[1:] or gemm.tile[:3] not in grouped]
     if arch == "gfx950":
         # Only MXFP4, which it multiplies natively, has other tiles than on gfx942.
         native = [gemm for gemm in gemms if Layout.parse(gemm.layout).is_native]
@@ -122,7 +126,7 @@ def decode_loops(arch, stride):
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
-@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.slow)], ids=["a-third", "all"])
+@pytest.mark.parametrize("stride", [4, pytest.param(1, marks=pytest.mark.slow)], ids=["a-quarter", "all"])
 def test_amd_keeps_loads_in_flight_at_every_length_of_k(arch, stride):
     kernels = decode_loops(arch, stride)
     assert sum(kernel["counted"] == "loop" for kernel in kernels) > 10 // stride

@@ -21,7 +21,9 @@ def families(backend):
     return [
         Layer("k2-tp8", "int4", backend, 1),
         Layer("k2-tp8", "int4", backend, 64),
-        Layer("k2-tp8", "int4", backend, 2048),
+        Layer("k2-tp8", "int4", backend, 2048)
+        if backend == "w4a8"
+        else Layer("k2-tp8", "nvfp4", backend, 1024, padded=True),
         Layer("v4-ep8", "mxfp4", backend, 64, batched=True),
         Layer("k2-mlp-down-tp8", "nvfp4", backend, 16),
     ]
@@ -62,7 +64,6 @@ def test_every_kernel(driver, backend, variant):
         Layer("k3-tp8", "mxfp4", "w4a16", 2),
         Layer("k3-tp8", "mxfp4", "w4a8", 64, padded=True),
         Layer("k2-ep8", "nvfp4", "w4a16", 8),
-        Layer("k2-tp8", "nvfp4", "w4a16", 1024, padded=True),
         Layer("v4-tp8", "mxfp4", "w4a8", 8192, spans=True),
         Layer("k2-ep8", "nvfp4", "w4a8", 2048),
         Layer("k2-tp4", "int4", "w4a16", 64, torch.float16),

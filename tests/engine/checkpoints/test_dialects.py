@@ -11,7 +11,7 @@ TEXT_ONLY = {"language_model_only": True}
 
 def assert_exact(folder, model, number_format, options=None, **settings):
     with engine(folder, options, backend="w4a16", **{"kernels": "reference", **settings}) as running:
-        assert running.ask(new_tokens=1).gaps(model).max() < EXACT
+        assert running.ask().gaps(model).max() < EXACT
         assert ("MoE experts", number_format, "w4a16") in backends(running.choices())
         return running.choices()
 

@@ -40,6 +40,11 @@ def logged_as(choice):
     return {"w4a16": "exact"}.get(choice["backend"], choice["backend"])
 
 
+def experts_of(choices):
+    [experts] = [choice for choice in choices if choice["kind"] == "MoE experts"]
+    return experts
+
+
 def built(model):
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
@@ -59,10 +64,15 @@ def test_it_loads_and_the_log_names_what_was_built(checkpoints, dialect, backend
     with engine(folder, options, gpu=gpu, backend=backend, kernels="reference") as running:
         choices, log = running.choices(), running.log()
         computing = built(running.model)
-        gaps = running.ask(new_tokens=1).gaps(model) if model else None
+        # Decode takes other matrices of MLA than prefill, and only `adaptive` reads the two differently.
+        gaps = (
+            running.ask(new_tokens=2 if experts_of(choices)["backend"] == "adaptive" else 1).gaps(model)
+            if model
+            else None
+        )
     assert {(choice["kind"], logged_as(choice)) for choice in choices} == computing
 
-    [experts] = [choice for choice in choices if choice["kind"] == "MoE experts"]
+    experts = experts_of(choices)
     assert experts["format"] == number_format
     is_4_bit = "4" in number_format
     if backend == "stock" or (backend != "auto" and is_4_bit) or (backend, number_format) == ("fp8-compute", "mxfp8"):

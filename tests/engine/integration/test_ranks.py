@@ -3,10 +3,10 @@
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 
 
 def layout_on_rank(rank, rendezvous):
-    os.environ["VLLM_KIMI_DRY_RUN"] = "mi300x"
     import torch
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
@@ -32,7 +32,15 @@ def layout_on_rank(rank, rendezvous):
         return str(verified_kernel(dense, select(dense), deployment(), torch.float32, Ranks()).layout)
 
 
+def layouts_of_two_ranks(rendezvous):
+    """vLLM is imported once, and the ranks are forks."""
+    os.environ["VLLM_KIMI_DRY_RUN"] = "mi300x"
+    import_module("vllm.config")
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        return list(pool.map(layout_on_rank, range(2), [rendezvous] * 2, timeout=300))
+
+
 def test_ranks_fall_back_together(tmp_path):
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        layouts = list(pool.map(layout_on_rank, range(2), [f"file://{tmp_path}/store"] * 2, timeout=300))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        layouts = pool.submit(layouts_of_two_ranks, f"file://{tmp_path}/store").result()
     assert layouts == ["nvfp4/adaptive/gfx942/portable"] * 2

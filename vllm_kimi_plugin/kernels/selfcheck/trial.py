@@ -106,10 +106,8 @@ class ExpertSample:
                 found = read((first_token + tokens) * topk_ids.shape[1] + choices)[:, : self.w2.columns]
                 hiddens.append((found, hidden))
                 operand = Expected(found, found)
-            product, factors = (
-                _product(self.reference, operand, self.w2[place], x.dtype),
-                weights[tokens, choices, None],
-            )
+            product = _product(self.reference, operand, self.w2[place], x.dtype)
+            factors = weights[tokens, choices, None]
             total.index_add_(0, tokens, product.values * factors)
             # Parts that cancel were each rounded first.
             squares.index_add_(0, tokens, (torch.hypot(*product) * factors).square() / 2)

@@ -57,19 +57,18 @@ def _remember_types() -> None:
     interpreter._get_np_dtype = lambda one: dtypes.get(one.name) or dtypes.setdefault(one.name, numpy_dtype(one))
 
 
-def _broadcast(data: np.ndarray, shape: tuple[int, ...], type: tl.dtype) -> tl.tensor:
-    return tl.tensor(TensorHandle(np.broadcast_to(data, shape), type.scalar), type)
-
-
 def _way_to(given: Any, prepared: tl.tensor) -> Callable[[Any], tl.tensor] | None:
     """Return what prepares any operand like `given` as Triton has prepared this one, or None if that takes a cast."""
-    shape, type = prepared.handle.data.shape, prepared.type
+    builder, shape, type = interpreter.interpreter_builder, prepared.handle.data.shape, prepared.type
     if not isinstance(given, tl.tensor):
-        constant = _broadcast(prepared.handle.data.flat[0], shape, type)
-        return lambda _number: constant
+        return lambda _number: prepared
     if given is prepared:
         return lambda operand: operand
-    return (lambda operand: _broadcast(operand.handle.data, shape, type)) if given.dtype == prepared.dtype else None
+    if given.dtype != prepared.dtype:
+        return None
+    if given.type.is_block():
+        return lambda block: tl.tensor(builder.create_broadcast(block.handle, shape), type)
+    return lambda scalar: tl.tensor(builder.create_splat(type, scalar.handle), type)
 
 
 def _remember_operands() -> None:

@@ -48,9 +48,8 @@ class Clock:
             graph.replay()
             event.record()
         torch.cuda.synchronize()
-        return (
-            1000 * statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / len(calls)
-        )
+        milliseconds = statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
+        return 1000 * milliseconds / len(calls)
 
     def scratch_bytes(self, call: Callable[[], object]) -> int:
         """The peak of what a call allocates, its output included."""
