@@ -59,7 +59,6 @@ def test_precision_and_batch_give_way_only_to_save_gpus(plan, model, options, fl
 def test_a_replica_of_a_given_size(plan):
     found = plan("k2-int4", f"--gpu=h200 --gpus=8 {NEED}")
     assert (found["layout"], len(found["fleets"])) == ("TP 8 with DCP 8", 1)
-    assert "counts memory, not speed" in plan("k2-int4", f"--gpu=h200 {NEED}", as_json=False)
 
 
 def test_max_num_seqs_limits_the_users_but_not_the_cache(plan):

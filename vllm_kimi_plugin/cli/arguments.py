@@ -1,7 +1,10 @@
 """The arguments that several commands share."""
 
 import argparse
+import re
 from typing import Any
+
+_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
 def positive(text: str) -> int:
@@ -9,6 +12,14 @@ def positive(text: str) -> int:
     if not text.strip().isdecimal() or not 0 < int(text) <= 2**20:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**20}")
     return int(text)
+
+
+def tokens(text: str, least: int = 1) -> int:
+    """Parse a number of tokens, with vLLM's suffixes: 256k is 256,000 and 256K is 262,144."""
+    match = re.fullmatch(r"(\d{1,9})([kKmM]?)", text.strip())
+    if not match or not least <= (count := int(match[1]) * _UNITS[match[2]]) <= 2**30:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens, such as 262144 or 256K")
+    return count
 
 
 def add_command(commands: Any, name: str, summary: str | None) -> argparse.ArgumentParser:
@@ -24,5 +35,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpus", type=positive, help="how many; default: this machine's, or with --gpu the fewest that fit"
     )
-    parser.add_argument("--tensor-parallel-size", type=positive, metavar="N", help="default: as wide as a node allows")
-    parser.add_argument("--enable-expert-parallel", action="store_true")
+    parser.add_argument(
+        "--tensor-parallel-size", "-tp", type=positive, metavar="N", help="default: as wide as a node allows"
+    )
+    parser.add_argument("--enable-expert-parallel", "-ep", action="store_true")

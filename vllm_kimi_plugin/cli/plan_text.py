@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm_kimi_plugin.cli.output import print_table
 from vllm_kimi_plugin.kernels.schedule import describe_switch
+from vllm_kimi_plugin.tools.numbers import counted, number
 from vllm_kimi_plugin.tools.planner.command import HEAD_NODE
 from vllm_kimi_plugin.tools.planner.fit import MOST_GPUS
 
@@ -15,16 +16,41 @@ def _gigabytes(count: int | None) -> str:
 
 
 def _print_verdict(report: dict[str, Any]) -> None:
-    model, gpu, layout = report["model"], report["gpu"], report["layout"]
+    model, gpu, layout = report["name"], report["gpu"], report["layout"]
     if not report["fits"]:
         verdict = "CANNOT RUN" if report["is_refused"] else "DOES NOT FIT"
         print(f"{model} {verdict} on {report['gpus']} x {gpu} ({layout}): {report['why_not']}")
     elif report["replicas"]:
-        need = f"{report['users']:,} users at {report['max_model_len']:,} tokens"
+        need = f"{counted(report['users'], 'user')} at {report['max_model_len']:,} tokens"
         replicas = f"{report['replicas']} x {report['gpus']} GPUs ({layout})"
         print(f"{model} needs {report['total_gpus']} x {gpu} for {need}, as {replicas}")
     else:
         print(f"{model} fits on {report['gpus']} x {gpu} ({layout})")
+    for warning in report["warnings"]:
+        print(f"WARNING: {warning}")
+
+
+def _print_speed(report: dict[str, Any]) -> None:
+    speed = report["speed"]
+    cached = f"{speed['cached_len']:,} cached, " * bool(speed["cached_len"])
+    lengths = f"{cached}{speed['input_len']:,} input and {speed['output_len']:,} output tokens"
+    print(f"Speed of one replica with {speed['max_concurrency']:,} at once, for requests of {lengths}:")
+    figures = {
+        "Output tokens a second": "tokens_per_second",
+        "The same for each user": "tokens_per_second_per_user",
+        "Seconds to the first token": "seconds_to_first_token",
+    }
+    rows = [
+        [title, *(number(speed[f"{kind}_{key}"]) for kind in ("estimated", "ceiling"))]
+        for title, key in figures.items()
+    ]
+    print_table(("", "Estimate", "At the GPUs' peak rates"), rows)
+    limit, (low, high) = speed["limited_by"], speed["estimate_over_published"]
+    print(f"Limited by {limit}, with {speed['time_shares'][limit]:.0%} of the time.")
+    print("This is a model of tuned kernels. The plugin's own kernels have never been timed on a GPU.")
+    print(f"On published results that were left out of its fit, it gave {low:.2f} to {high:.2f} times the real speed.")
+    if speed["extrapolates_to"]:
+        print(f"Here it extrapolates, to: {'; '.join(speed['extrapolates_to'])}.")
 
 
 def _print_memory(report: dict[str, Any]) -> None:
@@ -69,9 +95,15 @@ def _print_kernels(report: dict[str, Any]) -> None:
 
 def _print_layouts(report: dict[str, Any]) -> None:
     if report["fleets"]:
-        keys = ("total_gpus", "replicas", "nodes", "layout", "users_per_replica")
-        rows = [[*map(fleet.get, keys), " ".join(fleet["flags"])] for fleet in report["fleets"]]
-        print_table(("GPUs", "Replicas", "Nodes each", "Layout", "Users each", "Flags"), rows)
+        rows = [
+            [
+                *map(fleet.get, ("total_gpus", "replicas", "nodes", "layout", "users_per_replica")),
+                fleet["speed"] and number(fleet["speed"]["estimated_tokens_per_second_per_user"]),
+                " ".join(fleet["flags"]),
+            ]
+            for fleet in report["fleets"]
+        ]
+        print_table(("GPUs", "Replicas", "Nodes each", "Layout", "Room for users", "Tokens/s a user", "Flags"), rows)
         return
     rows = [
         [
@@ -97,13 +129,17 @@ def _print_commands(report: dict[str, Any]) -> None:
     for command in report["commands"]:
         print(f"\n{command}")
     print()
-    for purpose, option in report["options"].items():
-        print(f"For {purpose}, add {option}")
-    print(*report["notes"], sep="\n")
+    for switch in report["switches"]:
+        print(f"For {switch['purpose']}, {'set' if switch['add'][0].isalpha() else 'add'} {switch['add']}")
+        if switch["published_effect"]:
+            print(f"  Published: {switch['published_effect']}")
+        print(f"  Accuracy: {switch['accuracy_cost']}")
+    for note in report["notes"]:
+        print(note)
 
 
 def print_report(report: dict[str, Any]) -> None:
-    for section in (_print_verdict, _print_memory, _print_kernels):
+    for section in (_print_verdict, *[_print_speed] * bool(report["speed"]), _print_memory, _print_kernels):
         section(report)
         print()
     _print_layouts(report)

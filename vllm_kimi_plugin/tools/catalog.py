@@ -1,6 +1,6 @@
-"""The sizes of the models that the plugin is for, under the keys of their configs, and of the GPUs' memory."""
+"""The sizes of the models that the plugin is for, under the keys of their configs, and the GPUs' memory and rates."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 _LATENT_ATTENTION = {
     "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
@@ -31,7 +31,7 @@ _V4 = {
     "head_dim": 512, "q_lora_rank": 1024, "o_lora_rank": 1024, "o_groups": 8,
     "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
     "n_routed_experts": 256, "num_experts_per_tok": 6, "n_shared_experts": 1, "moe_intermediate_size": 2048,
-    "swiglu_limit": 10.0, "num_hash_layers": 3, "num_nextn_predict_layers": 1,
+    "index_topk": 512, "swiglu_limit": 10.0, "num_hash_layers": 3, "num_nextn_predict_layers": 1,
 }  # fmt: skip
 
 CATALOG: dict[str, dict[str, Any]] = {
@@ -52,3 +52,35 @@ MEMORY_BYTES = {
     "mi350x": 288 * 2**30,
 }
 """Of each GPU, as its driver reports it; the last three are the vendor's figures."""
+
+
+class Peaks(NamedTuple):
+    """A GPU's peak rates for each second, as its vendor gives them."""
+
+    memory: float
+    """Bytes."""
+    bfloat16: float
+    """Operations on dense matrices."""
+    link: float
+    """Bytes one way: to the switch, or where there is none, to each other GPU of the node."""
+    has_switch: bool = False
+
+    def operations(self, bits: int) -> float:
+        """Each halving of the numbers' width doubles the rate."""
+        return self.bfloat16 * 16 / bits
+
+    def link_to(self, peers: int) -> float:
+        """Return the bytes a second that it can send to that many other GPUs together."""
+        return self.link * (1 if self.has_switch else peers)
+
+
+PEAKS = {
+    "h100": Peaks(3.35e12, 989e12, 450e9, has_switch=True),
+    "h200": Peaks(4.8e12, 989e12, 450e9, has_switch=True),
+    "h20": Peaks(4e12, 148e12, 450e9, has_switch=True),
+    "mi300x": Peaks(5.3e12, 1307e12, 64e9),
+    "mi325x": Peaks(6e12, 1307e12, 64e9),
+    "mi355x": Peaks(8e12, 2517e12, 76.8e9),
+    "mi350x": Peaks(8e12, 2307e12, 76.8e9),
+}
+"""Of the SXM and OAM modules."""

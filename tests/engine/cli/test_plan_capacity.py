@@ -13,6 +13,7 @@ import pytest
 from tests.helpers.data import real_configs
 from tests.helpers.models.configs import checkpoint
 from tests.helpers.plans import faults_of, rehearse_command
+from tests.helpers.rehearsal.rules import built_kernels
 from tests.helpers.rehearsal.stage import rehearse
 from vllm_kimi_plugin.tools.planner import sources
 
@@ -102,7 +103,9 @@ def test_vllm_refuses_what_gets_no_command(plan, tmp_path, gpu, model, options, 
 
 @pytest.mark.parametrize("gpu", ["mi325x", "mi355x"])
 def test_on_rocm_k3s_draft_needs_more_than_two_ranks(plan, tmp_path, gpu):
-    narrow, wide = (plan(gpu, "k3-mxfp4", f"{TP}={tp} {DP}=8 {EP} {LENGTH}=32K --speculative") for tp in (2, 4))
+    narrow, wide = (
+        plan(gpu, "k3-mxfp4", f"{TP}={tp} {DP}=8 {EP} {LENGTH}=32K --speculative", short=True) for tp in (2, 4)
+    )
     assert (narrow["is_refused"], narrow["command"]) == (True, None)
     command = wide["commands"][0].replace(f"{TP}=4 {DP}=8", f"{TP}=2 {DP}=16")
     assert command.startswith("VLLM_ENGINE_READY_TIMEOUT_S=3600 vllm serve")
@@ -125,7 +128,7 @@ def test_an_unknown_family_is_rehearsed(plan, tmp_path, quick_rehearsals):
     assert (found["sized_by"], found["layout"], found["replicas"]) == ("rehearsal", "TP 2", 1)
     parameters = 6 * 8192 * (8 * 3 * 65536 + 2 * 8192 + 2 * 1024) + 2 * 32000 * 8192
     assert found["weight_bytes"] == pytest.approx(2 * parameters, rel=1e-3)
-    assert found["users_per_replica"] >= 100
+    assert (found["users_per_replica"] >= 100, found["speed"]) == (True, None)
     assert faults_of(found, tmp_path) == []
     assert len(set(map(shlex.join, quick_rehearsals))) == len(quick_rehearsals)
 
@@ -174,3 +177,26 @@ def test_rehearsing_in_a_process_of_its_own(plan):
     text = plan("h20", "mixtral", as_json=False)
     assert "mixtral fits on 2 x h20 (TP 2)" in text
     assert f"{TP}=2" in text
+
+
+@pytest.mark.parametrize(
+    ("gpu", "model", "experts"),
+    [("mi355x", "k2-int4", "flydsl"), ("h200", "k3-mxfp4", "marlin"), ("mi325x", "v4-mxfp4", "triton")],
+)
+def test_stock_is_what_the_recipes_command_builds(plan, tmp_path, gpu, model, experts):
+    ours, stock = (plan(gpu, model, f"-tp 8 {flag}", short=True) for flag in ("", "--backend=stock"))
+    report = rehearse_command(gpu, stock["command"], tmp_path)
+    assert built_kernels(report, "MoE experts") == {("stock", experts)}, report.error
+    assert ours["layers"][0]["stock"] == stock["moe_kernel"] == experts
+    assert ours["attention"]["stock"] == stock["attention_backend"] in {layer["kernel"] for layer in report.layers}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["k2-int4", "k3-mxfp4", "v4-mxfp4"])
+@pytest.mark.parametrize("gpu", ["h200", "mi325x", "mi355x"])
+def test_each_switch_starts(plan, tmp_path, gpu, model):
+    found = plan(gpu, model, f"--gpus={16 if (gpu, model) == ('h200', 'k3-mxfp4') else 8} {LENGTH}=64K")
+    for switch in found["switches"]:
+        words = found["command"], switch["add"]
+        report = rehearse_command(gpu, " ".join(words[:: -1 if switch["add"][0].isalpha() else 1]), tmp_path)
+        assert report.starts, f"{switch['add']}: {report.error}"

@@ -38,7 +38,7 @@ def _k3(quantization):
 def _v4(quantization):
     return {
         **_DEEPSEEK, **CATALOG["v4"], "architectures": ["DeepseekV4ForCausalLM"], "expert_dtype": "fp4",
-        "scoring_func": "sqrtsoftplus", "num_key_value_heads": 1, "qk_rope_head_dim": 64, "index_topk": 512,
+        "scoring_func": "sqrtsoftplus", "num_key_value_heads": 1, "qk_rope_head_dim": 64,
         "sliding_window": 128, "hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20, "compress_rope_theta": 160000,
         "max_position_embeddings": 2**20, "quantization_config": quantization,
         "rope_scaling": {**_YARN, "factor": 16, "original_max_position_embeddings": 2**16},

@@ -12,6 +12,7 @@ from vllm_kimi_plugin.tools.planner.layouts import nodes_for
 HEAD_NODE = "HEAD_NODE_IP"
 """Stands for the address of the first node."""
 _OFFLOAD_GIB = 64
+OFFLOADING, SPECULATION = f"{_OFFLOAD_GIB} GiB of KV cache in CPU memory", "speculative decoding"
 _READY_SECONDS = 3600
 """With data parallelism, an API server waits only 600 seconds for its engines, which must first load their weights."""
 _SIZE_FLAGS = ("tensor", "pipeline", "data", "decode-context")
@@ -68,7 +69,8 @@ def fp8_option(parents: Sequence[str]) -> str:
 
 
 def further_options(model: Model | None, is_speculative: bool) -> dict[str, str]:
-    options = {f"{_OFFLOAD_GIB} GiB of KV cache in CPU memory": f"--kv-offloading-size={_OFFLOAD_GIB}"}
+    """Return the flags for a KV cache in CPU memory and for the model's draft, by their purposes."""
+    options = {OFFLOADING: f"--kv-offloading-size={_OFFLOAD_GIB}"}
     if model and model.speculative_method and not is_speculative:
-        options["speculative decoding"] = shlex.quote(speculation_option(model))
+        options[SPECULATION] = shlex.quote(speculation_option(model))
     return options

@@ -61,12 +61,13 @@ class Wanted(NamedTuple):
     expert: bool = False
     data: int | None = None
     context: int | None = None
+    pipeline: int | None = None
 
     def layouts(self, gpus: int) -> Iterator[Parallelism]:
         """Data parallelism comes with expert parallelism, unless it was asked for."""
         for tensor in [self.tensor] if self.tensor else tensor_sizes(gpus):
-            for data in [self.data] if self.data else dict.fromkeys((1, gpus // tensor)):
-                if data and gpus % (tensor * data) == 0:
+            for data in [self.data] if self.data else dict.fromkeys((1, gpus // tensor // (self.pipeline or 1))):
+                if data and gpus % (tensor * data) == 0 and self.pipeline in (None, gpus // (tensor * data)):
                     needs_experts = (self.expert and gpus > 1) or (data > 1 and not self.data)
                     for expert in (False, True)[needs_experts : 1 + (tensor * data > 1)]:
                         yield Parallelism(tensor, gpus // (tensor * data), expert, data, self.context or 1)

@@ -36,6 +36,17 @@ class Machine(NamedTuple):
     has_aiter: bool
     gpus: int | None = None
 
+    @property
+    def known_name(self) -> str | None:
+        """The name under which `--gpu` knows this kind, if it does."""
+        alike = (
+            name
+            for name, gpu in NAMED_GPUS.items()
+            if gpu == self.gpu and abs(MEMORY_BYTES[name] / self.memory_bytes - 1) < 0.02
+        )
+        names = sorted(alike, key=lambda name: name not in self.name.lower())
+        return names[0] if names else None
+
 
 def find_machine(name: str | None) -> Machine:
     """Describe the named GPU, with the libraries of vLLM's official image, or else this machine's."""

@@ -17,10 +17,12 @@ from vllm_kimi_plugin.selection.combinations import combination_obstacle, contex
 from vllm_kimi_plugin.selection.memory import MEMORY_SHARE, BackendOf, Sizer, as_stored, expanded
 from vllm_kimi_plugin.selection.request import AITER, Deployment, Layer, layers_of
 from vllm_kimi_plugin.selection.stock import REFUSES, stock_kernel
+from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tools.planner.fit import DEFAULT_SEQUENCES, FEWEST_TOKENS, MOST_GPUS, RESERVED_BYTES, Fit, Serving
 from vllm_kimi_plugin.tools.planner.kv_cache import Engine, Pool, plan_pool
 from vllm_kimi_plugin.tools.planner.layouts import Wanted, layout_obstacle
 from vllm_kimi_plugin.tools.planner.search import Search
+from vllm_kimi_plugin.tools.recipes import Recipe, recipe_for
 
 _DS_MLA_VALUE_BYTES = 656 / 576
 """`fp8_ds_mla` keeps the rotary part in 16 bits, and has scales."""
@@ -30,7 +32,7 @@ class LayerPlan(NamedTuple):
     layer: Layer
     selection: Selection
     stock: str
-    """What vLLM would run without the plugin."""
+    """What vLLM would run without the plugin, as its recipe starts it."""
     exact_tokens: int | None = None
     """The largest batch that `adaptive` would read exactly, if it has a switch."""
 
@@ -45,6 +47,29 @@ class Planner:
     attention_request: AttentionRequest
     longest: int = 0
     """The model's longest sequence, if its config says."""
+    follows_recipe: bool = False
+
+    def as_stock(self) -> "Planner":
+        """Return the planner for vLLM alone, with the switches and kernels of its recipe."""
+        request, deployment = self.attention_request, self.deployment
+        switches = {AITER: True, **request.switches} if request.aiter_installed else request.switches
+        moe, linear = (
+            request.aiter_installed and switches[AITER] and switches.get(f"{AITER}_{kind}", True)
+            for kind in ("MOE", "LINEAR")
+        )
+        settings = replace(deployment.settings, backend=Backend.STOCK, nvfp4_backend=None)
+        return replace(
+            self,
+            deployment=replace(deployment, settings=settings, aiter_moe=moe, aiter_linear=linear),
+            attention_request=replace(request, switches=switches, may_switch=False),
+            follows_recipe=True,
+        )
+
+    def recipe(self, parallelism: Parallelism) -> Recipe:
+        """Return the kernels that its command names."""
+        return (
+            recipe_for(layers_of(self.sizer.weights, parallelism), self.deployment) if self.follows_recipe else Recipe()
+        )
 
     def serving_with(self, serving: Serving) -> "Planner":
         request, deployment = self.attention_request, self.deployment
@@ -56,12 +81,12 @@ class Planner:
 
     def attention(self, parallelism: Parallelism) -> AttentionChoice:
         heads, is_shared = self.sizer.model.heads // parallelism.tensor, parallelism.context > 1
-        return select_attention(replace(self.attention_request, heads=heads, context_parallel=is_shared))
+        named = self.recipe(parallelism).attention
+        return select_attention(replace(self.attention_request, heads=heads, context_parallel=is_shared, backend=named))
 
     def stock_attention(self, parallelism: Parallelism) -> str | None:
-        unswitched = replace(self, attention_request=replace(self.attention_request, may_switch=False))
         try:
-            return unswitched.attention(parallelism).backend
+            return self.as_stock().attention(parallelism).backend
         except PluginError:
             return "refuses"
 
@@ -78,10 +103,19 @@ class Planner:
 
     def layers(self, parallelism: Parallelism) -> list[LayerPlan]:
         """Return the choice for every distinct quantized layer, with the experts first."""
-        deployment = self.deployed(parallelism)
-        layers = layers_of(self.sizer.weights, parallelism)
-        choices = ((one, select_backend(one, deployment), stock_kernel(one, self.deployment)) for one in layers)
-        return [LayerPlan(one, selection, stock, deployment.exact_tokens(one)) for one, selection, stock in choices]
+        deployment, stock, plans = self.deployed(parallelism), self.as_stock(), []
+        named = stock.recipe(parallelism).experts
+        for layer in layers_of(self.sizer.weights, parallelism):
+            in_recipe = (
+                replace(layer, user_choice=f"--moe-backend={named}", user_kernel=named)
+                if named and layer.is_moe
+                else layer
+            )
+            selection = select_backend(in_recipe if self.follows_recipe else layer, deployment)
+            plans.append(
+                LayerPlan(layer, selection, stock_kernel(in_recipe, stock.deployment), deployment.exact_tokens(layer))
+            )
+        return plans
 
     def variables(self, parallelism: Parallelism) -> dict[str, int | str]:
         """Those that the plugin would set."""
@@ -117,18 +151,26 @@ class Planner:
     def fewest_gpus(self) -> float:
         return self.sizer.fullest(Parallelism(), as_stored) / self.deployment.memory_bytes
 
+    def value_bytes(self, parallelism: Parallelism) -> float:
+        """Return the size of a value in the KV cache."""
+        dtype = self.attention_request.kv_dtype
+        if not dtype.startswith("fp8"):
+            return self.sizer.itemsize
+        has_ds_layout = dtype == "fp8_ds_mla" or self.attention(parallelism).backend == "FLASHMLA_SPARSE"
+        return _DS_MLA_VALUE_BYTES if has_ds_layout else 1
+
+    def batch_tokens(self, serving: Serving) -> int:
+        """Return `--max-num-batched-tokens`, or vLLM's default for it."""
+        return serving.max_num_batched_tokens or (16384 if self.deployment.memory_bytes >= 160 * 2**30 else 8192)
+
     def _pool(self, parallelism: Parallelism, serving: Serving) -> Pool:
         request, attention = self.attention_request, self.attention(parallelism)
-        value_bytes: float = 1 if request.kv_dtype.startswith("fp8") else self.sizer.itemsize
-        if request.kv_dtype == "fp8_ds_mla" or (attention.backend == "FLASHMLA_SPARSE" and value_bytes == 1):
-            value_bytes = _DS_MLA_VALUE_BYTES
-        default_batch = 16384 if self.deployment.memory_bytes >= 160 * 2**30 else 8192
         engine = Engine(
             attention.block_size or (16 if request.arch.is_amd else 64),
-            value_bytes,
+            self.value_bytes(parallelism),
             parallelism.tensor,
             parallelism.context,
-            batch_tokens=serving.max_num_batched_tokens or default_batch,
+            batch_tokens=self.batch_tokens(serving),
             # One for each stage, and one that is scheduled ahead.
             batches=parallelism.pipeline + 1,
             draft_tokens=request.speculative_tokens if request.speculative_method else 0,

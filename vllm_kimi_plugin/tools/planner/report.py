@@ -1,19 +1,23 @@
 """Answer a question to `plan`, which is the command's parsed options, with the report that `--json` prints."""
 
+import math
 from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.models.files import stored_bytes
 from vllm_kimi_plugin.tools.configs import find_config, longest_sequence, read_config
-from vllm_kimi_plugin.tools.planner.command import further_options, serve_command
+from vllm_kimi_plugin.tools.planner.command import serve_command
+from vllm_kimi_plugin.tools.planner.demand import NO_SPEED, Demand
 from vllm_kimi_plugin.tools.planner.fit import Fit, Serving
 from vllm_kimi_plugin.tools.planner.layouts import GPUS_PER_NODE, Wanted, nodes_for
 from vllm_kimi_plugin.tools.planner.machine import Machine, find_machine
 from vllm_kimi_plugin.tools.planner.search import GPU_COUNTS, Fleet, Search
 from vllm_kimi_plugin.tools.planner.sources import Source, open_source
-
-_MEMORY_ONLY = "This counts memory, not speed: that many requests fit in the KV cache at once, however slowly they run."
+from vllm_kimi_plugin.tools.planner.speed import USABLE_TOKENS_PER_SECOND
+from vllm_kimi_plugin.tools.planner.switches import offered_switches
 
 
 def _serving(question: Namespace, longest: int) -> Serving:
@@ -23,9 +27,7 @@ def _serving(question: Namespace, longest: int) -> Serving:
         raise PluginError(f"--max-model-len {length} is more than this model's {longest} tokens")
     if batch and batch < serving.sequences:
         raise PluginError(f"--max-num-batched-tokens {batch} is less than --max-num-seqs {serving.sequences}")
-    if question.users and not (length or longest):
-        raise PluginError("--users needs --max-model-len, since the config has no max_position_embeddings")
-    return serving._replace(max_model_len=length or longest) if question.users else serving
+    return serving
 
 
 def _layout(fit: Fit) -> dict[str, Any]:
@@ -56,43 +58,72 @@ def _with_sequences(serving: Serving, fit: Fit) -> Serving:
     return serving._replace(max_num_seqs=fit.sequences) if 0 < fit.sequences < serving.sequences else serving
 
 
-def _fleet(fleet: Fleet) -> dict[str, Any]:
+def _fleet(fleet: Fleet, speed: dict[str, Any] | None) -> dict[str, Any]:
     flags = _with_sequences(fleet.serving, fleet.fit).options()
-    return {"total_gpus": fleet.gpus, "replicas": fleet.replicas, "flags": flags, **_layout(fleet.fit)}
+    return {"total_gpus": fleet.gpus, "replicas": fleet.replicas, "flags": flags, **_layout(fleet.fit), "speed": speed}
 
 
 def _gpus(search: Search, machine: Machine, question: Namespace) -> int:
     wanted = search.wanted
-    if gpus := question.gpus or (wanted.tensor and wanted.tensor * (wanted.data or 1)) or machine.gpus:
+    copies = (wanted.data or 1) * (wanted.pipeline or 1)
+    if gpus := question.gpus or (wanted.tensor and wanted.tensor * copies) or machine.gpus:
         return int(gpus)
-    smallest = search.smallest(count * (wanted.data or 1) for count in GPU_COUNTS)
-    return smallest.parallelism.gpus if smallest else max(GPUS_PER_NODE, wanted.context or 1) * (wanted.data or 1)
+    smallest = search.smallest(count * copies for count in GPU_COUNTS)
+    return smallest.parallelism.gpus if smallest else max(GPUS_PER_NODE, wanted.context or 1) * copies
 
 
-def _options(source: Source, fit: Fit, others: list[Fit], is_speculative: bool) -> dict[str, str]:
-    if not fit.fits:
-        return {}
-    offers_draft = not is_speculative and source.can_speculate(fit.parallelism)
-    options = further_options(source.model, not offers_draft)
-    for other in others:
-        if other.fits and other.parallelism._replace(context=1) == fit.parallelism != other.parallelism:
-            purpose = f"{other.cache_tokens / fit.cache_tokens:.1f} times the KV cache"
-            if offers_draft and source.model and source.model.speculative_method:
-                purpose += "" if source.can_speculate(other.parallelism) else ", but not with the draft"
-            options = {purpose: f"--decode-context-parallel-size={other.parallelism.context}", **options}
-    return options
+def _warnings(demand: Demand, fit: Fit, speed: dict[str, Any] | None) -> Iterator[str]:
+    if fit.fits and demand.workload.length > max(fit.max_model_len, 2):
+        yield f"The KV cache holds a request of {fit.max_model_len:,} tokens, not {demand.workload.length:,}."
+    if not speed:
+        return
+    each = speed["estimated_tokens_per_second_per_user"]
+    if each < min(USABLE_TOKENS_PER_SECOND, demand.tokens_per_second or math.inf):
+        yield (
+            f"TOO SLOW TO USE: each user would get about {each:.2g} tokens a second, with prompts of "
+            f"{demand.workload.input_len:,} tokens. Give your own --input-len and --output-len, and add "
+            "--min-tokens-per-second to size the fleet for speed."
+        )
+    if waiting := speed["max_concurrency"] - speed["running_requests"]:
+        yield f"Only {speed['running_requests']:,} such requests run at once, so {waiting:,} wait in a queue."
 
 
-def _answer(source: Source, machine: Machine, question: Namespace, serving: Serving) -> dict[str, Any]:
+def _too_slow(source: Source, search: Search, demand: Demand, gpus: int | None) -> PluginError:
+    """Return the error for a speed that no replica reaches, with the speed of the largest one that was tried."""
+    fit = search.best(gpus) if gpus else search.smallest(count for count in GPU_COUNTS if count >= GPUS_PER_NODE)
+    speed = fit and demand._replace(concurrency=1).speed(source, fit, search.serving)
+    alone = (
+        fit
+        and speed
+        and f" Alone on {fit.parallelism}, a user would get about {speed['estimated_tokens_per_second']:.0f}."
+    )
+    return PluginError(
+        f"no fleet is estimated to give each user {demand.tokens_per_second:g} tokens a second.{alone or ''}"
+    )
+
+
+def _choose(
+    source: Source, machine: Machine, question: Namespace, serving: Serving, demand: Demand
+) -> tuple[Fit, Serving, list[Fleet]]:
     wanted = Wanted(
         question.tensor_parallel_size, question.enable_expert_parallel, question.data_parallel_size,
-        question.decode_context_parallel_size,
+        question.decode_context_parallel_size, question.pipeline_parallel_size,
     )  # fmt: skip
-    search = Search(source.estimator, serving, wanted)
-    fleets = search.fleets(question.users, question.gpus) if question.users else []
-    fit, serving = fleets[0][:2] if fleets else (search.best(_gpus(search, machine, question)), serving)
-    if question.users and fit.fits and not fleets:  # Only a layout that is not recommended holds the model.
-        fleets = [Fleet.of(question.users, fit, serving)]
+    fast_users = partial(demand.fast_users, source) if demand.tokens_per_second else None
+    search = Search(source.estimator, serving, wanted, demand.concurrency or math.inf, fast_users)
+    if fleets := search.fleets(demand.users, question.gpus) if demand.users else []:
+        return fleets[0].fit, fleets[0].serving, fleets
+    fit = search.best(_gpus(search, machine, question))
+    if not (demand.users and fit.fits):
+        return fit, serving, []
+    # Only a layout that is not recommended holds the model.
+    if not (fleet := search.fleet_of(demand.users, fit, serving)):
+        raise _too_slow(source, search, demand, question.gpus)
+    return fit, serving, [fleet]
+
+
+def _answer(source: Source, machine: Machine, question: Namespace, serving: Serving, demand: Demand) -> dict[str, Any]:
+    fit, serving, fleets = _choose(source, machine, question, serving, demand)
     layout, free = fit.parallelism, Search(source.estimator, serving)
     choices = source.choices(layout, serving)
 
@@ -105,25 +136,32 @@ def _answer(source: Source, machine: Machine, question: Namespace, serving: Serv
         smallest = fit
     if source.refusal:
         fit = fit._replace(fits=False, why_not=source.refusal, is_refused=True)
-    options = [*_with_sequences(serving, fit).options(), *source.options]
+    options = [*_with_sequences(serving, fit).options(), *source.options_for(layout)]
     commands = [
         serve_command(source.location, source.model, fit, options, source.variables, node)
         for node in range(nodes_for(layout) * fit.fits)
     ]
+    contexts = [one.context for one in listed if one._replace(context=1) == layout != one]
+    offers = offered_switches(source, fit, serving, contexts, machine.gpu.arch.is_amd, question.speculative)
+    switches = list(offers) if fit.fits else []
+    speed = demand.speed(source, fit, serving, fleets[0].replicas if fleets else None)
     return {
         **_layout(fit),
         **choices,
         "sized_by": "rehearsal" if source.is_rehearsed else "config",
-        "users": question.users,
+        "users": demand.users,
         "replicas": fleets[0].replicas if fleets else None,
         "total_gpus": fleets[0].gpus if fleets else None,
-        "fleets": [_fleet(fleet) for fleet in fleets],
+        "fleets": [_fleet(fleet, demand.speed(source, *fleet)) for fleet in fleets],
+        "speed": speed,
         "layouts": [{**_layout(other), "recommended": listed[other.parallelism]} for other in others],
         "smallest": smallest and _layout(smallest),
         "command": commands[0] if commands else None,
         "commands": commands,
-        "options": _options(source, fit, others, question.speculative),
-        "notes": [_MEMORY_ONLY, *source.notes],
+        "options": {one.purpose: one.add for one in switches if one.add.lstrip("'").startswith("--")},
+        "switches": [one._asdict() for one in switches],
+        "warnings": list(_warnings(demand, fit, speed)),
+        "notes": [NO_SPEED] * (source.is_rehearsed or not machine.known_name) + source.notes,
     }
 
 
@@ -135,11 +173,14 @@ def make_report(question: Namespace) -> dict[str, Any]:
     config = read_config(path)
     stored = stored_bytes(path.parent) if path.name == "config.json" else None
     serving = _serving(question, longest_sequence(config))
+    demand, length = Demand.of(question, longest_sequence(config))
+    serving = serving._replace(max_model_len=length)
     with open_source(question, path, config, machine, serving) as source:
         return {
+            "name": question.model,
             "model": source.model.name if source.model else config.get("model_type"),
             "gpu": machine.name,
             "memory_bytes_per_gpu": machine.memory_bytes,
             "stored_bytes": stored,
-            **_answer(source, machine, question, serving),
+            **_answer(source, machine, question, serving, demand),
         }

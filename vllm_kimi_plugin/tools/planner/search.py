@@ -1,7 +1,9 @@
-"""Choose among layouts: for some GPUs, or for some users. Only memory is weighed, never speed."""
+"""Choose among layouts: for some GPUs, or for some users. Memory decides, and speed only limits a replica's users."""
 
-from collections.abc import Iterable, Sequence
-from math import ceil
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from itertools import product
+from math import ceil, inf
 from typing import NamedTuple, Protocol
 
 from vllm_kimi_plugin.errors import PluginError
@@ -34,8 +36,9 @@ class Fleet(NamedTuple):
     replicas: int
 
     @classmethod
-    def of(cls, users: int, fit: Fit, serving: Serving) -> "Fleet":
-        return cls(fit, serving, ceil(users / fit.users))
+    def of(cls, users: int, fit: Fit, serving: Serving, each: int | None = None) -> "Fleet":
+        """Return the replicas that these users need, if each takes so many, or else as many as it has room for."""
+        return cls(fit, serving, ceil(users / (each or fit.users)))
 
     @property
     def gpus(self) -> int:
@@ -48,6 +51,10 @@ class Search(NamedTuple):
     estimator: Estimator
     serving: Serving
     wanted: Wanted = Wanted()
+    most_users: float = inf
+    """For one replica, however much room it has."""
+    fast_users: Callable[[Parallelism, Serving], int] | None = None
+    """If a speed is asked for, this says how many users of one replica would get it."""
 
     def layouts(self, gpus: int) -> dict[Parallelism, bool]:
         """The best first, and whether each is recommended.
@@ -86,10 +93,16 @@ class Search(NamedTuple):
         least = self.estimator.fewest_gpus()
         return self._first_that_fits(layout for gpus in counts if gpus >= least for layout in self.recommended(gpus))
 
+    def fleet_of(self, users: int, fit: Fit, serving: Serving) -> Fleet | None:
+        """Return as many such replicas as the users need, or None if one does not do for a single user."""
+        each = int(min(fit.users, self.most_users))
+        if each and self.fast_users:
+            each = min(each, self.fast_users(fit.parallelism, serving))
+        return Fleet.of(users, fit, serving, each) if each else None
+
     def _fleet(self, users: int, layout: Parallelism, dtype: str | None, batch: int | None) -> Fleet | None:
         serving = self.serving._replace(kv_cache_dtype=dtype, max_num_batched_tokens=batch)
-        fit = self.estimator.fit(layout, serving)
-        return Fleet.of(users, fit, serving) if fit.fits else None
+        return self.fleet_of(users, self.estimator.fit(layout, serving), serving)
 
     def _best_fleet(self, users: int, layouts: Sequence[Parallelism]) -> Fleet | None:
         """Among layouts of one size. An FP8 cache and a smaller batch are used only where they save a replica."""
@@ -98,15 +111,20 @@ class Search(NamedTuple):
         sequences = self.serving.max_num_seqs or 0
         batches = [batch] if batch else [size for size in _BATCH_SIZES if not size or size >= sequences]
 
+        fleet_for = cache(partial(self._fleet, users))
+        if self.fast_users:  # A smaller batch has more room but may be slower, so none can be ruled out unseen.
+            tried = (fleet_for(layout, dtype, size) for dtype, size, layout in product(dtypes, batches, layouts))
+            return min(filter(None, tried), key=lambda fleet: fleet.replicas, default=None)
+
         def roomiest(layout: Parallelism) -> Fleet | None:
-            return next(filter(None, (self._fleet(users, layout, dtype, batches[-1]) for dtype in dtypes[::-1])), None)
+            return next(filter(None, (fleet_for(layout, dtype, batches[-1]) for dtype in dtypes[::-1])), None)
 
         fleets = list(filter(None, map(roomiest, layouts)))
         fewest = min((fleet.replicas for fleet in fleets), default=0)
         tied = [fleet.fit.parallelism for fleet in fleets if fleet.replicas == fewest]
 
         def as_small(layout: Parallelism, dtype: str | None, size: int | None) -> Fleet | None:
-            fleet = self._fleet(users, layout, dtype, size)
+            fleet = fleet_for(layout, dtype, size)
             return fleet if fleet and fleet.replicas <= fewest else None
 
         choices = (
@@ -118,6 +136,15 @@ class Search(NamedTuple):
         )
         return next(filter(None, choices), None)
 
+    def _fast_fleet(self, users: int, layouts: Sequence[Parallelism]) -> Fleet | None:
+        """The model of speed is too coarse to rank layouts. So none, and no option, gets more users than the first."""
+        assert self.fast_users
+        if not (plainest := self._first_that_fits(layouts)):
+            return self._best_fleet(users, layouts)
+        layout = plainest.parallelism
+        limited = self._replace(most_users=min(self.most_users, self.fast_users(layout, self.serving)))
+        return limited._best_fleet(users, [one for one in layouts if one._replace(context=layout.context) == layout])
+
     def fleets(self, users: int, gpus: int | None = None) -> list[Fleet]:
         """The best for each size of replica, or for that one. The fewest GPUs come first, then the smaller replica."""
         found: list[Fleet] = []
@@ -128,6 +155,6 @@ class Search(NamedTuple):
                 continue
             # Once the model fits, further stages would be there for their cache alone.
             layouts = [layout for layout in self.recommended(size) if layout.pipeline == 1 or not found]
-            if fleet := self._best_fleet(users, layouts):
+            if fleet := (self._fast_fleet if self.fast_users else self._best_fleet)(users, layouts):
                 found = sorted([*found, fleet], key=lambda fleet: fleet.gpus)
         return found

@@ -7,26 +7,31 @@ from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.errors import PluginError, UnknownModelError
-from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.formats.dialects.dialect import Dialect
+from vllm_kimi_plugin.hardware import GFX950, NAMED_GPUS, Architecture
 from vllm_kimi_plugin.models.parts import Model, Parallelism
-from vllm_kimi_plugin.selection.combinations import combination_obstacle
 from vllm_kimi_plugin.selection.features import Feature, describe_gap
 from vllm_kimi_plugin.selection.memory import as_stored
 from vllm_kimi_plugin.selection.request import AITER
-from vllm_kimi_plugin.tools.catalog import MEMORY_BYTES
+from vllm_kimi_plugin.selection.stock import is_tuned
+from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
+from vllm_kimi_plugin.tools.catalog import PEAKS
 from vllm_kimi_plugin.tools.configs import edits_for_vllm, text_size
 from vllm_kimi_plugin.tools.planner.command import dense_parents, fp8_option, serve_arguments, speculation_option
 from vllm_kimi_plugin.tools.planner.drafts import published_draft
 from vllm_kimi_plugin.tools.planner.fit import Serving
 from vllm_kimi_plugin.tools.planner.machine import Machine, make_planner
 from vllm_kimi_plugin.tools.planner.planner import LayerPlan, Planner
+from vllm_kimi_plugin.tools.planner.roofline import Roofline, Workload
 from vllm_kimi_plugin.tools.planner.search import Estimator
+from vllm_kimi_plugin.tools.planner.speed import AMD, NVIDIA, Replica
+from vllm_kimi_plugin.tools.recipes import recipe_variables
 from vllm_kimi_plugin.tools.rehearsal.estimator import RehearsedSizes
 from vllm_kimi_plugin.tools.rehearsal.process import rehearsals
 
@@ -51,8 +56,17 @@ class Source(ABC):
     def choices(self, layout: Parallelism, serving: Serving) -> dict[str, Any]:
         """The part of the report that tells of weights and kernels."""
 
-    def can_speculate(self, layout: Parallelism) -> bool:
-        return layout.pipeline == layout.context == 1
+    @abstractmethod
+    def with_draft(self) -> "Source":
+        """Return the source for the same model with the draft of its recipe."""
+
+    def options_for(self, layout: Parallelism) -> list[str]:
+        """Return the options of `vllm serve` that neither the layout nor `Serving` stands for."""
+        return self.options
+
+    def replica(self, layout: Parallelism, serving: Serving, workload: Workload) -> Replica | None:
+        """Return the model of its speed, or None if the model or the GPU is not known well enough."""
+        return None
 
 
 def _kind_of_layer(plan: LayerPlan) -> dict[str, Any]:
@@ -89,9 +103,24 @@ def _fp8_savings(planner: Planner, layout: Parallelism) -> dict[str, Any] | None
     }
 
 
+def _expert_bits(plans: list[LayerPlan], arch: Architecture) -> int:
+    """Return the width of the numbers that the experts' kernel multiplies in a large batch."""
+    if not plans or not plans[0].layer.is_moe:
+        return 16
+    scheme, chosen = plans[0].layer.scheme, plans[0].selection.chosen
+    if chosen.backend != settings.Backend.STOCK:
+        return 16 if chosen.backend == settings.Backend.W4A16 else 8
+    if arch == GFX950 and chosen.kernel == VllmKernel.AITER and isinstance(scheme, Dialect) and scheme.name == "mxfp4":
+        return 8 if scheme.weight_only else 4
+    return 8 if "fp8" in scheme.name or chosen.kernel in (VllmKernel.HUMMING_FP8, VllmKernel.CUTLASS) else 16
+
+
 @dataclass
 class _FromConfig(Source):
     estimator: Planner
+    _: KW_ONLY
+    config: Mapping[str, Any]
+    gpu_name: str | None
 
     def choices(self, layout: Parallelism, serving: Serving) -> dict[str, Any]:
         planner = self.estimator.serving_with(serving)
@@ -111,16 +140,53 @@ class _FromConfig(Source):
             "fp8_dense": _fp8_savings(planner, layout),
         }
 
-    def can_speculate(self, layout: Parallelism) -> bool:
-        model = self.estimator.sizer.model
-        request = replace(self.estimator.attention_request, speculative_method=model.speculative_method)
-        return not combination_obstacle(model, request, layout)
+    def with_draft(self) -> Source:
+        planner = self.estimator
+        request = replace(planner.attention_request, speculative_method=planner.sizer.model.speculative_method)
+        return replace(
+            self, estimator=replace(planner, sizer=replace(planner.sizer, with_drafts=True), attention_request=request)
+        )
+
+    def options_for(self, layout: Parallelism) -> list[str]:
+        return [*self.options, *self.estimator.recipe(layout).flags()]
+
+    def _capacity(self, layout: Parallelism, serving: Serving, workload: Workload) -> int:
+        """Return how many such requests run at once. Each engine's cache holds the shared prefix only once."""
+        own = self.estimator.fit(layout, serving._replace(max_model_len=workload.length - workload.cached_len))
+        free = 1.0
+        if workload.cached_len:
+            prefixes = self.estimator.fit(layout, serving._replace(max_model_len=workload.cached_len)).concurrency
+            free = 1 - 1 / max(prefixes, 1)
+        return max(1, own._replace(concurrency=own.concurrency * free).users)
+
+    def replica(self, layout: Parallelism, serving: Serving, workload: Workload) -> Replica | None:
+        if not self.gpu_name:
+            return None
+        planner, arch = self.estimator.serving_with(serving), self.estimator.attention_request.arch
+        plans = planner.layers(layout)
+        roofline = Roofline(
+            planner.sizer, self.config, PEAKS[self.gpu_name], layout, planner.backends(layout),
+            _expert_bits(plans, arch), planner.value_bytes(layout), planner.batch_tokens(serving),
+        )  # fmt: skip
+        experts = ((plan.layer, plan.selection.chosen) for plan in plans if plan.layer.is_moe)
+        slow = (
+            one.kernel
+            for layer, one in experts
+            if one.backend == settings.Backend.STOCK and not is_tuned(one.kernel, layer, arch)
+        )
+        capacity = self._capacity(layout, serving, workload)
+        return Replica(roofline, self.gpu_name, AMD if arch.is_amd else NVIDIA, workload, capacity, next(slow, None))
 
 
 @dataclass
 class _FromRehearsals(Source):
     estimator: RehearsedSizes
     is_rehearsed: ClassVar[bool] = True
+
+    def with_draft(self) -> Source:
+        assert self.model is not None
+        sizes, option = self.estimator, speculation_option(self.model)
+        return replace(self, estimator=replace(sizes, arguments_for=lambda *how: [*sizes.arguments_for(*how), option]))
 
     def choices(self, layout: Parallelism, serving: Serving) -> dict[str, Any]:
         report, alone = self.estimator.report(layout, serving), self.estimator.alone
@@ -145,10 +211,10 @@ class _FromRehearsals(Source):
 
 
 def _location(model: str, config_path: Path) -> str:
-    """What `vllm serve` would be given. A config under another name says nothing of where the weights are."""
+    """Return what `vllm serve` would be given. A config under another name does not say where the weights are."""
     if not os.path.exists(os.path.expanduser(model)):
         return model
-    return str(config_path.parent.absolute()) if config_path.name == "config.json" else "MODEL"
+    return str((config_path.parent if config_path.name == "config.json" else config_path).absolute())
 
 
 def _variables(backend: str | None) -> dict[str, str]:
@@ -161,11 +227,8 @@ def _variables(backend: str | None) -> dict[str, str]:
 def _rehearsed_gpu(machine: Machine) -> str:
     if machine.gpu.arch.is_amd and not machine.has_aiter:
         raise PluginError("this model is sized by rehearsal, which takes AITER to be installed")
-    if machine.name in NAMED_GPUS:
-        return machine.name
-    for name, gpu in NAMED_GPUS.items():
-        if gpu == machine.gpu and abs(MEMORY_BYTES[name] / machine.memory_bytes - 1) < 0.02:
-            return name
+    if machine.known_name:
+        return machine.known_name
     raise PluginError(f"this model is sized by rehearsal, which needs one of --gpu {', '.join(NAMED_GPUS)}")
 
 
@@ -176,6 +239,11 @@ def open_source(
     """Yield what sizes this model: its config if the family is known, or else a series of rehearsals."""
     location, variables = _location(question.model, path), _variables(question.backend)
     options, notes = [f"--dtype={question.dtype}"] * (question.dtype != "auto"), []
+    if location.endswith(".json"):
+        notes.append(f"{question.model} is only a config. In the command, put the checkpoint's folder or hub id.")
+    if question.backend == settings.Backend.STOCK:
+        recipe = recipe_variables(machine.gpu.arch, machine.has_aiter)
+        variables |= {name: value for name, value in recipe.items() if name not in os.environ}
     refusal = None
     if edits := edits_for_vllm(config):
         refusal = f"vLLM cannot read model_type={config['model_type']}; put {json.dumps(edits)[1:-1]} in config.json"
@@ -194,6 +262,7 @@ def open_source(
         if machine.has_aiter and text_size(config, "index_topk") and AITER not in os.environ:
             variables[AITER] = "1"
     else:
+        planner = planner.as_stock() if question.backend == settings.Backend.STOCK else planner
         model, gaps = planner.sizer.model, planner.deployment.gaps
         lost = [Feature.PLUGIN] if Feature.PLUGIN in gaps else gaps
         notes += (f"{describe_gap(feature, gaps[feature])}." for feature in lost)
@@ -202,7 +271,9 @@ def open_source(
             planner.sizer = replace(planner.sizer, fp8_parents=dense_parents(model))
             options.append(fp8_option(planner.sizer.fp8_parents))
         if model.has_known_cache:
-            yield _FromConfig(planner, model, location, options, variables, notes, refusal)
+            yield _FromConfig(
+                planner, model, location, options, variables, notes, refusal, config=config, gpu_name=machine.known_name
+            )
             return
 
     def arguments_for(layout: Parallelism, serving: Serving) -> list[str]:

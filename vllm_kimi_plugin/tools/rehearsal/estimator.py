@@ -21,7 +21,7 @@ class RehearsedSizes:
     arguments_for: Callable[[Parallelism, Serving], Sequence[str]]
     serving: Serving
     """The user's."""
-    _reports: dict[tuple[Parallelism, Serving], Report] = field(default_factory=dict)
+    _reports: dict[tuple[Parallelism, Serving], Report] = field(default_factory=dict, init=False)
 
     def report(self, layout: Parallelism, serving: Serving) -> Report:
         if (layout, serving) not in self._reports:
