@@ -1,11 +1,17 @@
+from collections import Counter
+
 import pytest
 
+from tests.helpers.rehearsal.configs import checkpoint
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.hardware import NAMED_GPUS
+from vllm_kimi_plugin.hardware import GFX950, NAMED_GPUS
 from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
 from vllm_kimi_plugin.selection.request import AITER
+from vllm_kimi_plugin.tools.compare import sides
 from vllm_kimi_plugin.tools.compare.command import Command, make_sides
 from vllm_kimi_plugin.tools.compare.load import Load
+from vllm_kimi_plugin.tools.compare.steps import plan_steps
+from vllm_kimi_plugin.tools.planner.machine import find_machine
 
 
 @pytest.mark.parametrize("users_own", [None, "0"])
@@ -73,3 +79,57 @@ def test_each_step_has_its_own_prompts():
 @pytest.mark.parametrize("images", [False, True])
 def test_both_sides_generate_the_same_number_of_tokens(images):
     assert {"--ignore-eos", "--temperature=0", "--random-output-len=9"} <= set(Load(4, 8, 9, images).arguments())
+
+
+@pytest.mark.parametrize("line", ["optimization-level: 0", "enable-prefix-caching: false", "served-model-name: ''"])
+def test_a_zero_in_the_config_file_makes_it_another_server(tmp_path, line):
+    def described(text):
+        (tmp_path / "serve.yaml").write_text(f"tensor-parallel-size: 8\nheadless: false\n{text}")
+        return make_sides(["M", "--config", str(tmp_path / "serve.yaml")], "", GFX950, True)["plugin"].describe()
+
+    assert described(line) != described("")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "model", "flags", "added"),
+    [
+        ("mi355x", "k2-int4", "-tp 8", "--moe-backend=flydsl -cc.pass_config.fuse_allreduce_rms=false"),
+        ("mi355x", "k2-int4", "-tp=8 -ep", ""),
+        ("mi355x", "k2-int4", "-tp 8 --moe-backend triton", ""),
+        ("mi325x", "k2-int4", "-tp 8", ""),
+        ("h200", "k3-mxfp4", "--tensor-parallel-size 8", "--moe-backend=marlin --attention-backend=FLASHMLA"),
+    ],
+)
+def test_the_baseline_runs_the_recipes_kernels(tmp_path, monkeypatch, gpu, model, flags, added):
+    monkeypatch.setattr(sides, "_machine", lambda _dry_run: find_machine(gpu))
+    monkeypatch.setattr(sides, "run_side", lambda *_arguments: None)
+    setup = sides.compare_sides(
+        [str(checkpoint(model, tmp_path)), *flags.split()], "", [], tmp_path, {"input_len": 8, "output_len": 2}, []
+    )["setup"]
+    assert setup["baseline"]["command"].removeprefix(setup["plugin"]["command"]).strip() == added
+
+
+def test_agents_return_to_their_own_contexts():
+    from vllm.benchmarks.datasets import get_samples
+    from vllm.benchmarks.serve import add_cli_args
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    add_cli_args(parser := FlexibleArgumentParser())
+    arguments = parser.parse_args(["--model=M", *Load(3, 8, 2, cached_len=64).arguments()])
+    prompts = [request.prompt.split() for request in get_samples(arguments, NumberWords())]
+    assert ({len(prompt) for prompt in prompts}, len(set(map(tuple, prompts)))) == ({72}, 12)
+    assert list(Counter(tuple(prompt[:64]) for prompt in prompts).values()) == [4] * 3
+    steps = plan_steps([1, 64, 256], 8, 2, None, None, 64)
+    assert [step.name for step in steps if step.kind == "agents"] == ["agents 64+8+2 x 1", "agents 64+8+2 x 64"]
+
+
+class NumberWords:
+    """A tokenizer that writes each token as its number."""
+
+    vocab_size = 1000
+
+    def decode(self, tokens):
+        return " ".join(map(str, tokens))
+
+    def encode(self, text, **_options):
+        return list(map(int, text.split()))

@@ -6,12 +6,13 @@ from html.parser import HTMLParser
 import pytest
 
 from tests.helpers.fakes.scripted_server import made_up_report, setup_of
+from vllm_kimi_plugin.cli import compare
 from vllm_kimi_plugin.tools.compare import plots
 from vllm_kimi_plugin.tools.compare.page import render_page
 from vllm_kimi_plugin.tools.compare.record import SavedResults
 from vllm_kimi_plugin.tools.compare.report import make_report
 from vllm_kimi_plugin.tools.compare.statistics import recovery, saturation
-from vllm_kimi_plugin.tools.compare.tables import make_tables
+from vllm_kimi_plugin.tools.compare.tables import make_tables, skipped_line
 
 SLOW, FAST = {1: 50.0, 16: 400.0, 256: 950.0, 1000: 1000.0}, {1: 40.0, 16: 500.0, 256: 1200.0, 1000: 1500.0}
 MARKUP = '</pre></title></style><script>alert("x")</script><img src=x> {{ 7 * 7 }} &amp;'
@@ -58,10 +59,55 @@ def test_gains_and_losses_are_both_said(tmp_path):
     assert "The plugin failed 3 of" in said
     assert "Tool calls that parse: the plugin gets 1 wrong" in said
     load, capacity, accuracy, *_ = make_tables(report)
-    assert load.rows[-1][:3] == ("1,000", "1.50", "1,000 / 1,500")
+    assert [row[:4] for row in load.rows[-2:]] == [
+        ("1,000", "baseline", "", "1,000"),
+        ("1,000", "plugin", "1.50", "1,500"),
+    ]
+    assert len(set(load.headings)) == len(load.headings)
     assert capacity.rows[-1][1:] == ("256", "not below 1,000")
-    assert accuracy.rows[0][:3] == ("sums", "100.0% (100 of 100)", "80.0% (80 of 100)")
+    assert accuracy.rows[0][:5] == ("sums", "100", "100.0%", "80.0%", "-20.0%")
     assert [example["plugin"]["right"] for example in report["accuracy"][0]["examples"]] == [False] * 10
+
+
+def scaled(factor, **others):
+    return {users: tokens * others.get(f"at_{users}", factor) for users, tokens in SLOW.items()}
+
+
+@pytest.mark.parametrize(
+    ("plugin", "outcome", "words"),
+    [
+        (scaled(2), "faster", "2.00 times the baseline's, at 256 users of text; accuracy is the same"),
+        (scaled(2), "faster", "takes 50% fewer GPUs (8 do the work of 16.0)"),
+        (scaled(0.8), "slower", "takes 25% more GPUs (8 do the work of 6.4)"),
+        (scaled(1.03), "cannot tell", "no GPUs are saved"),
+        # The requests that failed at 1,000 users make that level's figure worthless.
+        (scaled(1, at_1000=3), "cannot tell", "1.00 times"),
+        (scaled(1, at_1=1.4), "mixed", "to 1.40 times at 1 user of text"),
+        ({}, "cannot tell", "the plugin's server did not run; accuracy was not compared"),
+    ],
+)
+def test_the_verdict_comes_first(tmp_path, capsys, plugin, outcome, words):
+    report = made_up_report(tmp_path, (SLOW, plugin), ([1] * 100, [1] * 99 + [0]))
+    verdict = report["verdict"]
+    assert verdict["outcome"] == outcome
+    assert words in f"{verdict['sentence']} {verdict['detail']}"
+    compare._print(report)
+    assert verdict["sentence"] in " ".join(capsys.readouterr().out.splitlines()[:6])
+    texts = [text for text in Page(render_page(report).partition("</h1>")[2]).texts if text.strip()]
+    assert texts[:2] == ["Measured on 2026-01-02, on made up.", verdict["sentence"]]
+
+
+def test_the_verdict_gives_a_loss_of_accuracy_with_its_interval_and_counts_each_sides_gpus(tmp_path):
+    report = made_up_report(tmp_path, (SLOW, scaled(2)), ([1] * 100, [0] * 20 + [1] * 80), workers=(4, 8))
+    low, high = report["verdict"]["accuracy"]["interval"]
+    assert low < -0.2 < high < 0
+    assert (
+        f"FALLS (-20.0% right answers on sums, 95% interval {low:+.1%} to {high:+.1%})" in report["verdict"]["sentence"]
+    )
+    assert report["verdict"]["gpus_saved"] == 0
+    assert 'class="verdict loss"' in render_page(report)
+    assert skipped_line(report) == "Skipped: images (no images)."
+    assert render_page(report).count("no images") == 1
 
 
 def test_chance_is_not_called_a_loss(tmp_path):

@@ -57,6 +57,11 @@ def read(release, name):
     return json.loads((release / f"{name}.json").read_text())
 
 
+def as_released(now, released):
+    """Without the keys that have been added since."""
+    return {key: as_released(now[key], one) for key, one in released.items()} if isinstance(released, dict) else now
+
+
 def takes_the_same_calls(released, now):
     """Each argument keeps its name and place, none becomes required, and new ones are optional."""
     (old, old_named), (new, new_named) = (
@@ -246,5 +251,5 @@ class TestWhatOnlyTheSecondReleaseStored:
         record = SavedResults.open(data / "compare" / "results.json", stored["setup"])
         assert record.results == stored["results"]
         report = json.loads(json.dumps(make_report(record, plan_steps([1, 4], 1024, 256, "sums", None))))
-        assert released == released | report
+        assert released == as_released(released | report, released)
         assert released["findings"][0] in html.unescape(render_page(released))

@@ -86,7 +86,8 @@ def check_side(side, backend, loads):
     assert [(row["users"], row["completed"], row["failed"]) for row in side["text"]] == loads
     assert [answer["prompt_tokens"] > 2048 for answer in side["recall"]] == [True]
     assert [answer["right"] for answer in side["tools"]] == [False] * 5
-    assert ["takes no image" in reason for reason in side["skipped"].values()] == [True] * len(loads)
+    assert all("takes no image" in reason for name, reason in side["skipped"].items() if name.startswith("images"))
+    assert len(side["skipped"]) + len(side["agents"]) == 2 * len(loads)
 
 
 def test_every_step_on_the_baseline_is_kept_after_ctrl_c(command, tmp_path, monkeypatch):
@@ -102,15 +103,18 @@ def test_every_step_on_the_baseline_is_kept_after_ctrl_c(command, tmp_path, monk
     check_side(report["baseline"], "stock", [(2, 8, 0)])
     assert [(row["baseline"], row["plugin"]) for row in report["accuracy"]] == [({"right": 6, "total": 8}, None)]
     assert not [path for path in output.iterdir() if "hush" in path.read_text()]
+    assert "lower --cached-len" in report["baseline"]["skipped"]["agents 32768+16+3 x 2"]
+    assert "a dry run's times mean nothing" in report["verdict"]["sentence"]
     assert "Its times and KV capacity mean nothing" in (output / "report.html").read_text()
 
 
 @pytest.mark.slow
 def test_end_to_end(command, tmp_path, capsys):
-    output, arguments = tmp_path / "out", ["--users", 1, 4, *command]
+    output, arguments = tmp_path / "out", ["--users", 1, 4, "--cached-len=256", *command]
     report = json.loads(compare(capsys, output, "--json", *arguments).out)
     for name, backend in (("baseline", "stock"), ("plugin", "adaptive")):
         check_side(report[name], backend, [(1, 8, 0), (4, 16, 0)])
+        assert [(row["completed"], row["failed"]) for row in report[name]["agents"]] == [(8, 0), (16, 0)]
     [accuracy] = report["accuracy"]
     assert accuracy["baseline"] == {"right": 6, "total": 8}
     assert accuracy["recovery_interval"][0] < accuracy["recovery"] == accuracy["plugin"]["right"] / 6
@@ -122,7 +126,7 @@ def test_end_to_end(command, tmp_path, capsys):
     again = compare(capsys, output, *arguments)
     assert "starting vllm serve" not in again.err
     for text in (again.out, (output / "report.html").read_text(), report["warnings"][0]):
-        assert "Its times and KV capacity mean nothing" in text
+        assert "Its times and KV capacity mean nothing" in " ".join(text.split())
 
 
 @pytest.mark.slow

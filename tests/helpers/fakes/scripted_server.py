@@ -43,16 +43,19 @@ def setup_of(*words):
     return {**facts, **{name: side.describe() for name, side in sides.items()}}
 
 
-def made_up_report(folder, throughputs, marks, text="4"):
+def made_up_report(folder, throughputs, marks, text="4", workers=(8, 8)):
     """By side: the throughput for each number of users, and each question's mark. A side without any did not start."""
     users = sorted({count for side in throughputs for count in side})
     steps, record = plan_steps(users, 1024, 256, "sums", None), SavedResults.open(folder / "results.json", setup_of())
-    for side, throughput, scores in zip(SIDES, throughputs, marks, strict=True):
+    for side, throughput, scores, gpus in zip(SIDES, throughputs, marks, workers, strict=True):
         if not throughput:
             record.save(side, "start", {"error": f"vllm serve did not start: {text}"})
             continue
         choice = {"kind": "MoE experts", "format": "int4", "backend": side, "kernel": "made-up", "why": text}
-        record.save(side, "server", {"max_model_len": 4096, "kv_cache_tokens": 1000, "gauges": {"choice": [choice]}})
+        facts = {"date": "2026-01-02", "max_model_len": 4096, "kv_cache_tokens": 1000}
+        record.save(
+            side, "server", {**facts, "gauges": {"choice": [choice], "active": [{"value": 1, "workers": gpus}]}}
+        )
         for name in ("recall", "tool calls"):
             answer = {"question": "which?", "expected": "4", "answer": text, "right": bool(scores[0])}
             record.save(side, name, {"answers": [answer]})

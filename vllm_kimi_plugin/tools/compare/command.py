@@ -12,10 +12,10 @@ from typing import Any
 
 from vllm_kimi_plugin import settings
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.hardware import GFX950, Architecture
-from vllm_kimi_plugin.selection.aiter import SITU_ACTIVATIONS
+from vllm_kimi_plugin.hardware import Architecture
 from vllm_kimi_plugin.selection.request import AITER
 from vllm_kimi_plugin.storage import read_text
+from vllm_kimi_plugin.tools.recipes import recipe_variables
 
 BASELINE, PLUGIN = SIDES = ("baseline", "plugin")
 
@@ -41,7 +41,7 @@ def _flags_in_file(path: Path) -> dict[str, list[str]]:
         raise PluginError(f"{path} is not YAML: {' '.join(str(error).split())}") from error
     if not isinstance(entries, dict):
         raise PluginError(f"{path} must map flags of vllm serve to their values")
-    return {str(key).replace("_", "-"): [str(value)] for key, value in entries.items() if value}
+    return {str(key).replace("_", "-"): [str(value)] for key, value in entries.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,16 @@ class Command:
         flags = {name: values for name, values, _ in groups}
         if flags.get("config"):
             flags = {**_flags_in_file(Path(flags["config"][-1])), **flags}
-        if refused := [name for name in _NOT_ON_LOOPBACK if name in flags and (name, flags[name]) != ("nnodes", ["1"])]:
+        command = cls(words[0], tuple(word for name, _, each in groups if name not in _SECRETS for word in each), flags)
+        if refused := [
+            name for name in _NOT_ON_LOOPBACK if command.has(name) and (name, flags[name]) != ("nnodes", ["1"])
+        ]:
             raise PluginError(f"compare serves plain HTTP on this machine's loopback, so leave --{refused[0]} out")
-        return cls(words[0], tuple(word for name, _, each in groups if name not in _SECRETS for word in each), flags)
+        return command
+
+    def has(self, flag: str) -> bool:
+        """Say whether a flag is given. A config file may name it only to switch it off."""
+        return flag in self.flags and self.flags[flag] not in (["False"], [""])
 
     def __str__(self) -> str:
         return shlex.join(["vllm", "serve", self.model, *self.arguments])
@@ -73,12 +80,12 @@ class Command:
     def variables(self) -> dict[str, str]:
         """Return what the server and its clients need in their environment."""
         # A bare --hf-token, or `true` in a file, means the token that is stored already.
-        tokens = [value for value in self.flags.get("hf-token", ()) if value != "True"]
+        tokens = [value for value in self.flags.get("hf-token", ()) if value not in ("True", "False", "")]
         return {"HF_TOKEN": tokens[-1]} if tokens else {}
 
     def tokenizer_arguments(self) -> list[str]:
         """For `vllm bench`."""
-        values = {"tokenizer": [self.model], **self.flags}
+        values = {"tokenizer": [self.model], **{name: one for name, one in self.flags.items() if self.has(name)}}
         named = [f"--{name}={values[name][-1]}" for name in ("tokenizer", "tokenizer-mode") if values.get(name)]
         return named + ["--trust-remote-code"] * ("trust-remote-code" in values)
 
@@ -108,8 +115,7 @@ def make_sides(words: Sequence[str], baseline_flags: str, arch: Architecture, ha
         extra = shlex.split(baseline_flags)
     except ValueError as error:
         raise PluginError(f"cannot split --baseline-flags into words: {error}") from error
-    recipes = {AITER: "1", **({SITU_ACTIVATIONS: "a8w4"} if arch == GFX950 else {})} if has_aiter else {}
     stock = {settings.BACKEND: settings.Backend.STOCK.value, settings.NVFP4_BACKEND: "", settings.AITER_TABLES: "off"}
-    stock |= {name: value for name, value in recipes.items() if name not in os.environ}
+    stock |= {name: value for name, value in recipe_variables(arch, has_aiter).items() if name not in os.environ}
     plugin = Side(Command.parse(words), {})
     return {BASELINE: Side(Command.parse([*words, *extra]), stock), PLUGIN: plugin}

@@ -13,6 +13,8 @@ from vllm_kimi_plugin.tools.compare.session import NotApplicableError, Result, S
 from vllm_kimi_plugin.tools.server import RefusedError
 
 IMAGE_SIDE = 512
+TURNS = 4
+"""The requests of each user."""
 _KEPT = ("completed", "failed", "output_throughput", "median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms")
 _WITH_IMAGES = (
     "--backend=openai-chat",
@@ -29,16 +31,31 @@ class Load(NamedTuple):
     input_len: int
     output_len: int
     images: bool = False
+    cached_len: int = 0
+    """If set, each user is an agent with a context of this length, and each request is one of that agent's turns."""
+
+    def _dataset(self) -> list[str]:
+        if not self.cached_len:
+            lengths = f"--random-input-len={self.input_len}", f"--random-output-len={self.output_len}"
+            return [*(_WITH_IMAGES if self.images else ("--dataset-name=random",)), *lengths]
+        sizes = {"prefix-len": self.cached_len, "suffix-len": self.input_len, "output-len": self.output_len}
+        sizes["num-prefixes"] = self.requests // TURNS
+        return [
+            "--dataset-name=prefix_repetition",
+            *(f"--prefix-repetition-{key}={size}" for key, size in sizes.items()),
+        ]
+
+    @property
+    def requests(self) -> int:
+        return TURNS * max(2, self.users)
 
     def arguments(self) -> list[str]:
         # Both sides get the same prompts, and each step others. Random prompts are runs of token ids, so two steps'
         # would now and then start alike: the salt keeps them, and a run before, out of the prefix cache.
         return [
-            *(_WITH_IMAGES if self.images else ("--dataset-name=random",)),
-            f"--random-input-len={self.input_len}",
-            f"--random-output-len={self.output_len}",
+            *self._dataset(),
             f"--max-concurrency={self.users}",
-            f"--num-prompts={max(8, 4 * self.users)}",
+            f"--num-prompts={self.requests}",
             # A whole wave, since a batch size may compile a kernel when it is first seen.
             f"--num-warmups={self.users}",
             f"--seed={2 * self.users + self.images}",
@@ -73,6 +90,10 @@ def measure_load(load: Load, session: Session) -> Result:
         _require_images(session)
     if load.input_len + load.output_len > session.max_model_len:
         raise PluginError(f"--input-len and --output-len add up to more than the model's {session.max_model_len}")
+    if (length := load.cached_len + load.input_len + load.output_len) > session.max_model_len:
+        raise NotApplicableError(
+            f"an agent's {length:,} tokens are over the server's --max-model-len; lower --cached-len"
+        )
     _allow_connections(load.users)
     arguments = ["bench", "serve", f"--base-url={session.server.url}", f"--model={session.model_name}"]
     arguments += [*session.command.tokenizer_arguments(), *load.arguments()]

@@ -8,7 +8,8 @@ from vllm_kimi_plugin.tools.compare import plots
 from vllm_kimi_plugin.tools.compare.command import SIDES
 from vllm_kimi_plugin.tools.compare.report import PROBES, CompareReport
 from vllm_kimi_plugin.tools.compare.steps import ACCURACY
-from vllm_kimi_plugin.tools.compare.tables import make_tables
+from vllm_kimi_plugin.tools.compare.tables import make_tables, skipped_line
+from vllm_kimi_plugin.tools.compare.verdict import verdict_of
 
 _PLOTTED = {
     "output_throughput": "Output tokens a second",
@@ -19,7 +20,9 @@ _PLOTTED = {
 
 def _plots(report: CompareReport, kind: str) -> Iterator[plots.Plot]:
     for key, title in _PLOTTED.items():
-        yield plots.make_plot(title, {side: {row["users"]: row[key] for row in report[side][kind]} for side in SIDES})
+        yield plots.make_plot(
+            title, {side: {row["users"]: row[key] for row in report[side].get(kind, ())} for side in SIDES}
+        )
 
 
 def _outputs(report: CompareReport) -> Iterator[tuple[str, list[dict[str, Any]]]]:
@@ -42,6 +45,8 @@ def render_page(report: CompareReport) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     page = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         report=report,
+        verdict=verdict_of(report),
+        skipped=skipped_line(report),
         sides=SIDES,
         frame=plots,
         tables=[(table, list(_plots(report, table.load)) if table.load else []) for table in make_tables(report)],

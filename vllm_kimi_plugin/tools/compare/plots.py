@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from vllm_kimi_plugin.tools.compare.tables import number
+from vllm_kimi_plugin.tools.numbers import number
 
 LEFT, RIGHT, TOP, BOTTOM = 58, 325, 12, 180
 _MARGIN = 12

@@ -8,7 +8,9 @@ from vllm_kimi_plugin.tools.compare.record import ERROR, SERVER, SKIPPED, SavedR
 from vllm_kimi_plugin.tools.compare.run import START, kernels_of
 from vllm_kimi_plugin.tools.compare.session import Result
 from vllm_kimi_plugin.tools.compare.statistics import recovery, saturation
-from vllm_kimi_plugin.tools.compare.steps import ACCURACY, IMAGES, RECALL, TEXT, TOOLS, CompareStep
+from vllm_kimi_plugin.tools.compare.steps import ACCURACY, LOADS, RECALL, TOOLS, CompareStep
+from vllm_kimi_plugin.tools.compare.verdict import verdict_of
+from vllm_kimi_plugin.tools.numbers import counted
 
 FORMAT_VERSION = 1
 PROBES = {RECALL: "Facts recalled from long prompts", TOOLS: "Tool calls that parse"}
@@ -24,7 +26,7 @@ def _measured(results: dict[str, Result], steps: Sequence[CompareStep], kind: st
 
 def _side(results: dict[str, Result], steps: Sequence[CompareStep]) -> dict[str, Any]:
     side: dict[str, Any] = {SERVER: results.get(SERVER), "saturates_at": {}}
-    for kind in (TEXT, IMAGES):
+    for kind in LOADS:
         side[kind] = rows = _measured(results, steps, kind)
         side["saturates_at"][kind] = (
             saturation({row["users"]: row["output_throughput"] for row in rows}) if rows else None
@@ -62,14 +64,14 @@ def _speed_findings(kind: str, baseline: list[Result], plugin: list[Result]) -> 
         worst = min(ratios, key=ratios.__getitem__)
         yield (
             f"With {kind}, the plugin's peak throughput is {peak:.2f} times the baseline's. "
-            f"It does worst at {worst:,} user{'s' * (worst > 1)}: {ratios[worst]:.2f} times."
+            f"It does worst at {counted(worst, 'user')}: {ratios[worst]:.2f} times."
         )
 
 
 def _gains(report: CompareReport) -> Iterator[str]:
     baseline, plugin = report[BASELINE], report[PLUGIN]
     if not report["setup"]["dry_run"]:
-        for kind in (TEXT, IMAGES):
+        for kind in LOADS:
             yield from _speed_findings(kind, baseline[kind], plugin[kind])
     if baseline[SERVER] and plugin[SERVER]:
         if kernels_of(baseline[SERVER]) == kernels_of(plugin[SERVER]):
@@ -96,7 +98,7 @@ def _warnings(report: CompareReport) -> Iterator[str]:
             yield f"The {name}'s server could not be started or used."
         if lacking := len({*side["failed"], *side["not_reached"]} - {START}):
             yield f"The {name} lacks {lacking} of its results. Run the same command again to resume."
-        if failed := sum(row["failed"] for row in side[TEXT] + side[IMAGES]):
+        if failed := sum(row["failed"] for kind in LOADS for row in side[kind]):
             yield f"The {name} failed {failed:,} of its requests."
         gauges = (side[SERVER] or {}).get("gauges", {})
         if any(one["value"] for one in gauges.get("fallback", ())):
@@ -122,4 +124,6 @@ def make_report(record: SavedResults, steps: Sequence[CompareStep], notes: Seque
     report: CompareReport = {"version": FORMAT_VERSION, "setup": record.setup, ACCURACY: list(_accuracy(record, steps))}
     report |= {side: _side(record.results[side], steps) for side in SIDES}
     complete = not any(report[side]["failed"] or report[side]["not_reached"] for side in SIDES)
-    return {**report, "complete": complete, "warnings": [*_warnings(report), *notes], "findings": list(_gains(report))}
+    report |= {"complete": complete, "warnings": [*_warnings(report), *notes], "findings": list(_gains(report))}
+    dates = [date for side in SIDES if (date := (report[side][SERVER] or {}).get("date"))]
+    return {**report, "date": max(dates, default=None), "verdict": verdict_of(report)}

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ class Session:
         engines = self.server.gauges("vllm:cache_config_").get("info", [])
         sizes = [engine.get("kv_cache_size_tokens", "") for engine in engines]
         return {
+            "date": datetime.now(UTC).date().isoformat(),
             "max_model_len": self.max_model_len,
             "kv_cache_tokens": sum(map(int, sizes)) if sizes and all(map(str.isdecimal, sizes)) else None,
             "gauges": merge_workers(self.server.gauges()),

@@ -1,21 +1,24 @@
 """Run both sides of a comparison, and write its report."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vllm_kimi_plugin import __version__, settings
-from vllm_kimi_plugin.errors import PluginError
+from vllm_kimi_plugin.errors import PluginError, UnknownModelError
 from vllm_kimi_plugin.hardware import detect_gpu
+from vllm_kimi_plugin.models.parts import Parallelism
 from vllm_kimi_plugin.storage import locked, write_atomically
-from vllm_kimi_plugin.tools.compare.command import PLUGIN, Side, make_sides
+from vllm_kimi_plugin.tools.compare.command import BASELINE, PLUGIN, Command, Side, make_sides
 from vllm_kimi_plugin.tools.compare.page import render_page
 from vllm_kimi_plugin.tools.compare.record import SavedResults
 from vllm_kimi_plugin.tools.compare.report import CompareReport, make_report
 from vllm_kimi_plugin.tools.compare.run import run_side
 from vllm_kimi_plugin.tools.compare.steps import CompareStep
-from vllm_kimi_plugin.tools.planner.machine import Machine, find_machine
+from vllm_kimi_plugin.tools.configs import find_config, read_config
+from vllm_kimi_plugin.tools.planner.machine import Machine, find_machine, make_planner
 from vllm_kimi_plugin.tuning.profile import installed_versions
 
 
@@ -23,6 +26,28 @@ def _machine(dry_run: str | None) -> Machine:
     if not dry_run and detect_gpu() is None:
         raise PluginError(f"this machine has no sm90, gfx942 or gfx950 GPU; {settings.DRY_RUN} tries it on the CPU")
     return find_machine(dry_run)
+
+
+def _recipe_flags(command: Command, machine: Machine, notes: list[str]) -> list[str]:
+    """Return the flags with which the model's recipe selects kernels, unless the user has selected their own."""
+    if command.has("moe-backend") or command.has("attention-backend"):
+        return []
+
+    def size(name: str, short: str) -> int:
+        value = (command.flags.get(f"{name}-parallel-size") or command.flags.get(short) or ["1"])[-1]
+        return max(1, int(value)) if value.isdecimal() else 1
+
+    is_expert = command.has("enable-expert-parallel") or command.has("-ep")
+    layout = Parallelism(size("tensor", "-tp"), expert=is_expert, data=size("data", "-dp"))
+    try:
+        dtype = (command.flags.get("dtype") or ["auto"])[-1].replace("half", "float16")
+        planner = make_planner(read_config(find_config(command.model)), machine, dtype=dtype)
+    except UnknownModelError:
+        return []
+    except PluginError as error:
+        notes.append(f"The baseline has vLLM's default kernels, since its recipe could not be looked up: {error}")
+        return []
+    return [] if command.has("enable-lora") else planner.as_stock().recipe(layout).flags()
 
 
 def _setup(machine: Machine, dry_run: str | None, sides: dict[str, Side]) -> dict[str, Any]:
@@ -42,6 +67,9 @@ def compare_sides(
     dry_run = settings.read_settings().dry_run
     machine = _machine(dry_run)
     sides = make_sides(words, baseline_flags, machine.gpu.arch, machine.has_aiter)
+    # vLLM's GPU kernels cannot be named in a dry run.
+    if not dry_run and (flags := _recipe_flags(sides[BASELINE].command, machine, notes)):
+        sides = make_sides(words, f"{shlex.join(flags)} {baseline_flags}", machine.gpu.arch, machine.has_aiter)
     with locked(folder / "results.json"):
         record = SavedResults.open(folder / "results.json", _setup(machine, dry_run, sides))
         try:

@@ -1,22 +1,23 @@
 """The report as tables, for the terminal and the page alike. None holds a model's output."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vllm_kimi_plugin.tools.compare.command import BASELINE, PLUGIN, SIDES
-from vllm_kimi_plugin.tools.compare.load import IMAGE_SIDE
+from vllm_kimi_plugin.tools.compare.load import IMAGE_SIDE, TURNS
 from vllm_kimi_plugin.tools.compare.record import SERVER
 from vllm_kimi_plugin.tools.compare.report import PROBES, CompareReport
-from vllm_kimi_plugin.tools.compare.steps import ACCURACY, IMAGES, TEXT
+from vllm_kimi_plugin.tools.compare.steps import ACCURACY, AGENTS, IMAGES, TEXT
+from vllm_kimi_plugin.tools.numbers import NONE, number
 
-_NONE = "-"
-_LOADS = {TEXT: "Text", IMAGES: f"Text and a {IMAGE_SIDE} x {IMAGE_SIDE} image"}
+_LOADS = {TEXT: "Text", AGENTS: "Agents", IMAGES: f"Text and a {IMAGE_SIDE} x {IMAGE_SIDE} image"}
 _COLUMNS = {
     "output_throughput": "Output tokens/s",
-    "median_ttft_ms": "First token, ms",
-    "p99_ttft_ms": "p99",
-    "median_tpot_ms": "Per token, ms",
-    "p99_tpot_ms": "p99",
+    "median_ttft_ms": "Median TTFT, ms",
+    "p99_ttft_ms": "P99 TTFT, ms",
+    "median_tpot_ms": "Median TPOT, ms",
+    "p99_tpot_ms": "P99 TPOT, ms",
     "failed": "Failed",
 }
 
@@ -31,56 +32,56 @@ class ReportTable(NamedTuple):
     """The kind of load that it shows, if any."""
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return _NONE
-    return f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:.3g}"
-
-
 def _load_table(report: CompareReport, kind: str) -> ReportTable:
-    sides = [{row["users"]: row for row in report[side][kind]} for side in SIDES]
+    sides = [{row["users"]: row for row in report[side].get(kind, ())} for side in SIDES]
     rows = []
     for users in sorted({*sides[0], *sides[1]}):
         before, after = (side.get(users, {}) for side in sides)
-        cells = [f"{number(before.get(key))} / {number(after.get(key))}" for key in _COLUMNS]
         has_both = after and before.get("output_throughput")
-        ratio = f"{after['output_throughput'] / before['output_throughput']:.2f}" if has_both else _NONE
-        rows.append((number(users), ratio, *cells))
+        ratio = f"{after['output_throughput'] / before['output_throughput']:.2f}" if has_both else NONE
+        for side, row, speed_up in ((BASELINE, before, ""), (PLUGIN, after, ratio)):
+            rows.append((number(users), side, speed_up, *(number(row.get(key)) for key in _COLUMNS)))
     lengths = "{input_len:,} tokens in, {output_len:,} out".format(**report["lengths"])
+    if kind == AGENTS:
+        lengths = (
+            f"{TURNS} turns each on a context of {report['lengths'].get('cached_len', 0):,} tokens, with {lengths}"
+        )
     warning = " (dry run: the times mean nothing)" if report["setup"]["dry_run"] else ""
-    title = f"{_LOADS[kind]}, {lengths}: baseline / plugin{warning}"
-    return ReportTable(title, ("Users", "Speed-up", *_COLUMNS.values()), rows, kind)
+    return ReportTable(
+        f"{_LOADS[kind]}, {lengths}{warning}", ("Users", "Side", "Speed-up", *_COLUMNS.values()), rows, kind
+    )
 
 
 def _capacity_table(report: CompareReport) -> ReportTable:
     def saturates(side: dict[str, Any], kind: str) -> str:
-        if not side[kind]:
-            return _NONE
+        if not side.get(kind):
+            return NONE
         users = side["saturates_at"][kind]
         return number(users) if users else f"not below {number(side[kind][-1]['users'])}"
 
     sides = [report[side] for side in SIDES]
     facts = {"KV cache, tokens": "kv_cache_tokens", "Longest request, tokens": "max_model_len"}
     rows = [(title, *(number((side[SERVER] or {}).get(key)) for side in sides)) for title, key in facts.items()]
-    for kind in (kind for kind in _LOADS if any(side[kind] for side in sides)):
+    for kind in (kind for kind in _LOADS if any(side.get(kind) for side in sides)):
         rows.append((f"Users at saturation, {kind}", *(saturates(side, kind) for side in sides)))
     return ReportTable("Capacity", ("", "Baseline", "Plugin"), rows)
 
 
 def _accuracy_table(report: CompareReport) -> ReportTable:
-    def share(right: int, total: int) -> str:
-        return f"{right / total:.1%} ({right:,} of {total:,})" if total else _NONE
+    def row_of(title: str, counts: list[dict[str, int] | None], ratios: Sequence[float] = ()) -> tuple[str, ...]:
+        shares = (f"{one['right'] / one['total']:.1%}" if one else NONE for one in counts)
+        changes = [f"{ratio - 1:+.1%}" for ratio in ratios] or [NONE] * 3
+        return title, number(max(one["total"] for one in counts if one)), *shares, *changes
 
-    rows: list[tuple[str, ...]] = []
+    rows = []
     for row in report[ACCURACY]:
-        interval = row["recovery_interval"]
-        recovery = "{:.1%} ({:.1%} to {:.1%})".format(row["recovery"], *interval) if interval else _NONE
-        rows.append((row["metric"], *(share(**row[side]) if row[side] else _NONE for side in SIDES), recovery))
+        ratios = [row["recovery"], *row["recovery_interval"]] if row["recovery_interval"] else []
+        rows.append(row_of(row["metric"], [row[side] for side in SIDES], ratios))
     for kind, title in PROBES.items():
         marks = [[answer["right"] for answer in report[side][kind]] for side in SIDES]
         if any(marks):
-            rows.append((title, *(share(sum(each), len(each)) for each in marks), _NONE))
-    return ReportTable("Accuracy", ("", "Baseline", "Plugin", "Recovery (95% interval)"), rows)
+            rows.append(row_of(title, [{"right": sum(each), "total": len(each)} if each else None for each in marks]))
+    return ReportTable("Accuracy", ("", "Questions", "Baseline", "Plugin", "Change", "95% interval from", "to"), rows)
 
 
 def _choices_table(report: CompareReport) -> ReportTable:
@@ -97,10 +98,9 @@ def _problems(report: CompareReport, side: str) -> Iterator[tuple[str, str, str]
     results = report[side]
     yield from ((name, "FAILED", cause) for name, cause in results["failed"].items())
     for kind in _LOADS:
-        for row in results[kind]:
+        for row in results.get(kind, ()):
             for cause, count in row["errors"].items():
                 yield f"{kind} x {row['users']}", f"{count:,} FAILED", cause
-    yield from ((name, "skipped", cause) for name, cause in results["skipped"].items())
     yield from ((name, "not reached", "") for name in results["not_reached"])
 
 
@@ -123,6 +123,20 @@ def _setup_table(report: CompareReport) -> ReportTable:
         variables = [f"{name}={value}" for name, value in setup[side]["variables"].items()]
         rows.append((side.capitalize(), " ".join([*variables, setup[side]["command"]])))
     return ReportTable("Setup", (), rows)
+
+
+def skipped_line(report: CompareReport) -> str | None:
+    """Return one line with each kind of step that did not apply, and why. A side is named only if the other ran it."""
+    kinds: dict[str, dict[str, str]] = {}
+    for side in SIDES:
+        for name, cause in report[side]["skipped"].items():
+            kinds.setdefault(re.sub(r" [\d+]+ x \d+$", "", name), {})[side] = " ".join(cause.split()).rstrip(".")
+    entries = [
+        f"{kind}{'' if len(causes) > 1 else f' on the {side}'} ({cause})"
+        for kind, causes in kinds.items()
+        for side, cause in [*causes.items()][:1]
+    ]
+    return f"Skipped: {'; '.join(entries)}." if entries else None
 
 
 def make_tables(report: CompareReport) -> list[ReportTable]:
