@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The main comparison and the GPU tests, the most valuable first, within TIME_LIMIT seconds (default 540).
 # Needs torch, Triton, pytest and pytest-xdist, and as the peer vLLM or humming-kernels. Nothing has to be installed
-# from here. Each result is written as it comes; docs/performance.md describes the files.
+# from here. Each result is written as it comes; docs/dev/performance.md describes the files.
 #
 #   benchmarks/on_gpu.sh [FOLDER FOR RESULTS] [OPTIONS OF `vllm-kimi bench`]
 set -uo pipefail

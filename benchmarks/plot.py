@@ -1,6 +1,6 @@
 """Plot the results of `vllm-kimi bench --output`.
 
-uv run --with matplotlib python benchmarks/plot.py benchmarks/results/*.json docs/performance.svg
+uv run --with matplotlib python benchmarks/plot.py benchmarks/results/*.json docs/dev/performance.svg
 """
 
 import json

@@ -25,7 +25,7 @@ services:
       - --reasoning-parser=deepseek_v4
       - --enable-auto-tool-choice
       - --enable-prompt-tokens-details
-      # docs/deployment.md has DSpark's.
+      # docs/containers.md has DSpark's.
       - --speculative-config=${SPECULATIVE_CONFIG:-None}
 
 volumes: { models: , vllm-cache: , triton-cache: , aiter-cache: , tuning: }

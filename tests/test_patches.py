@@ -1,4 +1,4 @@
-"""docs/patches.md names everything of vLLM's that the plugin replaces, and every private symbol that it uses."""
+"""docs/dev/patches.md names everything of vLLM's that the plugin replaces, and every private symbol that it uses."""
 
 import ast
 import re
@@ -14,7 +14,7 @@ SOURCES = [
     *(ROOT / "vllm_kimi_plugin").glob("tools/evaluation/scoring*.py"),
     *(ROOT / "overlays").glob("*.py"),
 ]
-PAGE, TRITON = (ROOT / "docs" / "patches.md").read_text().split("## Triton's internals")
+PAGE, TRITON = (ROOT / "docs" / "dev" / "patches.md").read_text().split("## Triton's internals")
 ROWS = [
     [cell.strip() for cell in line.strip("|").split(" | ")]
     for line in PAGE.splitlines()

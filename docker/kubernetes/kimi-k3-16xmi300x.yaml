@@ -1,4 +1,4 @@
-# Kimi K3 on two nodes of 8 x MI300X, each a pipeline stage. docs/deployment.md says what the cluster needs.
+# Kimi K3 on two nodes of 8 x MI300X, each a pipeline stage. docs/containers.md says what the cluster needs.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata: { name: kimi-k3 }

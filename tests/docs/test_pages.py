@@ -42,6 +42,11 @@ def test_every_variable_is_in_the_settings_and_no_other_anywhere():
 
 
 def test_the_readme_leads_to_every_page_and_command():
-    readme = PAGES["README.md"]
-    assert [page for page in PAGES if page != "README.md" and f"]({page})" not in readme] == []
+    readme, index = PAGES["README.md"], PAGES["docs/dev/README.md"].replace("](", "](docs/dev/")
+    assert [page for page in PAGES if page != "README.md" and f"]({page})" not in readme + index] == []
     assert [command for command in _COMMANDS if f"`{command}`" not in readme] == []
+
+
+def test_the_operators_pages_have_at_most_9000_words():
+    pages = [text for page, text in PAGES.items() if not page.startswith(("docs/dev/", "CONTRIBUTING"))]
+    assert len(" ".join(pages).split()) <= 9000

@@ -12,10 +12,10 @@ KINDS = {
     # By test_demo.py, test_demo_chat.py and test_eval.py in tests/engine/cli, and by test_static.py in tests/compiled.
     "covered": r"vllm-kimi demo($| --chat )|for format|vllm-kimi bench --static --json",
     "needs data": r"vllm-kimi tables predict",
-    "long": r"vllm-kimi (demo|eval|bench --static)|.*rehearse --gpu (h200|mi300x)|python3 -m benchmarks",
+    "long": r"vllm-kimi (demo|eval|bench --static)|.*rehearse --gpu (h200|mi300x)|python3 -m benchmarks.host",
     "dry server": r"VLLM_KIMI_DRY_RUN=.* vllm serve",
     "client": r"curl |vllm-kimi check --server",
-    "quick": r"vllm-kimi (plan|rehearse|check|profile|tables (coverage|import))",
+    "quick": r"vllm-kimi (plan|rehearse|check|profile|tables (coverage|import))|python3 -m benchmarks",
     "needs a GPU": r"vllm-kimi (bench|tune|compare|tables tune)",
     "GPU server": r"vllm serve",
     # These install, run the tests, or need a GPU, its results or a container runtime. Other tests cover their parts.

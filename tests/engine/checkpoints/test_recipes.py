@@ -1,4 +1,4 @@
-"""The recipes of docs/checkpoints.md, as they stand there.
+"""The recipes of docs/dev/checkpoints.md, as they stand there.
 
 KIMI_LLMCOMPRESSOR_PYTHON and KIMI_QUARK_PYTHON name the interpreters that have those tools.
 """
@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from tests.helpers.engine.engines import engine
 from vllm_kimi_plugin.tools.demo.checkpoint import random_tensors, reference_model
 
-PAGE = (Path(__file__).parents[3] / "docs" / "checkpoints.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs" / "dev" / "checkpoints.md").read_text()
 FORMATS = {
     "llmcompressor": {"W4AFP8": "int4", "FP8_DYNAMIC": "fp8-channel", "NVFP4A16": "nvfp4", "FP8_BLOCK": "fp8-block"},
     "quark": {"int4_fp8": "int4", "ptpc_fp8": "fp8-channel", "nvfp4": "nvfp4"},

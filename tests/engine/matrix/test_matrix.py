@@ -1,6 +1,6 @@
 """Deployments on vLLM's GPU classes. A test has many cells, because a process pays for importing vLLM once a GPU.
 
-built.txt records what each cell of the default run builds. KIMI_RECORD=1 rewrites it; see docs/upgrading.md.
+built.txt records what each cell of the default run builds. KIMI_RECORD=1 rewrites it; see docs/dev/upgrading.md.
 """
 
 import difflib

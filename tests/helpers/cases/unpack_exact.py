@@ -1,4 +1,4 @@
-"""The exact reader, for every code and scale, within the ranges that docs/accuracy.md gives."""
+"""The exact reader, for every code and scale, within the ranges that docs/dev/numerics.md gives."""
 
 import pytest
 import torch

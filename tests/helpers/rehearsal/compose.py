@@ -16,7 +16,7 @@ OWN_CONFIGS = {
     "moonshotai/Kimi-K3": MODELS["k3-mxfp4"],
     "nvidia/Kimi-K2.6-NVFP4": MODELS["k2-nvfp4"],
 }
-DSPARK = re.search(r"SPECULATIVE_CONFIG='(.*)'", (FOLDER.parent / "docs" / "deployment.md").read_text())[1]
+DSPARK = re.search(r"SPECULATIVE_CONFIG='(.*)'", (FOLDER.parent / "docs" / "containers.md").read_text())[1]
 
 
 def gpu_of(name):
