@@ -68,7 +68,7 @@ raise SystemExit(main.main())
 
 @pytest.mark.parametrize(
     ("program", "kernels"),
-    [(["-c", ONE_LAYER], 3), pytest.param(["-m", "vllm_kimi_plugin.cli.main"], 15, marks=pytest.mark.slow)],
+    [(["-c", ONE_LAYER], 3), pytest.param(["-m", "vllm_kimi_plugin.cli.main"], 18, marks=pytest.mark.slow)],
     ids=["one-layer", "all"],
 )
 def test_the_report_holds_no_secret(program, kernels):

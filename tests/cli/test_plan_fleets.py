@@ -204,3 +204,12 @@ def test_a_bad_number(plan, capsys, option):
     with pytest.raises(SystemExit):
         plan("k2-int4", f"--gpu=h200 {option}")
     assert f"{option.partition('=')[2]!r} is not" in capsys.readouterr().err
+
+
+def test_settings_in_a_second_file_are_planned_and_named_to_vllm(cli, tmp_path):
+    config = copy.deepcopy(MODELS["k2-int4"])
+    config.pop("quantization_config", None)
+    del config["text_config"]["quantization_config"]
+    files = {"config.json": config, "quantize_config.json": {"bits": 4, "group_size": 128, "sym": True}}
+    found = cli("plan", write(tmp_path, files), "--gpu=mi325x")
+    assert (found["layers"][0]["format"], "--quantization=gptq" in found["command"]) == ("int4-fp16-g128", True)

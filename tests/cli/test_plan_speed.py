@@ -114,11 +114,16 @@ def test_a_fleet_that_is_too_slow_is_warned_of_at_the_top(plan):
     assert plan(K2, "--gpu=mi325x --users=10 --max-model-len=8K")["warnings"] == []
 
 
-@pytest.mark.parametrize(("model", "gpu"), [(K2, "mi325x"), ("k3-mxfp4", "h200"), ("v4-mxfp4", "mi300x")])
+@pytest.mark.parametrize(
+    ("model", "gpu"), [(K2, "mi325x"), ("k3-mxfp4", "h200"), ("k3-mxfp4", "mi325x"), ("v4-mxfp4", "mi300x")]
+)
 def test_the_fewest_gpus_that_reach_a_speed(plan, model, gpu):
     load = f"--gpu={gpu} --input-len=2K --output-len=512"
     found = plan(model, f"{load} --users=1000 --min-tokens-per-second=20")
-    assert (found["warnings"], found["max_model_len"]) == ([], 2560)
+    assert (found["max_model_len"], found["expert_parallel"]) == (2560, False)
+    assert found["warnings"] == [
+        "This server refuses requests of over 2,560 tokens. Give --max-model-len for your longest."
+    ]
     assert all(fleet["speed"][EACH] >= 20 and fleet["total_gpus"] >= found["total_gpus"] for fleet in found["fleets"])
     # Speed alone is no reason for an option that rounds, or for another layout.
     assert not re.search("kv-cache-dtype|batched-tokens|decode-context", found["command"])
@@ -130,6 +135,7 @@ def test_the_fewest_gpus_that_reach_a_speed(plan, model, gpu):
 def test_a_speed_without_users_is_for_the_concurrency_which_otherwise_limits_a_replica(plan):
     found = plan(K2, "--gpu=mi325x --max-concurrency=300 --min-tokens-per-second=30")
     assert (found["users"], found["speed"][EACH] >= 30, found["replicas"] > 1) == (300, True, True)
+    assert plan(K2, "--gpu=mi325x --users=300 --min-tokens-per-second=30")["speed"] == found["speed"]
     assert plan(K2, "--gpu=mi325x --users=300 --max-concurrency=100 --input-len=1K")["replicas"] == 3
 
 
@@ -138,6 +144,7 @@ def test_a_speed_without_users_is_for_the_concurrency_which_otherwise_limits_a_r
     [
         ("--min-tokens-per-second=500", "no fleet is estimated to give each user 500 tokens a second. Alone on TP 8"),
         ("--max-model-len=4K --input-len=4K", "4096 input and 256 output tokens is longer than --max-model-len 4096"),
+        ("--min-tokens-per-second=20 --backend=stock", "the estimate is for tuned ones"),
         ("--cached-len=1M", "longer than this model's"),
     ],
 )
@@ -150,7 +157,7 @@ def test_a_model_that_does_not_fit_has_no_speed(plan):
 
 
 def test_it_says_where_the_estimate_does_not_hold(plan):
-    assert "triton kernel" in plan(K2, "--gpu=mi325x --backend=stock")["speed"]["extrapolates_to"][0]
+    assert "TOO HIGH: the experts would run on vLLM's triton" in plan(K2, "--gpu=mi325x --backend=stock")["warnings"][0]
     assert "a draft" in plan(K2, "--gpu=mi325x --speculative")["speed"]["extrapolates_to"][0]
 
 

@@ -96,6 +96,7 @@ def test_a_zero_in_the_config_file_makes_it_another_server(tmp_path, line):
         ("mi355x", "k2-int4", "-tp 8", "--moe-backend=flydsl -cc.pass_config.fuse_allreduce_rms=false"),
         ("mi355x", "k2-int4", "-tp=8 -ep", ""),
         ("mi355x", "k2-int4", "-tp 8 --moe-backend triton", ""),
+        ("mi355x", "k2-int4", '-tp 8 --attention-backend TRITON_MLA -cc {"mode":3}', "--moe-backend=flydsl"),
         ("mi325x", "k2-int4", "-tp 8", ""),
         ("h200", "k3-mxfp4", "--tensor-parallel-size 8", "--moe-backend=marlin --attention-backend=FLASHMLA"),
     ],

@@ -70,24 +70,29 @@ def test_gains_and_losses_are_both_said(tmp_path):
 
 
 def scaled(factor, **others):
-    return {users: tokens * others.get(f"at_{users}", factor) for users, tokens in SLOW.items()}
+    return {users: tokens * others.get(f"at_{users}", factor) for users, tokens in SLOW.items() if users < 1000}
 
 
 @pytest.mark.parametrize(
     ("plugin", "outcome", "words"),
     [
         (scaled(2), "faster", "2.00 times the baseline's, at 256 users of text; accuracy is the same"),
-        (scaled(2), "faster", "takes 50% fewer GPUs (8 do the work of 16.0)"),
-        (scaled(0.8), "slower", "takes 25% more GPUs (8 do the work of 6.4)"),
+        (scaled(2), "faster", "takes 50% fewer GPUs (8 with it do the work of 16 without)"),
+        (scaled(0.8), "slower", "takes 25% more GPUs (8 with it do the work of 6.4 without)"),
         (scaled(1.03), "cannot tell", "no GPUs are saved"),
-        # The requests that failed at 1,000 users make that level's figure worthless.
-        (scaled(1, at_1000=3), "cannot tell", "1.00 times"),
+        (scaled(0.951), "cannot tell", "no GPUs are saved"),
+        (scaled(1.051), "faster", "5% fewer GPUs"),
+        ({1: 100.0, 16: 600.0}, "cannot tell", "the baseline peaks at 256 users of text, where a side failed"),
+        # Requests fail at 1,000 users.
+        (scaled(1) | {1000: 3000.0}, "cannot tell", "the plugin peaks at 1,000 users"),
         (scaled(1, at_1=1.4), "mixed", "to 1.40 times at 1 user of text"),
         ({}, "cannot tell", "the plugin's server did not run; accuracy was not compared"),
     ],
 )
 def test_the_verdict_comes_first(tmp_path, capsys, plugin, outcome, words):
-    report = made_up_report(tmp_path, (SLOW, plugin), ([1] * 100, [1] * 99 + [0]))
+    report = made_up_report(
+        tmp_path, (scaled(1) | ({1000: 900.0} if 1000 in plugin else {}), plugin), ([1] * 100, [1] * 99 + [0])
+    )
     verdict = report["verdict"]
     assert verdict["outcome"] == outcome
     assert words in f"{verdict['sentence']} {verdict['detail']}"
@@ -98,7 +103,7 @@ def test_the_verdict_comes_first(tmp_path, capsys, plugin, outcome, words):
 
 
 def test_the_verdict_gives_a_loss_of_accuracy_with_its_interval_and_counts_each_sides_gpus(tmp_path):
-    report = made_up_report(tmp_path, (SLOW, scaled(2)), ([1] * 100, [0] * 20 + [1] * 80), workers=(4, 8))
+    report = made_up_report(tmp_path, (scaled(1), scaled(2)), ([1] * 100, [0] * 20 + [1] * 80), workers=(4, 8))
     low, high = report["verdict"]["accuracy"]["interval"]
     assert low < -0.2 < high < 0
     assert (

@@ -21,7 +21,7 @@ def _print_verdict(report: dict[str, Any]) -> None:
         verdict = "CANNOT RUN" if report["is_refused"] else "DOES NOT FIT"
         print(f"{model} {verdict} on {report['gpus']} x {gpu} ({layout}): {report['why_not']}")
     elif report["replicas"]:
-        need = f"{counted(report['users'], 'user')} at {report['max_model_len']:,} tokens"
+        need = f"{counted(report['users'], 'user')} with room for {report['max_model_len']:,} tokens each"
         replicas = f"{report['replicas']} x {report['gpus']} GPUs ({layout})"
         print(f"{model} needs {report['total_gpus']} x {gpu} for {need}, as {replicas}")
     else:
@@ -44,11 +44,16 @@ def _print_speed(report: dict[str, Any]) -> None:
         [title, *(number(speed[f"{kind}_{key}"]) for kind in ("estimated", "ceiling"))]
         for title, key in figures.items()
     ]
-    print_table(("", "Estimate", "At the GPUs' peak rates"), rows)
+    print_table(("", "Estimate", "Ceiling"), rows)
     limit, (low, high) = speed["limited_by"], speed["estimate_over_published"]
-    print(f"Limited by {limit}, with {speed['time_shares'][limit]:.0%} of the time.")
+    cost, each = (
+        "the latency of launching each layer" if limit == "latency" else limit,
+        speed["estimated_tokens_per_second_per_user"],
+    )
+    print(f"Limited by {cost}, which takes {speed['time_shares'][limit]:.0%} of the time.")
     print("This is a model of tuned kernels. The plugin's own kernels have never been timed on a GPU.")
-    print(f"On published results that were left out of its fit, it gave {low:.2f} to {high:.2f} times the real speed.")
+    print(f"On published servers left out of its fit, the estimate was {low:.2f} to {high:.2f} times the real speed.")
+    print(f"By that, a user would really get {number(each / high)} to {number(each / low)} tokens a second.")
     if speed["extrapolates_to"]:
         print(f"Here it extrapolates, to: {'; '.join(speed['extrapolates_to'])}.")
 
@@ -84,7 +89,8 @@ def _print_choice(title: str, ours: str, choice: dict[str, Any]) -> None:
 
 def _print_kernels(report: dict[str, Any]) -> None:
     for kind in report["layers"]:
-        ours = f"{kind['backend']}{'' if kind['kernel'] == 'plugin' else ' on ' + kind['kernel']}"
+        ours = {"plugin": kind["backend"]}.get(kind["kernel"], f"{kind['backend']} on vLLM's {kind['kernel']}")
+        ours = ours.removeprefix("stock on ")
         _print_choice(", ".join(filter(None, (kind["kind"], kind["format"]))), ours, kind)
     attention = report["attention"]
     block = f", block size {attention['block_size']}" if attention["block_size"] else ""
@@ -103,7 +109,10 @@ def _print_layouts(report: dict[str, Any]) -> None:
             ]
             for fleet in report["fleets"]
         ]
-        print_table(("GPUs", "Replicas", "Nodes each", "Layout", "Room for users", "Tokens/s a user", "Flags"), rows)
+        print("The best fleet for each size of replica. The first is the one chosen, and --gpus chooses another.")
+        print_table(
+            ("GPUs", "Replicas", "Nodes each", "Layout", "Users that fit in one", "Tokens/s a user", "Flags"), rows
+        )
         return
     rows = [
         [
@@ -126,6 +135,8 @@ def _print_layouts(report: dict[str, Any]) -> None:
 def _print_commands(report: dict[str, Any]) -> None:
     if len(report["commands"]) > 1:
         print(f"\nOne command for each node. Put node 0's address in place of {HEAD_NODE}.")
+    if (report["replicas"] or 0) > 1:
+        print(f"\nStart this for each of the {report['replicas']} replicas:")
     for command in report["commands"]:
         print(f"\n{command}")
     print()

@@ -129,7 +129,7 @@ def _by_rule(options: _Options) -> Iterator[Candidate]:
     if not has_tuned_default:
         # Only this plugin reaches FlyDSL on gfx942, so nobody vouches for it there.
         is_ours_alone = arch == GFX942 and layer.format == "int4"
-        objection = "on gfx942 it needs --moe-backend=flydsl or a measurement" if is_ours_alone else None
+        objection = "on gfx942 it runs only if a first start times it as the faster" if is_ours_alone else None
         yield from options.switched(f"vLLM has this vendor kernel and leaves it off; {_TUNE}", objection)
         for backend in (Backend.ADAPTIVE, Backend.W4A16):
             yield options.ours(backend, f"vLLM has no tuned kernel for it on {arch.name}")

@@ -23,7 +23,6 @@ from vllm_kimi_plugin.tools.configs import read_config
 
 _RENAMED = {"weight": "weight_packed", "weight_scale": "scale"}
 """A dialect has vLLM's names. Kimi K3's and DeepSeek-V4's files have these in their place."""
-"""Older tools keep their settings only there."""
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 

@@ -15,6 +15,7 @@ from vllm_kimi_plugin.storage import expand_home
 
 _CONFIG, _MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
 _SECOND_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""Older tools keep their settings only there."""
 
 
 def _download_configs(repository: str) -> Path:
@@ -28,18 +29,20 @@ def _download_configs(repository: str) -> Path:
         raise PluginError(
             f"{repository} is no file or folder here, and the hub has no {_CONFIG} for it: {cause}"
         ) from error
-    try:
-        hf_hub_download(repository, _MODELOPT_CONFIG)
-    except (OSError, EntryNotFoundError) as error:
-        # A mirror's plain 404 arrives as the cause of a LocalEntryNotFoundError.
-        response = getattr(error, "response", getattr(error.__cause__, "response", None))
-        is_absent = response is not None and response.status_code == HTTPStatus.NOT_FOUND
-        # Without that file, a ModelOpt checkpoint would pass for an unquantized one.
-        if not (is_absent or constants.HF_HUB_OFFLINE or quantization_of(read_json(path))):
-            raise PluginError(
-                f"the hub did not say whether {repository} has a {_MODELOPT_CONFIG}. "
-                "Try again, or set HF_HUB_OFFLINE=1 to go by the cache."
-            ) from error
+    is_quantized = bool(quantization_of(read_json(path)))
+    for name in (_MODELOPT_CONFIG, *(() if is_quantized else _SECOND_FILES)):
+        try:
+            hf_hub_download(repository, name)
+        except (OSError, EntryNotFoundError) as error:
+            # A mirror's plain 404 arrives as the cause of a LocalEntryNotFoundError.
+            response = getattr(error, "response", getattr(error.__cause__, "response", None))
+            is_absent = response is not None and response.status_code == HTTPStatus.NOT_FOUND
+            # Without that file, a quantized checkpoint would pass for an unquantized one.
+            if not (is_absent or constants.HF_HUB_OFFLINE or is_quantized):
+                raise PluginError(
+                    f"the hub did not say whether {repository} has a {name}. "
+                    "Try again, or set HF_HUB_OFFLINE=1 to go by the cache."
+                ) from error
     return path
 
 
@@ -67,6 +70,13 @@ def read_config(path: Path) -> dict[str, Any]:
         if not quantization_of(config) and path.with_name(name).exists():
             config["quantization_config"] = {"quant_method": method, **read_json(path.with_name(name))}
     return config
+
+
+def unnamed_method(path: Path) -> str | None:
+    """Return the quantization that only a second file tells of. vLLM reads that file only with `--quantization`."""
+    if quantization_of(with_modelopt_config(read_json(path), path)):
+        return None
+    return quantization_of(read_config(path)).get("quant_method")
 
 
 def edits_for_vllm(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,9 @@ from vllm_kimi_plugin.selection.request import AITER, Deployment, Layer
 from vllm_kimi_plugin.selection.stock import switchable_kernel
 from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
 
+UNFUSED = "-cc.pass_config.fuse_allreduce_rms=false"
+"""FlyDSL is reported to give wrong results with that pass."""
+
 
 class Recipe(NamedTuple):
     """The kernels that a recipe names. None leaves the choice to vLLM."""
@@ -23,7 +26,7 @@ class Recipe(NamedTuple):
     def flags(self) -> list[str]:
         """Return the flags of `vllm serve` that select them."""
         named = {"moe-backend": self.experts, "attention-backend": self.attention}
-        unfused = ["-cc.pass_config.fuse_allreduce_rms=false"] * (self.experts == VllmKernel.FLYDSL)
+        unfused = [UNFUSED] * (self.experts == VllmKernel.FLYDSL)
         return [f"--{flag}={value}" for flag, value in named.items() if value] + unfused
 
 

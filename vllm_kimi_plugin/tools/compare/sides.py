@@ -19,6 +19,7 @@ from vllm_kimi_plugin.tools.compare.run import run_side
 from vllm_kimi_plugin.tools.compare.steps import CompareStep
 from vllm_kimi_plugin.tools.configs import find_config, read_config
 from vllm_kimi_plugin.tools.planner.machine import Machine, find_machine, make_planner
+from vllm_kimi_plugin.tools.recipes import UNFUSED, Recipe
 from vllm_kimi_plugin.tuning.profile import installed_versions
 
 
@@ -29,9 +30,7 @@ def _machine(dry_run: str | None) -> Machine:
 
 
 def _recipe_flags(command: Command, machine: Machine, notes: list[str]) -> list[str]:
-    """Return the flags with which the model's recipe selects kernels, unless the user has selected their own."""
-    if command.has("moe-backend") or command.has("attention-backend"):
-        return []
+    """Return the flags with which the model's recipe selects kernels, but for those that the user has given."""
 
     def size(name: str, short: str) -> int:
         value = (command.flags.get(f"{name}-parallel-size") or command.flags.get(short) or ["1"])[-1]
@@ -47,7 +46,18 @@ def _recipe_flags(command: Command, machine: Machine, notes: list[str]) -> list[
     except PluginError as error:
         notes.append(f"The baseline has vLLM's default kernels, since its recipe could not be looked up: {error}")
         return []
-    return [] if command.has("enable-lora") else planner.as_stock().recipe(layout).flags()
+    recipe = planner.as_stock().recipe(layout)
+    flags = Recipe(
+        None if command.has("moe-backend") or command.has("enable-lora") else recipe.experts,
+        None if command.has("attention-backend") else recipe.attention,
+    ).flags()
+    # vLLM merges the keys that follow `-cc.`, and lets them replace a compilation config in any other spelling.
+    if UNFUSED in flags and any(name == "-cc" or name.startswith("compilation-config") for name in command.flags):
+        flags.remove(UNFUSED)
+        notes.append(
+            "The baseline's FlyDSL kernel needs pass_config.fuse_allreduce_rms off in your compilation config."
+        )
+    return flags
 
 
 def _setup(machine: Machine, dry_run: str | None, sides: dict[str, Side]) -> dict[str, Any]:

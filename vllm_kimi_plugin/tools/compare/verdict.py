@@ -10,10 +10,11 @@ from vllm_kimi_plugin.tools.numbers import counted
 FASTER, SLOWER, MIXED, CANNOT_TELL = "faster", "slower", "mixed", "cannot tell"
 NOISE = 0.05
 """Each load runs once, so a smaller difference in throughput is taken for chance."""
+_TOLERATED_FAILURES = 0.01
 
 
 class Level(NamedTuple):
-    """A load that both sides served without a failed request, with their throughputs."""
+    """A load that both sides served with hardly a failed request, with their throughputs."""
 
     kind: str
     users: int
@@ -29,11 +30,15 @@ class Level(NamedTuple):
         return users + {TEXT: " of text", IMAGES: " with images", AGENTS: ""}[self.kind]
 
 
+def _counts(row: dict[str, Any]) -> bool:
+    return bool(row["failed"] <= _TOLERATED_FAILURES * row["completed"])
+
+
 def _levels(report: dict[str, Any]) -> list[Level]:
     levels = []
     for kind in LOADS:
         before, after = (
-            {row["users"]: row["output_throughput"] for row in report[side].get(kind, ()) if not row["failed"]}
+            {row["users"]: row["output_throughput"] for row in report[side].get(kind, ()) if _counts(row)}
             for side in SIDES
         )
         levels += [
@@ -69,14 +74,33 @@ def _why_no_speed(report: dict[str, Any]) -> str:
         return "a dry run's times mean nothing"
     if down := [side for side in SIDES if not report[side][SERVER]]:
         return "neither server ran" if down[1:] else f"the {down[0]}'s server did not run"
-    return "no load ran on both sides without a failed request"
+    return "no load ran on both sides without failing requests"
+
+
+def _lost_peak(report: dict[str, Any], levels: list[Level]) -> str | None:
+    """Say why these loads do not hold both sides' peaks, if they do not."""
+    for side in SIDES:
+        best = max(report[side][levels[0].kind], key=lambda row: row["output_throughput"])
+        if _differs(best["output_throughput"] / max(getattr(level, side) for level in levels)):
+            load = levels[0]._replace(users=best["users"])
+            return f"the {side} peaks at {load}, where a side failed requests or has no result"
+    return None
 
 
 def _saving(saved: float, gpus: int | None) -> str:
-    if not _differs(1 - saved):
+    if not _differs(1 / (1 - saved)):
         return "no GPUs are saved"
     share = f"the same throughput takes {abs(saved):.0%} {'fewer' if saved > 0 else 'more'} GPUs"
-    return share + (f" ({gpus} do the work of {gpus / (1 - saved):.1f})" if gpus else "")
+    return share + (f" ({gpus} with it do the work of {gpus / (1 - saved):.3g} without)" if gpus else "")
+
+
+def _range_of(levels: list[Level]) -> str | None:
+    if len({round(level.ratio, 2) for level in levels}) < 2:
+        return None
+    worst, best = (pick(levels, key=lambda level: level.ratio) for pick in (min, max))
+    return (
+        f"Load by load, it ranges from {worst.ratio:.2f} times as fast at {worst} to {best.ratio:.2f} times at {best}."
+    )
 
 
 def verdict_of(report: dict[str, Any]) -> dict[str, Any]:
@@ -85,11 +109,11 @@ def verdict_of(report: dict[str, Any]) -> dict[str, Any]:
     verdict: dict[str, Any] = {"outcome": CANNOT_TELL, "accuracy": accuracy}
     verdict |= dict.fromkeys(("speed_up", "load", "gpus_saved"))
     levels = [] if report["setup"]["dry_run"] else _levels(report)
-    if not levels:
-        sentence = f"These runs cannot tell whether the plugin is faster, since {_why_no_speed(report)}"
-        return {**verdict, "sentence": f"{sentence}; {accuracy_words}.", "detail": None}
+    alike, detail = [level for level in levels if level.kind == levels[0].kind], _range_of(levels)
+    if cause := _lost_peak(report, alike) if levels else _why_no_speed(report):
+        sentence = f"These runs cannot tell whether the plugin is faster, since {cause}; {accuracy_words}."
+        return {**verdict, "sentence": sentence, "detail": detail}
 
-    alike = [level for level in levels if level.kind == levels[0].kind]
     peak = max(alike, key=lambda level: level.plugin)
     ratio, gpus = (
         peak.plugin / max(level.baseline for level in alike),
@@ -97,18 +121,14 @@ def verdict_of(report: dict[str, Any]) -> dict[str, Any]:
     )
     saved = 1 - (gpus[1] / gpus[0] if gpus[0] and gpus[1] else 1) / ratio
     verdict |= {"speed_up": ratio, "load": {"kind": peak.kind, "users": peak.users}, "gpus_saved": saved}
-    worst, best = (pick(levels, key=lambda level: level.ratio) for pick in (min, max))
-    detail = (
-        f"Load by load, it ranges from {worst.ratio:.2f} times as fast at {worst} to {best.ratio:.2f} times at {best}."
-    )
     measured = f"peak throughput is {ratio:.2f} times the baseline's, at {peak}"
     if _differs(ratio):
         verdict["outcome"] = FASTER if ratio > 1 else SLOWER
         opening = f"The plugin is {verdict['outcome']}: its {measured}"
-    elif _differs(best.ratio) or _differs(worst.ratio):
+    elif any(_differs(level.ratio) for level in levels):
         verdict["outcome"] = MIXED
         opening = f"The plugin changes the speed only at some loads: its {measured}, which is within noise"
     else:
         opening = f"These runs cannot tell the two apart in speed: the plugin's {measured}, which is within noise"
     sentence = f"{opening}; {accuracy_words}; and {_saving(saved, gpus[1])}."
-    return {**verdict, "sentence": sentence, "detail": detail if levels[1:] else None}
+    return {**verdict, "sentence": sentence, "detail": detail}

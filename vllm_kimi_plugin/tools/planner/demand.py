@@ -16,6 +16,11 @@ _LONGEST_ANSWER = 1024
 NO_SPEED = "Speed is modelled only for the models that plan sizes from their config, and for the GPUs that --gpu names."
 
 
+def slow_kernel(kernel: str) -> str:
+    """Say why the estimate does not hold for this kernel of vLLM's."""
+    return f"the experts would run on vLLM's {kernel} kernel, but the estimate is for tuned ones, 2 to 17 times as fast"
+
+
 def _filling(length: int) -> Workload:
     output = max(1, min(_LONGEST_ANSWER, length // 8))
     return Workload(max(1, length - output), output)
@@ -42,9 +47,11 @@ class Demand(NamedTuple):
             whose = "--max-model-len" if length else "this model's"
             sizes = "{cached_len} cached, {input_len} input and {output_len} output tokens".format(**workload._asdict())
             raise PluginError(f"a request of {sizes} is longer than {whose} {limit}")
-        if not given and users and not limit:
+        # Without lengths, the users fill their contexts. A speed for a model's longest would be of no use to anyone.
+        is_full = users and not given and (length or not speed)
+        if is_full and not limit:
             raise PluginError("--users needs --max-model-len, since the config has no max_position_embeddings")
-        if not given and limit and (users or limit < workload.length):
+        if not given and limit and (is_full or limit < workload.length):
             workload = _filling(limit)
         if speed and not users:
             users, concurrency = concurrency or 1, None
@@ -56,6 +63,8 @@ class Demand(NamedTuple):
         assert self.tokens_per_second
         if not (replica := source.replica(layout, serving, self.workload)):
             raise PluginError(f"--min-tokens-per-second cannot be used here. {NO_SPEED}")
+        if replica.generic_kernel:
+            raise PluginError(f"--min-tokens-per-second cannot be used: {slow_kernel(replica.generic_kernel)}")
         return replica._replace(capacity=self.users).most_users(self.tokens_per_second, self.users)
 
     def speed(self, source: Source, fit: Fit, serving: Serving, replicas: int | None = None) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.models.files import stored_bytes
 from vllm_kimi_plugin.tools.configs import find_config, longest_sequence, read_config
 from vllm_kimi_plugin.tools.planner.command import serve_command
-from vllm_kimi_plugin.tools.planner.demand import NO_SPEED, Demand
+from vllm_kimi_plugin.tools.planner.demand import NO_SPEED, Demand, slow_kernel
 from vllm_kimi_plugin.tools.planner.fit import Fit, Serving
 from vllm_kimi_plugin.tools.planner.layouts import GPUS_PER_NODE, Wanted, nodes_for
 from vllm_kimi_plugin.tools.planner.machine import Machine, find_machine
@@ -72,18 +72,28 @@ def _gpus(search: Search, machine: Machine, question: Namespace) -> int:
     return smallest.parallelism.gpus if smallest else max(GPUS_PER_NODE, wanted.context or 1) * copies
 
 
-def _warnings(demand: Demand, fit: Fit, speed: dict[str, Any] | None) -> Iterator[str]:
-    if fit.fits and demand.workload.length > max(fit.max_model_len, 2):
-        yield f"The KV cache holds a request of {fit.max_model_len:,} tokens, not {demand.workload.length:,}."
-    if not speed:
-        return
-    each = speed["estimated_tokens_per_second_per_user"]
+def _warnings(question: Namespace, demand: Demand, fit: Fit, speed: dict[str, Any] | None) -> Iterator[str]:
+    workload = demand.workload
+    if fit.fits and workload.length > max(fit.max_model_len, 2):
+        yield f"The KV cache holds a request of {fit.max_model_len:,} tokens, not {workload.length:,}."
+    if speed:
+        yield from _speed_warnings(question, demand, speed)
+    has_lengths = question.input_len or question.output_len or question.cached_len or demand.tokens_per_second
+    if fit.fits and demand.users and has_lengths and not question.max_model_len:
+        yield f"This server refuses requests of over {workload.length:,} tokens. Give --max-model-len for your longest."
+
+
+def _speed_warnings(question: Namespace, demand: Demand, speed: dict[str, Any]) -> Iterator[str]:
+    each, workload = speed["estimated_tokens_per_second_per_user"], demand.workload
     if each < min(USABLE_TOKENS_PER_SECOND, demand.tokens_per_second or math.inf):
+        lengths = "" if question.input_len else "Give your own --input-len and --output-len. "
         yield (
             f"TOO SLOW TO USE: each user would get about {each:.2g} tokens a second, with prompts of "
-            f"{demand.workload.input_len:,} tokens. Give your own --input-len and --output-len, and add "
-            "--min-tokens-per-second to size the fleet for speed."
+            f"{workload.cached_len + workload.input_len:,} tokens. {lengths}"
+            "--min-tokens-per-second sizes a fleet for speed."
         )
+    if kernel := speed["generic_kernel"]:
+        yield f"THE SPEED BELOW IS TOO HIGH: {slow_kernel(kernel)}. Do not use it to judge the plugin's gain."
     if waiting := speed["max_concurrency"] - speed["running_requests"]:
         yield f"Only {speed['running_requests']:,} such requests run at once, so {waiting:,} wait in a queue."
 
@@ -160,7 +170,7 @@ def _answer(source: Source, machine: Machine, question: Namespace, serving: Serv
         "commands": commands,
         "options": {one.purpose: one.add for one in switches if one.add.lstrip("'").startswith("--")},
         "switches": [one._asdict() for one in switches],
-        "warnings": list(_warnings(demand, fit, speed)),
+        "warnings": list(_warnings(question, demand, fit, speed)),
         "notes": [NO_SPEED] * (source.is_rehearsed or not machine.known_name) + source.notes,
     }
 

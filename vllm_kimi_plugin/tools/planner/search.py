@@ -157,4 +157,6 @@ class Search(NamedTuple):
             layouts = [layout for layout in self.recommended(size) if layout.pipeline == 1 or not found]
             if fleet := (self._fast_fleet if self.fast_users else self._best_fleet)(users, layouts):
                 found = sorted([*found, fleet], key=lambda fleet: fleet.gpus)
+            if self.fast_users:  # The model of speed overrates expert parallelism, so that is only a last resort.
+                found = [fleet for fleet in found if not fleet.fit.parallelism.expert] or found
         return found

@@ -22,7 +22,7 @@ from vllm_kimi_plugin.selection.request import AITER
 from vllm_kimi_plugin.selection.stock import is_tuned
 from vllm_kimi_plugin.selection.vllm_kernels import VllmKernel
 from vllm_kimi_plugin.tools.catalog import PEAKS
-from vllm_kimi_plugin.tools.configs import edits_for_vllm, text_size
+from vllm_kimi_plugin.tools.configs import edits_for_vllm, text_size, unnamed_method
 from vllm_kimi_plugin.tools.planner.command import dense_parents, fp8_option, serve_arguments, speculation_option
 from vllm_kimi_plugin.tools.planner.drafts import published_draft
 from vllm_kimi_plugin.tools.planner.fit import Serving
@@ -239,6 +239,8 @@ def open_source(
     """Yield what sizes this model: its config if the family is known, or else a series of rehearsals."""
     location, variables = _location(question.model, path), _variables(question.backend)
     options, notes = [f"--dtype={question.dtype}"] * (question.dtype != "auto"), []
+    if method := unnamed_method(path):
+        options.append(f"--quantization={method}")
     if location.endswith(".json"):
         notes.append(f"{question.model} is only a config. In the command, put the checkpoint's folder or hub id.")
     if question.backend == settings.Backend.STOCK:

@@ -78,8 +78,7 @@ class Replica(NamedTuple):
         layout, sizer, fitted = self.roofline.layout, self.roofline.sizer, self.calibration
         facts = {
             f"the {self.gpu_name}": self.gpu_name not in fitted.gpus,
-            f"vLLM's {self.generic_kernel} kernel, which is several times slower": bool(self.generic_kernel),
-            "a draft, which the model leaves out": sizer.with_drafts,
+            "a draft, whose gain is left out": sizer.with_drafts,
             "this model": sizer.model.family not in _FITTED_FAMILIES,
             f"requests of over {_LONGEST_FITTED:,} tokens": self.workload.length > _LONGEST_FITTED,
             "a cached prefix": self.workload.cached_len > 0,
@@ -108,5 +107,6 @@ class Replica(NamedTuple):
             "limited_by": shares.most_common(1)[0][0].value,
             "time_shares": {limit.value: round(seconds / shares.total(), 3) for limit, seconds in shares.items()},
             "estimate_over_published": list(self.calibration.error),
+            "generic_kernel": self.generic_kernel,
             "extrapolates_to": list(self._extrapolations(running)),
         }

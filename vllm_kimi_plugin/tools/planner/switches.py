@@ -71,6 +71,6 @@ def offered_switches(
         yield Switch("a faster all-reduce", f"{_QUICK_REDUCE}=INT4", published, accuracy)
     yield Switch(OFFLOADING, further[OFFLOADING], None, _NO_ROUNDING)
     if offers_draft:
-        published = "From 57 to 169 tokens a second for one user of DeepSeek-V4 on MI300X."
-        accuracy = "None, since the model checks every drafted token."
+        published = "With DeepSeek-V4's draft, one user on an MI300X went from 57 to 169 tokens a second."
+        accuracy = "It costs nothing, since the model checks every drafted token."
         yield Switch(SPECULATION, further[SPECULATION], published, accuracy)
