@@ -1,3 +1,4 @@
+import ctypes
 from functools import cache
 
 import pytest
@@ -18,6 +19,14 @@ def granites(tmp_path_factory):
     from benchmarks import granite
 
     return cache(lambda name: granite.quantize(name, tmp_path_factory.mktemp(f"granite-{name}")))
+
+
+@pytest.fixture(autouse=True)
+def _give_memory_back(request):
+    """`tests/run` has glibc keep what is freed, which after the trained model is gigabytes."""
+    yield
+    if request.node.get_closest_marker("slow"):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.fixture
