@@ -62,9 +62,8 @@ def lone_layer(shape: Shape, quant_config: Any, prefix: str, dtype: torch.dtype)
 
 
 def _run_with_its_router(module: Any, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    logits = x.new_full(
-        (len(x), module.global_num_experts), -_DECISIVE_LOGIT, dtype=module.moe_config.router_logits_dtype
-    )
+    shape = len(x), module.global_num_experts
+    logits = x.new_full(shape, -_DECISIVE_LOGIT, dtype=module.moe_config.router_logits_dtype)
     with overridden(module, "routed_scaling_factor", 1.0):
         return module.forward_monolithic(x, logits.scatter_(1, ids.long(), _DECISIVE_LOGIT))
 

@@ -110,9 +110,8 @@ class Takeovers:
             self._verified[key] = verified_kernel(layer, selection, deployment, module.params_dtype, ranks)
         if self._verified[key] is not None:
             return _Choice(chosen, self._verified[key], self._verified[key].layout.portable)
-        chosen = Candidate(
-            Backend.STOCK, stock_kernel(layer, deployment), True, "the plugin's kernels failed their self-check"
-        )
+        reason = "the plugin's kernels failed their self-check"
+        chosen = Candidate(Backend.STOCK, stock_kernel(layer, deployment), True, reason)
         return _Choice(chosen, device.stand_in(layer, Backend.STOCK, deployment), is_fallback=True)
 
     def _resolve(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> _Choice:

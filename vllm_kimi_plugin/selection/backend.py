@@ -57,9 +57,8 @@ class _Options:
     is_automatic: bool = True
 
     def too_coarse(self, name: str) -> str | None:
-        is_ruled_out = (
-            self.is_automatic and self.deployment.is_exact and adds_rounding(name, self.layer, self.deployment)
-        )
+        is_exact = self.is_automatic and self.deployment.is_exact
+        is_ruled_out = is_exact and adds_rounding(name, self.layer, self.deployment)
         return f"{PRECISION}=exact rules out its rounding" if is_ruled_out else None
 
     def ours(self, backend: Backend, reason: str, objection: str | None = None) -> Candidate:

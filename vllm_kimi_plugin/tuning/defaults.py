@@ -207,7 +207,6 @@ def default_schedule(
             return (_base_tile(gpu, layout, dtype, 32, shape.padded[0]),) * len(TOKEN_BUCKETS)
         return tuple(linear_tile(gpu, layout, dtype, shape, tokens) for tokens in TOKEN_BUCKETS)
     if repeatable:
-        return (moe_config(gpu, layout, dtype, shape, _REPEATABLE_TOKENS)._replace(fused_sum=False),) * len(
-            TOKEN_BUCKETS
-        )
+        config = moe_config(gpu, layout, dtype, shape, _REPEATABLE_TOKENS)._replace(fused_sum=False)
+        return (config,) * len(TOKEN_BUCKETS)
     return tuple(moe_config(gpu, layout, dtype, shape, tokens) for tokens in TOKEN_BUCKETS)

@@ -205,7 +205,7 @@ def test_it_says_what_computed_the_answer(downloads, monkeypatch, tmp_path, caps
 
 @pytest.mark.slow
 def test_granite_answers(capsys):
-    """serving/test_granite.py asks it in each format."""
+    """integration/test_granite.py asks it in each format."""
     assert main(["demo", "--chat", QUESTION, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert "Paris" in report["answer"]

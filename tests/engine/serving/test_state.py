@@ -1,8 +1,11 @@
 """What the plugin remembers about an engine, and for how long."""
 
 import copy
+import gc
 import json
+import weakref
 
+import pytest
 import torch
 
 from tests.helpers.engine.engines import engine
@@ -11,11 +14,15 @@ from vllm_kimi_plugin.integration.state import EngineState, state
 from vllm_kimi_plugin.kernels.shapes import LinearShape
 
 
-def test_shutdown_releases_every_layer(tiny):
-    with engine(tiny("int4").folder, kernels="reference") as running:
-        assert state.takeovers.spot_checks.last.module is running.model.model.layers[-1].mlp.experts.routed_experts
+@pytest.mark.parametrize("backend", ["adaptive", "fp8-compute", "stock"])
+def test_shutdown_releases_every_layer(tiny, backend):
+    with engine(tiny("int4").folder, backend=backend, kernels="reference") as running:
+        layers = [weakref.ref(module) for module in running.model.modules() if hasattr(module, "quant_method")]
         assert running.choices()
     assert state == EngineState()
+    del running
+    gc.collect()
+    assert [type(layer()) for layer in layers if layer()] == []
 
 
 def test_the_compile_caches_key_holds_choices_and_not_their_reasons():

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from unittest import mock
 
 import pytest
-import torch
 
 from vllm_kimi_plugin.tools.demo.compare import Answer
 from vllm_kimi_plugin.tools.gauges import choices_in
@@ -104,14 +103,10 @@ def engine(folder, options=None, **settings):
         except BaseException:
             cleanup_dist_env_and_memory()
             raise
-        running = Engine(llm, records)
-        caches = [cache for one in running.model.modules() if torch.is_tensor(cache := getattr(one, "kv_cache", None))]
         try:
-            yield running
+            yield Engine(llm, records)
         finally:
             llm.llm_engine.engine_core.shutdown()
-            for cache in caches:  # They outlive the engine, and hundreds of them would fill the memory.
-                cache.untyped_storage().resize_(0)
 
 
 OURS = {"KimiMoEMethod", "KimiLinearMethod"}

@@ -237,6 +237,11 @@ class Updates:
         self.required = self.required or self.loaded
         self._end(None)
 
+    def shut_down(self) -> None:
+        """Let the model be freed. vLLM's record of each layer holds the plugin's loaders, and so the layer itself."""
+        for module in self.model.modules():
+            get_layerwise_info(module).restore_metadata = {}, {}
+
     def refuse_a_mix(self) -> None:
         """Raise unless the last update was whole. A trainer may have run one without the worker's calls."""
         if _is_loading(self.witness):

@@ -97,6 +97,8 @@ def _follow_worker(module: ModuleType) -> None:
             finally:
                 with compat.needed_for(Feature.WORKERS):
                     if wrapper.worker is None or wrapper.worker.vllm_config.instance_id == state.engine_id:
+                        for updates in state.updates:
+                            updates.shut_down()
                         state.release()
 
         module.WorkerBase.__init__, module.WorkerWrapperBase.shutdown = initialize_then_receive, shut_down_then_release
