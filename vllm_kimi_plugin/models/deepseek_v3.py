@@ -45,9 +45,8 @@ def _layer(b: Builder, index: int) -> Block:
         block += _indexer(b, f"{name}.self_attn.indexer")
     if index < b.size("first_k_dense_replace", 0) or index % (b.size("moe_layer_freq", 1) or 1):
         return block + b.mlp(f"{name}.mlp", b.size("intermediate_size"))
-    shape = MoEShape(
-        b.size("n_routed_experts"), b.size("num_experts_per_tok"), b.hidden, b.size("moe_intermediate_size")
-    )
+    sizes = b.size("n_routed_experts"), b.size("num_experts_per_tok"), b.hidden, b.size("moe_intermediate_size")
+    shape = MoEShape(*sizes)
     shared = b.mlp(f"{name}.mlp.shared_experts", b.size("n_shared_experts", 0) * shape.intermediate, splits_tokens=True)
     router = Plain(shape.experts * b.hidden), Plain(shape.experts, itemsize=4)
     return (*block, b.experts(f"{name}.mlp", shape), *shared, *router)

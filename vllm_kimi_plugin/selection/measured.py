@@ -78,9 +78,8 @@ def verdicts(times: Times, names: Collection[str], layer: Layer, deployment: Dep
         )
         # A server that is short of cache does as much more as it has more of it.
         if speedup * (1 - cost) < 1 or objections.get(Backend.FP8_COMPUTE):
-            objections[Backend.FP8_COMPUTE] = "; ".join(
-                filter(None, (f"it is {both}", objections.get(Backend.FP8_COMPUTE)))
-            )
+            causes = f"it is {both}", objections.get(Backend.FP8_COMPUTE)
+            objections[Backend.FP8_COMPUTE] = "; ".join(filter(None, causes))
 
     where, passed_over = f"on this GPU{f' for {deployment.phase}' if deployment.phase else ''}", list[str]()
     for place, name in enumerate(order):

@@ -48,3 +48,8 @@ def test_plan_probes_an_untested_vllm_once_and_follows_the_answer(monkeypatch, c
     report = cli("plan", model("k2-int4"), "--gpu=mi300x", "--gpus=8")
     assert (report["moe_backend"], report["layers"][0]["rejected"]["adaptive"]) == ("stock", "vLLM lacks a name")
     assert "vLLM lacks a name, so the plugin does without its kernels for experts." in report["notes"]
+
+
+def test_what_would_fail_after_loading_is_refused_before(model):
+    report = rehearse("mi300x", model("v4-mxfp4"), "-tp=8", "-dcp=8")
+    assert "this deployment would fail after loading: vLLM has no DCP" in report.error

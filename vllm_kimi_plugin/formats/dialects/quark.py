@@ -84,7 +84,6 @@ def scheme_of(config: Mapping[str, Any], names: Sequence[str]) -> Scheme | None:
 
     if any(map(matches, config.get("exclude") or ())):
         return None
-    layers = (
-        layer for pattern, layer in (config.get("layer_quant_config") or {}).items() if matches(pattern, is_glob=True)
-    )
+    patterns = config.get("layer_quant_config") or {}
+    layers = (layer for pattern, layer in patterns.items() if matches(pattern, is_glob=True))
     return classify(config, next(layers, config["global_quant_config"]))

@@ -166,9 +166,8 @@ class SpotCheck:
         """In buffers of dispatch's own size. The first layer runs each recording that a batch can get."""
         module, config, local = self.module, self.module.moe_config, local_experts(self.module)
         capacity, places = config.max_num_tokens * config.ep_size, [local.index(expert) for expert in self.sample]
-        buffer = torch.empty(
-            len(local), capacity, config.hidden_dim, dtype=module.params_dtype, device=generator.device
-        )
+        shape = len(local), capacity, config.hidden_dim
+        buffer = torch.empty(shape, dtype=module.params_dtype, device=generator.device)
         packed, top_k = module.quant_method.weights(module), self.shape.top_k
         counts = batched_token_counts(config.ep_size, capacity, self.kernel.exact_tokens)
         for tokens in counts if self.is_first else [config.ep_size]:

@@ -58,9 +58,8 @@ def race_apart(module: str, races: Sequence[Race], variables: Variables, log: Pa
         try:
             with started(python(module, scratch), variables, log, _GRACE_SECONDS) as child:
                 status = child.wait(SECONDS)
-            ending = (
-                f"its process died of {signal.strsignal(-status)}" if status < 0 else f"its process ended with {status}"
-            )
+            how = f"died of {signal.strsignal(-status)}" if status < 0 else f"ended with {status}"
+            ending = f"its process {how}"
         except subprocess.TimeoutExpired:
             ending = f"it was not done within {SECONDS} seconds"
         saved = Path(scratch, _OUTCOME)

@@ -29,7 +29,7 @@ def usable() -> bool:
     return not state.stepped_aside
 
 
-def is_supported() -> bool:
+def _is_supported() -> bool:
     """Say whether this vLLM is a release that the plugin was tested with."""
     return release_of(vllm.__version__) in SUPPORTED
 
@@ -40,7 +40,7 @@ def _warn_once(message: str) -> None:
 
 
 def check_version() -> None:
-    if not is_supported():
+    if not _is_supported():
         _warn_once(
             f"vLLM {vllm.__version__} is untested: the plugin was tested with {', '.join(SUPPORTED)}. It does without "
             "what this vLLM lacks, but may not find every difference. `vllm-kimi check` and `rehearse` try it."
@@ -67,7 +67,7 @@ def needed_for(feature: Feature) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not shows_a_change(error, is_supported()):
+        if not shows_a_change(error, _is_supported()):
             raise
         cause = probes.found_gaps.setdefault(feature, f"vLLM has changed ({type(error).__name__}: {error})")
         warn_of_gap(feature, cause)
@@ -79,7 +79,7 @@ def or_step_aside() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_tested = is_supported()
+        is_tested = _is_supported()
         if not shows_a_change(error, is_tested):
             raise
         cause = f"vLLM {vllm.__version__} is not built as the plugin expects ({type(error).__name__}: {error})"

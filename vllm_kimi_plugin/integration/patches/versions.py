@@ -43,6 +43,12 @@ def release_of(version: str) -> str:
     return version.partition("+")[0]
 
 
+def has_known_limits(attention: str, draft: str | None) -> bool:
+    """Say whether `selection.combinations` holds here. 0.36 lifted some limits of sparse attention and of DSpark."""
+    release = release_of(import_module("vllm").__version__)
+    return release in SUPPORTED and (release <= TESTED_VERSION or (attention != "sparse-mla" and draft != "dspark"))
+
+
 def variable(name: str) -> Any:
     """Return a variable of vLLM's. Before 0.35 it lacks VLLM_STRICT_QUANT_SCHEME, and before 0.34 VLLM_RELOAD_MODE."""
     from vllm import envs
