@@ -1,4 +1,7 @@
 import ctypes
+import os
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -16,9 +19,15 @@ def checkpoints(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def granites(tmp_path_factory):
     """The trained model's folder by format, with a text for `eval`."""
-    from benchmarks import granite
 
-    return cache(lambda name: granite.quantize(name, tmp_path_factory.mktemp(f"granite-{name}")))
+    @cache
+    def quantized(name):
+        # In a process of its own, which gives its gigabytes back before a server needs them.
+        folder, variables = tmp_path_factory.mktemp(f"granite-{name}"), {**os.environ, "GLIBC_TUNABLES": ""}
+        subprocess.run([sys.executable, "-m", "benchmarks.granite", name, folder], env=variables, check=True)
+        return folder
+
+    return quantized
 
 
 @pytest.fixture(autouse=True)
