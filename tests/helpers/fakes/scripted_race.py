@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 SCRIPT = "KIMI_TEST_SCRIPT"
@@ -82,11 +83,8 @@ def main(scratch):
     fix_interpreter()
     clock.Clock, Problem.batches, Contender.calls = ScriptedClock, short_batches, named_calls
     if script.get("vllms_peers"):
-        import vllm.model_executor.model_loader  # noqa: F401  With the plugin, it brings the dry run's FP8 kernels.
-
-        import vllm_kimi_plugin
-
-        vllm_kimi_plugin.register()
+        import_module("vllm_kimi_plugin").register()
+        import_module("vllm_kimi_plugin.tools.dryrun.fp8_kernels").register_fp8_references()
     else:
         race_process.open_peers = lambda _device: contextlib.nullcontext(references)
     race_process.main(scratch)
