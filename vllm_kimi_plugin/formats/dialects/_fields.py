@@ -83,6 +83,7 @@ _BLOCKS = list_of(list_of(TEXT, or_one=True), or_one=True)
 
 
 def _qweight(value: Any, path: str) -> None:
+    record(group_size=kind("a whole number", lambda size: size != []))(value, path)
     overrides = record((), (), **_OVERRIDES, group_size=_ANY_GROUPS)
     rules = map_of(overrides, key=lambda rule, where: pattern(f"re:{re.sub('^[-+]:', '', rule)}", where))
     record(
