@@ -206,10 +206,17 @@ def test_a_bad_number(plan, capsys, option):
     assert f"{option.partition('=')[2]!r} is not" in capsys.readouterr().err
 
 
-def test_settings_in_a_second_file_are_planned_and_named_to_vllm(cli, tmp_path):
+@pytest.mark.parametrize(
+    ("fields", "method", "name"),
+    [
+        ({"bits": 4, "group_size": 128, "sym": True}, "gptq", "int4-fp16-g128"),
+        ({"w_bit": 4, "q_group_size": 128, "zero_point": True, "version": "GEMM"}, "awq", "int4-zp-g128"),
+    ],
+)
+def test_settings_in_a_second_file_are_planned_and_named_to_vllm(cli, tmp_path, fields, method, name):
     config = copy.deepcopy(MODELS["k2-int4"])
     config.pop("quantization_config", None)
     del config["text_config"]["quantization_config"]
-    files = {"config.json": config, "quantize_config.json": {"bits": 4, "group_size": 128, "sym": True}}
+    files = {"config.json": config, "quantize_config.json": fields}
     found = cli("plan", write(tmp_path, files), "--gpu=mi325x")
-    assert (found["layers"][0]["format"], "--quantization=gptq" in found["command"]) == ("int4-fp16-g128", True)
+    assert (found["layers"][0]["format"], f"--quantization={method}" in found["command"]) == (name, True)

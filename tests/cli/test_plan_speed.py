@@ -152,6 +152,11 @@ def test_a_demand_that_cannot_be_met(plan, options, cause):
     assert cause in plan(K2, f"--gpu=mi325x {options}", fails=True)
 
 
+def test_a_layout_on_a_generic_kernel_costs_only_itself(plan):
+    found = plan(K2, "--gpu=mi355x --backend=stock --users=1000 --input-len=2K --min-tokens-per-second=20")
+    assert (found["moe_kernel"], found["speed"][EACH] >= 20) == ("flydsl", True)
+
+
 def test_a_model_that_does_not_fit_has_no_speed(plan):
     assert plan("k3-mxfp4", "--gpu=h200 --gpus=8")["speed"] is None
 

@@ -13,6 +13,7 @@ from vllm_kimi_plugin.tools.compare.record import SavedResults
 from vllm_kimi_plugin.tools.compare.report import make_report
 from vllm_kimi_plugin.tools.compare.statistics import recovery, saturation
 from vllm_kimi_plugin.tools.compare.tables import make_tables, skipped_line
+from vllm_kimi_plugin.tools.compare.verdict import verdict_of
 
 SLOW, FAST = {1: 50.0, 16: 400.0, 256: 950.0, 1000: 1000.0}, {1: 40.0, 16: 500.0, 256: 1200.0, 1000: 1500.0}
 MARKUP = '</pre></title></style><script>alert("x")</script><img src=x> {{ 7 * 7 }} &amp;'
@@ -82,7 +83,8 @@ def scaled(factor, **others):
         (scaled(1.03), "cannot tell", "no GPUs are saved"),
         (scaled(0.951), "cannot tell", "no GPUs are saved"),
         (scaled(1.051), "faster", "5% fewer GPUs"),
-        ({1: 100.0, 16: 600.0}, "cannot tell", "the baseline peaks at 256 users of text, where a side failed"),
+        ({1: 100.0, 16: 600.0}, "cannot tell", "the baseline peaks at 256 users of text, where the plugin failed"),
+        ({1: 100.0, 16: 800.0}, "cannot tell", "It is 2.00 times as fast at every load that both sides served"),
         # Requests fail at 1,000 users.
         (scaled(1) | {1000: 3000.0}, "cannot tell", "the plugin peaks at 1,000 users"),
         (scaled(1, at_1=1.4), "mixed", "to 1.40 times at 1 user of text"),
@@ -113,6 +115,15 @@ def test_the_verdict_gives_a_loss_of_accuracy_with_its_interval_and_counts_each_
     assert 'class="verdict loss"' in render_page(report)
     assert skipped_line(report) == "Skipped: images (no images)."
     assert render_page(report).count("no images") == 1
+
+
+def test_a_win_with_agents_does_not_hide_failures_with_text(tmp_path):
+    report = made_up_report(tmp_path, (scaled(1), scaled(2)), ([1], [1]))
+    for side in ("baseline", "plugin"):
+        report[side]["agents"] = report[side]["text"]
+    report["plugin"]["text"] = [row | {"failed": 4} for row in report["plugin"]["text"]]
+    assert verdict_of(report)["outcome"] == "cannot tell"
+    assert "at 256 users of text, where the plugin failed requests" in verdict_of(report)["sentence"]
 
 
 def test_chance_is_not_called_a_loss(tmp_path):

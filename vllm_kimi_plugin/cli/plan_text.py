@@ -103,15 +103,27 @@ def _print_layouts(report: dict[str, Any]) -> None:
     if report["fleets"]:
         rows = [
             [
-                *map(fleet.get, ("total_gpus", "replicas", "nodes", "layout", "users_per_replica")),
+                *map(fleet.get, ("total_gpus", "replicas", "gpus", "nodes", "layout", "users_per_replica")),
                 fleet["speed"] and number(fleet["speed"]["estimated_tokens_per_second_per_user"]),
                 " ".join(fleet["flags"]),
             ]
             for fleet in report["fleets"]
         ]
-        print("The best fleet for each size of replica. The first is the one chosen, and --gpus chooses another.")
+        print(
+            "The best fleet for each size of replica. The first is the one chosen. --gpus sets the size of a replica."
+        )
         print_table(
-            ("GPUs", "Replicas", "Nodes each", "Layout", "Users that fit in one", "Tokens/s a user", "Flags"), rows
+            (
+                "GPUs",
+                "Replicas",
+                "GPUs each",
+                "Nodes each",
+                "Layout",
+                "Users that fit in one",
+                "Tokens/s a user",
+                "Flags",
+            ),
+            rows,
         )
         return
     rows = [

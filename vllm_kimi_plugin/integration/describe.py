@@ -41,9 +41,8 @@ def activation_of(moe: Any, swiglu_limit: float | None) -> Activation:
     """Return the gated activation that a MoE config describes."""
     if moe.activation == MoEActivation.SITU:
         linear_beta = moe.activation_situ_linear_beta or 0
-        return Activation(
-            beta=float(moe.activation_situ_beta), linear_beta=float(linear_beta) if linear_beta > 0 else None
-        )
+        beta = float(moe.activation_situ_beta)
+        return Activation(beta=beta, linear_beta=float(linear_beta) if linear_beta > 0 else None)
     # DeepSeek-V4's clamp arrives as plain SiLU with a limit beside it.
     limit = swiglu_limit or moe.swiglu_limit
     return Activation(limit=float(limit) if limit else None)

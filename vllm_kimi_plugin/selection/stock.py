@@ -190,9 +190,8 @@ def switchable_kernel(layer: Layer, deployment: Deployment) -> tuple[str, str | 
         kernel = VllmKernel.HUMMING_FP8 if is_plain_int4 or layer.source == "kimi-k3" else None
         obstacles["VLLM_STRICT_QUANT_SCHEME=1 forbids FP8 activations"] = deployment.strict_precision
         needed = Feature.HUMMING_FP8
-        obstacles["vLLM does not choose Humming here"] = not is_same_library(
-            stock_kernel(layer, deployment), VllmKernel.HUMMING
-        )
+        is_humming = is_same_library(stock_kernel(layer, deployment), VllmKernel.HUMMING)
+        obstacles["vLLM does not choose Humming here"] = not is_humming
     else:
         for_v4 = VllmKernel.AITER if gpu.arch == GFX942 and layer.source == "deepseek-v4" else None
         kernel = VllmKernel.FLYDSL if is_plain_int4 else for_v4

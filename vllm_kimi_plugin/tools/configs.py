@@ -68,7 +68,10 @@ def read_config(path: Path) -> dict[str, Any]:
     config = with_modelopt_config(read_json(path), path)
     for name, method in _SECOND_FILES.items():
         if not quantization_of(config) and path.with_name(name).exists():
-            config["quantization_config"] = {"quant_method": method, **read_json(path.with_name(name))}
+            fields = read_json(path.with_name(name))
+            # AWQ's tools use either file's name.
+            is_awq = fields.keys() & {"w_bit", "q_group_size", "zero_point"}
+            config["quantization_config"] = {"quant_method": "awq" if is_awq else method, **fields}
     return config
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.helpers.models.configs import checkpoint
 from tests.helpers.rehearsal.planted import experts, said
 from tests.helpers.rehearsal.stage import on_stage, rehearse
 from vllm_kimi_plugin.integration.patches import probes, versions
@@ -50,6 +51,8 @@ def test_plan_probes_an_untested_vllm_once_and_follows_the_answer(monkeypatch, c
     assert "vLLM lacks a name, so the plugin does without its kernels for experts." in report["notes"]
 
 
-def test_what_would_fail_after_loading_is_refused_before(model):
-    report = rehearse("mi300x", model("v4-mxfp4"), "-tp=8", "-dcp=8")
+def test_what_would_fail_after_loading_is_refused_before(tmp_path):
+    """vLLM 0.36 has lifted a limit of DSpark's, but not this one."""
+    draft = json.dumps({"method": "dspark", "num_speculative_tokens": 7})
+    report = rehearse("mi300x", checkpoint("v4-dspark", tmp_path, short=True), "-tp=8", "-dcp=8", "-sc", draft)
     assert "this deployment would fail after loading: vLLM has no DCP" in report.error

@@ -44,7 +44,10 @@ def release_of(version: str) -> str:
 
 
 def has_known_limits(attention: str, draft: str | None) -> bool:
-    """Say whether `selection.combinations` holds here. 0.36 lifted some limits of sparse attention and of DSpark."""
+    """Say whether `selection.combinations` holds here. 0.36 lifted some limits of sparse attention and of DSpark.
+
+    `draft` is the speculative method, if that is what the limit is about.
+    """
     release = release_of(import_module("vllm").__version__)
     return release in SUPPORTED and (release <= TESTED_VERSION or (attention != "sparse-mla" and draft != "dspark"))
 

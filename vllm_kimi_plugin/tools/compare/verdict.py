@@ -77,13 +77,15 @@ def _why_no_speed(report: dict[str, Any]) -> str:
     return "no load ran on both sides without failing requests"
 
 
-def _lost_peak(report: dict[str, Any], levels: list[Level]) -> str | None:
-    """Say why these loads do not hold both sides' peaks, if they do not."""
-    for side in SIDES:
-        best = max(report[side][levels[0].kind], key=lambda row: row["output_throughput"])
-        if _differs(best["output_throughput"] / max(getattr(level, side) for level in levels)):
-            load = levels[0]._replace(users=best["users"])
-            return f"the {side} peaks at {load}, where a side failed requests or has no result"
+def _lost_peak(report: dict[str, Any], kind: str, levels: list[Level]) -> str | None:
+    """Say why these loads, which are all of that kind, do not hold both sides' peaks, if they do not."""
+    for side in (side for side in SIDES if report[side].get(kind)):
+        best = max(report[side][kind], key=lambda row: row["output_throughput"])
+        if not levels or _differs(best["output_throughput"] / max(getattr(level, side) for level in levels)):
+            served = {name: {row["users"] for row in report[name].get(kind, ()) if _counts(row)} for name in SIDES}
+            lacking = " and the ".join(name for name in SIDES if best["users"] not in served[name])
+            load = Level(kind, best["users"], 0, 0)
+            return f"the {side} peaks at {load}, where the {lacking} failed requests or did not run"
     return None
 
 
@@ -96,7 +98,7 @@ def _saving(saved: float, gpus: int | None) -> str:
 
 def _range_of(levels: list[Level]) -> str | None:
     if len({round(level.ratio, 2) for level in levels}) < 2:
-        return None
+        return f"It is {levels[0].ratio:.2f} times as fast at every load that both sides served." if levels else None
     worst, best = (pick(levels, key=lambda level: level.ratio) for pick in (min, max))
     return (
         f"Load by load, it ranges from {worst.ratio:.2f} times as fast at {worst} to {best.ratio:.2f} times at {best}."
@@ -109,8 +111,9 @@ def verdict_of(report: dict[str, Any]) -> dict[str, Any]:
     verdict: dict[str, Any] = {"outcome": CANNOT_TELL, "accuracy": accuracy}
     verdict |= dict.fromkeys(("speed_up", "load", "gpus_saved"))
     levels = [] if report["setup"]["dry_run"] else _levels(report)
-    alike, detail = [level for level in levels if level.kind == levels[0].kind], _range_of(levels)
-    if cause := _lost_peak(report, alike) if levels else _why_no_speed(report):
+    kind = next((kind for kind in LOADS if any(report[side].get(kind) for side in SIDES)), TEXT)
+    alike, detail = [level for level in levels if level.kind == kind], _range_of(levels)
+    if cause := _lost_peak(report, kind, alike) if levels else _why_no_speed(report):
         sentence = f"These runs cannot tell whether the plugin is faster, since {cause}; {accuracy_words}."
         return {**verdict, "sentence": sentence, "detail": detail}
 

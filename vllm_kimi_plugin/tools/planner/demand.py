@@ -64,7 +64,7 @@ class Demand(NamedTuple):
         if not (replica := source.replica(layout, serving, self.workload)):
             raise PluginError(f"--min-tokens-per-second cannot be used here. {NO_SPEED}")
         if replica.generic_kernel:
-            raise PluginError(f"--min-tokens-per-second cannot be used: {slow_kernel(replica.generic_kernel)}")
+            return 0
         return replica._replace(capacity=self.users).most_users(self.tokens_per_second, self.users)
 
     def speed(self, source: Source, fit: Fit, serving: Serving, replicas: int | None = None) -> dict[str, Any] | None:

@@ -102,6 +102,8 @@ def _too_slow(source: Source, search: Search, demand: Demand, gpus: int | None) 
     """Return the error for a speed that no replica reaches, with the speed of the largest one that was tried."""
     fit = search.best(gpus) if gpus else search.smallest(count for count in GPU_COUNTS if count >= GPUS_PER_NODE)
     speed = fit and demand._replace(concurrency=1).speed(source, fit, search.serving)
+    if speed and (kernel := speed["generic_kernel"]):
+        return PluginError(f"--min-tokens-per-second cannot be used: {slow_kernel(kernel)}")
     alone = (
         fit
         and speed
