@@ -40,6 +40,9 @@ def test_ctrl_c_stops_the_server():
         while not servers and demo.poll() is None:
             time.sleep(0.5)
             servers = [child for child in psutil.Process(demo.pid).children() if "serve" in child.cmdline()]
+        # On a busy machine the demo may still be within Popen, and then only Linux ends the server, a moment later.
+        while psutil.Process(demo.pid).status() == psutil.STATUS_RUNNING:
+            time.sleep(0.05)
         demo.send_signal(signal.SIGINT)
         assert demo.communicate()[1].endswith("vllm-kimi: interrupted\n")
     assert demo.returncode == 130
