@@ -72,7 +72,8 @@ def test_what_the_tool_wrote(written, recipe):
     folder, model = written(recipe)
     with engine(folder, backend="w4a16", kernels="reference") as running:
         assert running.ask().gaps(model).max() < EXACT
-        assert backends(running.choices()) == {("MoE experts", "int4", "w4a16"), ("linear layers", "int4", "w4a16")}
+        name = "int4-zp-g128" if recipe.endswith("asym") else "int4"
+        assert backends(running.choices()) == {("MoE experts", name, "w4a16"), ("linear layers", name, "w4a16")}
 
 
 @pytest.mark.slow
