@@ -1,6 +1,7 @@
 """From made-up results."""
 
 import random
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -50,13 +51,8 @@ def test_few_equal_answers_prove_little():
 def test_gains_and_losses_are_both_said(tmp_path):
     report = made_up_report(tmp_path, (SLOW, FAST), ([1] * 100, [0] * 20 + [1] * 80))
     said = " ".join(report["findings"] + report["warnings"])
-    for words in (
-        "peak throughput is 1.50 times",
-        "worst at 1 user: 0.80",
-        "on sums is 80.0%",
-        "less accurate on sums",
-    ):
-        assert words in said
+    assert "on sums is 80.0%" in said
+    assert "less accurate on sums" in said
     assert "The plugin failed 3 of" in said
     assert "Tool calls that parse: the plugin gets 1 wrong" in said
     load, capacity, accuracy, *_ = make_tables(report)
@@ -98,6 +94,8 @@ def test_the_verdict_comes_first(tmp_path, capsys, plugin, outcome, words):
     verdict = report["verdict"]
     assert verdict["outcome"] == outcome
     assert words in f"{verdict['sentence']} {verdict['detail']}"
+    peaks = re.findall("peak throughput is (.*?) times", " ".join(report["findings"]))
+    assert peaks == ([f"{verdict['speed_up']:.2f}"] if verdict["speed_up"] else [])
     compare._print(report)
     assert verdict["sentence"] in " ".join(capsys.readouterr().out.splitlines()[:6])
     texts = [text for text in Page(render_page(report).partition("</h1>")[2]).texts if text.strip()]
@@ -115,6 +113,11 @@ def test_the_verdict_gives_a_loss_of_accuracy_with_its_interval_and_counts_each_
     assert 'class="verdict loss"' in render_page(report)
     assert skipped_line(report) == "Skipped: images (no images)."
     assert render_page(report).count("no images") == 1
+
+
+def test_the_findings_name_the_worst_load(tmp_path):
+    report = made_up_report(tmp_path, (scaled(1), scaled(1.5, at_1=0.8)), ([1], [1]))
+    assert report["findings"][0].endswith("is 1.50 times the baseline's. It does worst at 1 user: 0.80 times.")
 
 
 def test_a_win_with_agents_does_not_hide_failures_with_text(tmp_path):

@@ -9,8 +9,7 @@ from vllm_kimi_plugin.tools.compare.run import START, kernels_of
 from vllm_kimi_plugin.tools.compare.session import Result
 from vllm_kimi_plugin.tools.compare.statistics import recovery, saturation
 from vllm_kimi_plugin.tools.compare.steps import ACCURACY, LOADS, RECALL, TOOLS, CompareStep
-from vllm_kimi_plugin.tools.compare.verdict import verdict_of
-from vllm_kimi_plugin.tools.numbers import counted
+from vllm_kimi_plugin.tools.compare.verdict import speed_findings, verdict_of
 
 FORMAT_VERSION = 1
 PROBES = {RECALL: "Facts recalled from long prompts", TOOLS: "Tool calls that parse"}
@@ -57,22 +56,9 @@ def _accuracy(record: SavedResults, steps: Sequence[CompareStep]) -> Iterator[di
         yield row
 
 
-def _speed_findings(kind: str, baseline: list[Result], plugin: list[Result]) -> Iterator[str]:
-    before, after = ({row["users"]: row["output_throughput"] for row in rows} for rows in (baseline, plugin))
-    if ratios := {users: after[users] / before[users] for users in before if users in after and before[users]}:
-        peak = max(map(after.__getitem__, ratios)) / max(map(before.__getitem__, ratios))
-        worst = min(ratios, key=ratios.__getitem__)
-        yield (
-            f"With {kind}, the plugin's peak throughput is {peak:.2f} times the baseline's. "
-            f"It does worst at {counted(worst, 'user')}: {ratios[worst]:.2f} times."
-        )
-
-
 def _gains(report: CompareReport) -> Iterator[str]:
     baseline, plugin = report[BASELINE], report[PLUGIN]
-    if not report["setup"]["dry_run"]:
-        for kind in LOADS:
-            yield from _speed_findings(kind, baseline[kind], plugin[kind])
+    yield from speed_findings(report)
     if baseline[SERVER] and plugin[SERVER]:
         if kernels_of(baseline[SERVER]) == kernels_of(plugin[SERVER]):
             yield "Both sides run the same kernels for the quantized layers."

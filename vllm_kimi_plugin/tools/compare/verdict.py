@@ -1,5 +1,6 @@
 """Whether the plugin helped, in one sentence: how much faster, at what cost in accuracy, and saving how many GPUs."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from vllm_kimi_plugin.tools.compare.command import BASELINE, PLUGIN, SIDES
@@ -36,7 +37,7 @@ def _counts(row: dict[str, Any]) -> bool:
 
 def _levels(report: dict[str, Any]) -> list[Level]:
     levels = []
-    for kind in LOADS:
+    for kind in () if report["setup"]["dry_run"] else LOADS:
         before, after = (
             {row["users"]: row["output_throughput"] for row in report[side].get(kind, ()) if _counts(row)}
             for side in SIDES
@@ -89,6 +90,22 @@ def _lost_peak(report: dict[str, Any], kind: str, levels: list[Level]) -> str | 
     return None
 
 
+def _peak_ratio(levels: list[Level]) -> float:
+    return max(level.plugin for level in levels) / max(level.baseline for level in levels)
+
+
+def speed_findings(report: dict[str, Any]) -> Iterator[str]:
+    """Yield a sentence for each kind of load whose peak both sides served. It counts the same runs as the verdict."""
+    for kind in LOADS:
+        alike = [level for level in _levels(report) if level.kind == kind]
+        if alike and not _lost_peak(report, kind, alike):
+            worst = min(alike, key=lambda level: level.ratio)
+            yield (
+                f"With {kind}, the plugin's peak throughput is {_peak_ratio(alike):.2f} times the baseline's. "
+                f"It does worst at {counted(worst.users, 'user')}: {worst.ratio:.2f} times."
+            )
+
+
 def _saving(saved: float, gpus: int | None) -> str:
     if not _differs(1 / (1 - saved)):
         return "no GPUs are saved"
@@ -110,7 +127,7 @@ def verdict_of(report: dict[str, Any]) -> dict[str, Any]:
     accuracy, accuracy_words = _accuracy(report)
     verdict: dict[str, Any] = {"outcome": CANNOT_TELL, "accuracy": accuracy}
     verdict |= dict.fromkeys(("speed_up", "load", "gpus_saved"))
-    levels = [] if report["setup"]["dry_run"] else _levels(report)
+    levels = _levels(report)
     kind = next((kind for kind in LOADS if any(report[side].get(kind) for side in SIDES)), TEXT)
     alike, detail = [level for level in levels if level.kind == kind], _range_of(levels)
     if cause := _lost_peak(report, kind, alike) if levels else _why_no_speed(report):
@@ -118,10 +135,7 @@ def verdict_of(report: dict[str, Any]) -> dict[str, Any]:
         return {**verdict, "sentence": sentence, "detail": detail}
 
     peak = max(alike, key=lambda level: level.plugin)
-    ratio, gpus = (
-        peak.plugin / max(level.baseline for level in alike),
-        [_gpus(report[side]) for side in (BASELINE, PLUGIN)],
-    )
+    ratio, gpus = _peak_ratio(alike), [_gpus(report[side]) for side in (BASELINE, PLUGIN)]
     saved = 1 - (gpus[1] / gpus[0] if gpus[0] and gpus[1] else 1) / ratio
     verdict |= {"speed_up": ratio, "load": {"kind": peak.kind, "users": peak.users}, "gpus_saved": saved}
     measured = f"peak throughput is {ratio:.2f} times the baseline's, at {peak}"
