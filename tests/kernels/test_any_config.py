@@ -35,6 +35,9 @@ FIELDS = {
 WIDTHS = (96, 128, 256, 384, 512, 640)
 
 
+QUICK_EXPERTS = 16
+
+
 def seeds(quick, in_all):
     return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(in_all)]
 
@@ -79,7 +82,7 @@ def test_the_draws_cover_every_field():
     assert MoEConfig._fields == ("gate_up", "down", "fused_sum", "unsorted")
 
 
-@pytest.mark.parametrize("seed", seeds(16, 300))
+@pytest.mark.parametrize("seed", seeds(QUICK_EXPERTS, 300))
 def test_experts(seed):
     pick = random.Random(seed)
     ranks, tokens = pick.choice([1, 1, 2]), pick.choice([1, 3, 17, 40, 70])
@@ -87,7 +90,8 @@ def test_experts(seed):
     dtype = pick.choice([torch.bfloat16, torch.float16, torch.float32])
     layout = any_layout(pick)
     # The interpreter takes ten times as long over the portable variant, which differs only in how it reads a step.
-    shape = shape._replace(hidden=min(shape.hidden, 128)) if layout.portable else shape
+    if layout.portable:
+        shape = shape._replace(hidden=min(shape.hidden, 128 if seed < QUICK_EXPERTS else 256))
     case = MoECase.random(layout, shape, tokens, "cpu", dtype, seed)
     case.w13, case.w2 = with_signs(case.w13), with_signs(case.w2)
     assert_moe_is_right(case, any_config(pick, shape, tokens))

@@ -1,16 +1,17 @@
 """The start-up self-check on the machine code, with the tiles that real layers get."""
 
-from itertools import cycle, product
+from itertools import product
 
 import pytest
 import torch
 
 from vllm_kimi_plugin.formats import FORMATS
-from vllm_kimi_plugin.kernels.config import config_for
+from vllm_kimi_plugin.hardware import ARCHITECTURES, usual_gpu
+from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, config_for
 from vllm_kimi_plugin.kernels.layout import BACKENDS, Layout
 from vllm_kimi_plugin.kernels.selfcheck.layers import check_layer
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
-from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
+from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS, formats_of
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 
 pytestmark = pytest.mark.usefixtures("emulator")
@@ -47,19 +48,33 @@ def test_at_a_smaller_size(gpu, model, name, backend, tokens):
     check(gpu, model, name, backend, tokens)
 
 
-def in_turns():
-    """Every model, reader and kind of tile. The formats and the architectures take turns."""
-    models, tokens = ("k2-tp8", "k3-tp8", "v4-tp8", "k2-mlp-down-tp8"), (1, 16, 512, 1024, 8192)
-    turns = enumerate(zip(cycle(FORMATS), product(models, BACKENDS, tokens)))
-    # Each model starts with the other architecture, so that both get every reader and token count.
-    return [
-        (("gfx942", "gfx950")[(turn + models.index(model)) % 2], model, name, *rest)
-        for turn, (name, (model, *rest)) in turns
-    ]
+def kinds_of_tile(config, shape):
+    """What picks a GEMM's kernel and its layout in registers, for each GEMM of a layer."""
+    if isinstance(shape, LinearShape):
+        tiles = {"dense": config}
+    else:
+        down = config.fused_sum, config.down.holds(shape.down.padded[1])
+        tiles = {("gate/up", config.unsorted): config.gate_up, ("down", config.unsorted, *down): config.down}
+    return {(gemm, tile.block_m, tile.block_n, tile.num_warps) for gemm, tile in tiles.items()}
+
+
+def every_kind_of_tile():
+    """Layers that between them have every kind of default tile, for each architecture, format and reader."""
+    models, seen = ("k2-tp8", "k3-tp8", "v4-tp8", "k2-mlp-down-tp8"), set()
+    for arch, name, backend in product(("gfx942", "gfx950"), FORMATS, BACKENDS):
+        gpu = usual_gpu(ARCHITECTURES[arch])
+        # A tile that several models share runs on one that is published in the format.
+        for model in sorted(models, key=lambda model: name not in formats_of(model)):
+            schedule = default_schedule(gpu, Layout(FORMATS[name], backend, gpu.arch), DTYPE, WORKLOADS[model])
+            for tokens, config in zip(TOKEN_BUCKETS, schedule, strict=True):
+                kinds = {(arch, name, backend, *kind) for kind in kinds_of_tile(config, WORKLOADS[model])}
+                if kinds - seen:
+                    seen |= kinds
+                    yield arch, model, name, backend, tokens
 
 
 @pytest.mark.slow
-@each(in_turns())
+@each(list(every_kind_of_tile()))
 def test_every_kind_of_tile(gpu, model, name, backend, tokens):
     check(gpu, model, name, backend, tokens)
 

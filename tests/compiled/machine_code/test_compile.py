@@ -19,9 +19,9 @@ from vllm_kimi_plugin.kernels.shapes import LinearShape
 SOURCE = "".join(path.read_text() for path in Path(kernels.__file__).parent.rglob("*.py"))
 
 
-@pytest.mark.parametrize("name", ["mi300x", pytest.param("mi355x", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["mi300x", *(pytest.param(one, marks=pytest.mark.slow) for one in ("mi355x", "h100"))])
 def test_every_kernel_compiles(name):
-    """tests/compiled/ptx/test_layers.py compiles and runs every kernel for Hopper."""
+    """By default, tests/compiled/ptx/test_layers.py compiles and runs every kernel for Hopper."""
     results = compile_variants(name)
     assert {kernel for kernel, *_ in results} == set(re.findall(r"^def (_\w+_kernel)\(", SOURCE, re.MULTILINE))
     assert max(shared for _, _, shared, _ in results) <= NAMED_GPUS[name].arch.shared_memory_bytes

@@ -39,10 +39,16 @@ def assert_overlaps_and_asks_for_weights_before_it_waits(layer, launches):
         assert last.prefetched["words_ptr"] == set(range(words.nbytes // 128))
 
 
-# Waiting changes every loop alike, so each way of waiting gets one reader.
+# Waiting changes every loop alike, so by default each way of waiting gets one reader.
 @pytest.mark.parametrize(
     ("backend", "variant"),
-    [*product(BACKENDS, ["fastest"]), ("w4a8", "step"), ("w4a16", "group")],
+    [
+        *product(BACKENDS, ["fastest"]),
+        ("w4a8", "step"),
+        ("w4a16", "group"),
+        pytest.param("w4a16", "step", marks=pytest.mark.slow),
+        pytest.param("w4a8", "group", marks=pytest.mark.slow),
+    ],
     indirect=["variant"],
 )
 def test_every_kernel(driver, backend, variant):
@@ -95,6 +101,20 @@ def default_layers():
 @pytest.mark.parametrize("layer", default_layers(), ids=str)
 def test_every_default_config(layer):
     layer.check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("backend", "tokens"), [("w4a16", 1), ("w4a16", 64), ("w4a8", 2048)])
+def test_the_portable_experts(name, backend, tokens):
+    """A server falls back to these if the fast kernels fail their self-check."""
+    Layer("k2-tp8", name, backend, tokens, portable=True).check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "dtype"), [*product(BACKENDS, [torch.float32]), ("w4a8", torch.float16)], ids=str)
+def test_experts_in_the_other_dtypes(backend, dtype):
+    Layer("k2-tp8", "int4", backend, 64, dtype).check()
 
 
 @pytest.mark.slow

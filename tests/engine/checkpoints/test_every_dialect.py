@@ -58,18 +58,16 @@ def built(model):
 
 @pytest.mark.parametrize(("dialect", "backend", "gpu"), CASES)
 @torch.no_grad()
-def test_it_loads_and_the_log_names_what_was_built(checkpoints, dialect, backend, gpu):
+def test_it_loads_and_the_log_names_what_was_built(checkpoints, request, dialect, backend, gpu):
     (folder, model), number_format = checkpoints(dialect), DIALECTS[dialect][0]
     options = {"language_model_only": True, "enable_prefix_caching": False} if dialect == "k3" else {}
     with engine(folder, options, gpu=gpu, backend=backend, kernels="reference") as running:
         choices, log = running.choices(), running.log()
         computing = built(running.model)
         # Decode takes other matrices of MLA than prefill, and only `adaptive` reads the two differently.
-        gaps = (
-            running.ask(new_tokens=2 if experts_of(choices)["backend"] == "adaptive" else 1).gaps(model)
-            if model
-            else None
-        )
+        # So the quick cases leave out the other backends' decode.
+        decodes = experts_of(choices)["backend"] == "adaptive" or request.node.get_closest_marker("slow")
+        gaps = running.ask(new_tokens=2 if decodes else 1).gaps(model) if model else None
     assert {(choice["kind"], logged_as(choice)) for choice in choices} == computing
 
     experts = experts_of(choices)
