@@ -12,6 +12,15 @@ jobs:
   slow:
     runs-on: ubuntu-24.04
     timeout-minutes: 150
+    strategy:
+      fail-fast: false
+      # Side by side, as `tests/run` has them, the suites need more memory than a runner has.
+      matrix:
+        suite:
+          - tests
+          - tests/compiled --numprocesses=2
+          - tests/engine/checkpoints tests/engine/serving
+          - tests/engine --ignore=tests/engine/checkpoints --ignore=tests/engine/serving
     steps:
       - uses: actions/checkout@v4
         with:
@@ -22,4 +31,4 @@ jobs:
       - name: Make room for vLLM, its CUDA wheels and the Granite checkpoints
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: python -m pip install uv
-      - run: uv run tests/run -m slow --durations=15
+      - run: uv run pytest ${{ matrix.suite }} -m slow -rs --durations=15

@@ -2,9 +2,12 @@
 
 import contextlib
 import json
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -204,10 +207,10 @@ def test_it_says_what_computed_the_answer(downloads, monkeypatch, tmp_path, caps
 
 
 @pytest.mark.slow
-def test_granite_answers(capsys):
-    """integration/test_granite.py asks it in each format."""
-    assert main(["demo", "--chat", QUESTION, "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
+def test_granite_answers():
+    """integration/test_granite.py asks it in each format. Quantizing here would leave gigabytes in this process."""
+    program = Path(sys.executable).with_name("vllm-kimi")
+    report = json.loads(subprocess.check_output([program, "demo", "--chat", QUESTION, "--json"]))
     assert "Paris" in report["answer"]
     assert [(layer["format"], layer["backend"]) for layer in report["layers"]] == [("nvfp4", "adaptive")]
     assert list(report["fp8_from_tokens"]) == ["MoE experts"]
