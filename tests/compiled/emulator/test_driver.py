@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import pytest
 import torch
@@ -42,6 +44,23 @@ def test_blocks_nest_and_restore_the_driver(monkeypatch):
         assert not outer.counts
         assert add() == "gfx942"
     assert triton.runtime.driver.active is previous
+
+
+def test_threads_keep_their_own_gpu():
+    previous, both_inside = triton.runtime.driver._active, Barrier(2, timeout=60)
+
+    def work(gpu):
+        with emulate(gpu):
+            both_inside.wait()
+            arch = add()
+            both_inside.wait()
+        return arch
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, [MI300X, MI355X])) == ["gfx942", "gfx950"]
+        assert triton.runtime.driver._active is previous
+        with emulate(MI355X):
+            assert pool.submit(add).result() == "gfx950"
 
 
 def test_install_lasts_and_needs_no_vllm(pytestconfig):

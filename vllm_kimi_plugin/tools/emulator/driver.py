@@ -1,5 +1,6 @@
 """A Triton driver, so that `kernel[grid](...)` on CPU tensors takes the real JIT's path to the emulator."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,20 +18,42 @@ _MOST_THREADS = 1024
 
 
 class _Driver:
-    """Triton has one driver for all threads, and so they share one emulator."""
+    """Triton has one driver for all threads, so this one serves every emulator that is in use."""
 
-    def __init__(self, emulator: Emulator) -> None:
-        self.utils, self._emulator = self, emulator
+    def __init__(self) -> None:
+        self.utils, self._lock = self, threading.Lock()
+        self._threads: dict[Emulator, int] = {}
+        self._previous: Any = None
+
+    def attach(self, emulator: Emulator) -> None:
+        with self._lock:
+            if not self._threads:
+                # Reading `active` would start a GPU's driver, and fails where there is none.
+                self._previous = triton.runtime.driver._active
+                triton.runtime.driver.set_active(self)
+            self._threads[emulator] = threading.get_ident()
+
+    def detach(self, emulator: Emulator) -> None:
+        with self._lock:
+            del self._threads[emulator]
+            if not self._threads:
+                triton.runtime.driver.set_active(self._previous)
+
+    def _current(self) -> Emulator:
+        """This thread's latest, or else any thread's."""
+        with self._lock:
+            own = [emulator for emulator, thread in self._threads.items() if thread == threading.get_ident()]
+            return (own or list(self._threads))[-1]
 
     def get_current_device(self) -> str:
         """Triton keeps its compiled kernels by this key."""
-        return self._emulator.arch.name
+        return self._current().arch.name
 
     def get_current_stream(self, device: str) -> int:
         return 0
 
     def get_current_target(self) -> GPUTarget:
-        arch = self._emulator.arch
+        arch = self._current().arch
         return GPUTarget("hip", arch.name, arch.warp_size)
 
     def get_device_properties(self, device: str) -> dict[str, int]:
@@ -46,14 +69,16 @@ class _Driver:
 
         def launch(x: int, y: int, z: int, *rest: Any) -> None:
             _stream, _function, _packed_metadata, _metadata, _enter_hook, _exit_hook, *arguments = rest
-            # A compiled kernel outlives the driver that loaded it.
-            triton.runtime.driver.active._emulator.launch(kernel, (x, y, z), arguments)
+            self._current().launch(kernel, (x, y, z), arguments)
 
         return launch
 
 
+_DRIVER = _Driver()
+
+
 def install(gpu: Gpu, *, twice: bool = True) -> Emulator:
-    """From now on, this process's Triton launches run `gpu`'s machine code on CPU tensors.
+    """Make this process's Triton launches run `gpu`'s machine code on CPU tensors from now on.
 
     With `twice`, each launch is repeated with other garbage in registers and LDS, and must store the same.
     """
@@ -62,15 +87,15 @@ def install(gpu: Gpu, *, twice: bool = True) -> Emulator:
     if triton.knobs.runtime.interpret:
         raise PluginError("the emulator runs compiled kernels, and TRITON_INTERPRET stops Triton from compiling")
     emulator = Emulator(gpu.arch, twice)
-    triton.runtime.driver.set_active(_Driver(emulator))
+    _DRIVER.attach(emulator)
     return emulator
 
 
 @contextmanager
 def emulate(gpu: Gpu, *, twice: bool = True) -> Iterator[Emulator]:
-    """Do what `install` does, until the block ends. Blocks may nest."""
-    previous = triton.runtime.driver._active  # Reading `active` would start a GPU's driver, and fails without one.
+    """Do what `install` does, until the block ends. Blocks may nest, and may overlap in several threads."""
+    emulator = install(gpu, twice=twice)
     try:
-        yield install(gpu, twice=twice)
+        yield emulator
     finally:
-        triton.runtime.driver.set_active(previous)
+        _DRIVER.detach(emulator)
