@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.speed_fit import roofline
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.models.parts import Experts, Parallelism
-from vllm_kimi_plugin.tools.planner.roofline import Floor, Limit, Roofline, Workload
+from vllm_kimi_plugin.tools.planner.roofline import Limit, Roofline, TimeFloor, Workload
 from vllm_kimi_plugin.tools.planner.speed import AMD, NVIDIA
 
 PUBLISHED = {
@@ -40,13 +40,13 @@ _GENERIC_MICROSECONDS = {2: 190, 40: 1750, 10240: 24000}
 class _OnGenericKernel(Roofline):
     """Its experts take as many times their floor as the generic kernel does at that size of batch."""
 
-    def _experts(self, part: Experts, tokens: float) -> Floor:
+    def _experts(self, part: Experts, tokens: float) -> TimeFloor:
         def floor_of(count: float) -> float:
             return max(Roofline._experts(self, part, count)[1:3])
 
         slowness = [math.log(time / 1e6 / floor_of(count)) for count, time in _GENERIC_MICROSECONDS.items()]
         factor = math.exp(np.interp(math.log(tokens), np.log(list(_GENERIC_MICROSECONDS)), slowness))
-        return Floor(Limit.EXPERTS, floor_of(tokens) * factor * AMD.efficiency.bandwidth)
+        return TimeFloor(Limit.EXPERTS, floor_of(tokens) * factor * AMD.efficiency.bandwidth)
 
 
 def modelled(gpu: str) -> tuple[float, float]:

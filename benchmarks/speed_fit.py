@@ -22,7 +22,7 @@ from vllm_kimi_plugin.models.describe import describe_model
 from vllm_kimi_plugin.models.parts import Experts, Matrix, Parallelism, Part
 from vllm_kimi_plugin.selection.memory import Sizer, as_stored
 from vllm_kimi_plugin.tools.catalog import CATALOG, PEAKS
-from vllm_kimi_plugin.tools.planner.roofline import Batch, Floor, Roofline, Workload
+from vllm_kimi_plugin.tools.planner.roofline import EngineStep, Roofline, TimeFloor, Workload
 from vllm_kimi_plugin.tools.planner.speed import Efficiency, ceiling_seconds
 
 _BITS_A_WEIGHT = {"int4": 4.5, "mxfp4": 4.25, "int4-channel": 4, "fp8": 8}
@@ -36,7 +36,7 @@ class Point(NamedTuple):
 
     row: dict[str, str]
     seconds: float
-    floors: list[Floor]
+    floors: list[TimeFloor]
 
     def error(self, efficiency: Efficiency) -> float:
         """Return the estimated speed over the published one."""
@@ -65,7 +65,7 @@ def _point(row: dict[str, str]) -> Point:
     server = roofline(row["model"], row["gpu"], layout, int(row["bits"]), int(row["batch"]), row["weights"])
     users, workload = int(row["users"]), Workload(int(row["input_len"]), int(row["output_len"]))
     if row["metric"] == "decode":
-        tokens, floors = users, server.step(Batch(users, workload.input_len))
+        tokens, floors = users, server.step(EngineStep(users, workload.input_len))
     else:
         tokens = workload.input_len if row["metric"] == "prefill" else users * workload.output_len
         floors = server.round_of_requests(workload, users)[0]

@@ -12,10 +12,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-import vllm_kimi_plugin
+from tests.helpers.packaging import PACKAGE, SOURCE_FILES
 from vllm_kimi_plugin import old_names
 
-PACKAGE = Path(vllm_kimi_plugin.__file__).parent
 LAYERS = ["__init__", "api", "cli", "tools", "integration", "overlays", "selection", "tuning", "tuning_tables"]
 LAYERS += [
     "models",
@@ -32,7 +31,6 @@ LAYERS += [
 NO_CODE = {"__pycache__", "py.typed"}
 KNOW_VLLM = ("integration/", "overlays/", "tools/dryrun/", "tools/rehearsal/", "tools/analysis/stock_int4")
 KNOW_VLLM += ("tools/evaluation/scoring", "tools/bench/other_peers")
-SOURCES = [*PACKAGE.rglob("*.py"), *(PACKAGE / "overlays").glob("*.py")]
 
 
 def imported_modules(path):
@@ -57,7 +55,7 @@ def test_layering(layer):
 
 
 def test_the_plugin_uses_no_old_path():
-    for path in SOURCES:
+    for path in SOURCE_FILES:
         for module in re.findall(r"vllm_kimi_plugin\.([a-z_.0-9]*[a-z0-9])", path.read_text()):
             assert old_names._new_module(module) == module, f"{path} names {module}"
 
@@ -66,7 +64,7 @@ def test_nothing_imports_an_old_name():
     """Only tests/release does, which holds the released programs."""
     left = {f"{module}.{name}" for module, names in old_names._Finder().names.items() for name in names}
     tests = [path for path in Path(__file__).parent.rglob("*.py") if "release" not in path.parts[-3:]]
-    for path in [*SOURCES, *tests, *(PACKAGE.parent / "benchmarks").glob("*.py")]:
+    for path in [*SOURCE_FILES, *tests, *(PACKAGE.parent / "benchmarks").glob("*.py")]:
         for name in imported_modules(path):
             module = name.removeprefix("vllm_kimi_plugin.")
             assert name not in left, f"{path} imports {name}"
@@ -75,11 +73,12 @@ def test_nothing_imports_an_old_name():
 
 def test_no_test_file_imports_another():
     for path in Path(__file__).parent.rglob("*.py"):
-        assert not [name for name in imported_modules(path) if re.match(r"tests\.(\w+\.)*test_\w+\.", name)], path
+        names = [name for name in imported_modules(path) if not name.startswith("tests.helpers.cases.")]
+        assert not [name for name in names if re.match(r"((tests|None)\.(\w+\.)*)?test_\w+(\.|$)", name)], path
 
 
 def test_no_folder_has_over_20_files():
-    paths = [*SOURCES, *Path(__file__).parent.rglob("*.py")]
+    paths = [*SOURCE_FILES, *(path for path in Path(__file__).parent.rglob("*.*") if path.suffix != ".pyc")]
     assert {folder: count for folder, count in Counter(path.parent for path in paths).items() if count > 20} == {}
 
 
@@ -91,7 +90,7 @@ def _lines_without_docstrings(path):
 
 
 def test_the_serving_code_is_under_15000_lines_docstrings_aside():
-    serving = [path for path in SOURCES if path.relative_to(PACKAGE).parts[0] not in ("api.py", "cli", "tools")]
+    serving = [path for path in SOURCE_FILES if path.relative_to(PACKAGE).parts[0] not in ("api.py", "cli", "tools")]
     assert sum(map(_lines_without_docstrings, serving)) < 15000
 
 
@@ -100,7 +99,7 @@ def test_what_is_imported_is_declared_without_bounds():
     declared = [Requirement(line) for line in project["dependencies"]]
     assert [str(one) for one in declared if one.specifier] == []
 
-    modules = {module.partition(".")[0] for path in SOURCES for module in imported_modules(path)}
+    modules = {module.partition(".")[0] for path in SOURCE_FILES for module in imported_modules(path)}
     # pyproject.toml says why the last two are left out.
     modules -= {*sys.stdlib_module_names, "vllm_kimi_plugin", "triton", "humming"}
     distributions = metadata.packages_distributions()

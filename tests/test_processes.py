@@ -1,4 +1,7 @@
 import os
+import sys
+from select import select
+from subprocess import PIPE
 
 import psutil
 import pytest
@@ -15,6 +18,13 @@ import sys, vllm_kimi_plugin
 vllm_kimi_plugin.register()
 from vllm.model_executor.models import registry
 assert registry._run_in_subprocess(lambda: sys.flags.safe_path)
+"""
+POOL = """
+import os, time
+from vllm_kimi_plugin.tools.children import worker_pool
+pool = worker_pool(1, {!r})
+print(pool.submit(os.getpid).result(), flush=True)
+pool.submit(time.sleep, 600).result()
 """
 TRAP = "open('imported', 'w')"
 
@@ -66,3 +76,12 @@ def test_a_grandchild_that_ignores_sigterm_is_ended_too(tmp_path):
     # The pipe ends only once no process holds it.
     assert os.read(reader, 1) == b""
     os.close(reader)
+
+
+@pytest.mark.parametrize("start_method", ["spawn", "fork"])
+def test_a_worker_does_not_outlive_a_killed_parent(start_method):
+    with started([sys.executable, "-c", POOL.format(start_method)], {}, None, stdout=PIPE) as parent, parent.stdout:
+        assert psutil.Process(int(parent.stdout.readline())).ppid() == parent.pid
+        parent.kill()
+        # The pipe ends only once no process holds it.
+        assert select([parent.stdout], [], [], 60)[0]

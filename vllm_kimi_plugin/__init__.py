@@ -12,7 +12,7 @@ old_names.install()
 
 
 def register() -> None:
-    """The `vllm.general_plugins` entry point. Safe to call twice."""
+    """Install the plugin in vLLM. This is the `vllm.general_plugins` entry point, and is safe to call twice."""
     from vllm_kimi_plugin.integration.patches.hooks import install
     from vllm_kimi_plugin.settings import read_settings
 
@@ -25,7 +25,7 @@ def register() -> None:
 
 
 def dry_run_platform() -> str | None:
-    """The `vllm.platform_plugins` entry point: the CPU in a dry run, and no opinion otherwise."""
+    """Return the CPU platform in a dry run, and otherwise None. This is the `vllm.platform_plugins` entry point."""
     from vllm_kimi_plugin.settings import dry_run_requested
 
     if not dry_run_requested():

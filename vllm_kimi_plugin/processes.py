@@ -10,11 +10,10 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-_PR_SET_PDEATHSIG = 1
+_LIBC, _PR_SET_PDEATHSIG = ctypes.CDLL(None), 1
 
 Variables = Mapping[str, str | None]
 """Changes to this process's environment for a child. None removes a variable."""
@@ -24,6 +23,11 @@ def python(module: str, *arguments: object) -> list[str]:
     """Return the command that runs a module with this process's Python."""
     # PYTHONSAFEPATH would reach the scripts that AITER builds with too, and they import the files beside them.
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+def end_with_parent() -> None:
+    """Have Linux terminate this process when the thread that started it ends, as it does if the parent is killed."""
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def start(command: Sequence[str], variables: Variables, **options: Any) -> subprocess.Popen[bytes]:
@@ -54,10 +58,8 @@ def started(
     command: Sequence[str], variables: Variables, log_path: Path | None, grace: float = 15, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run a program for the length of the block. Its output goes to the log, or else to standard error."""
-    # Linux signals the program when this thread ends, which within the block means that this process was killed.
-    options["preexec_fn"] = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
     with log_path.open("wb") if log_path else contextlib.nullcontext(2) as log:
-        process = start(command, variables, **{"stdout": log, "stderr": log, **options})
+        process = start(command, variables, preexec_fn=end_with_parent, **{"stdout": log, "stderr": log, **options})
     try:
         yield process
     finally:

@@ -8,18 +8,13 @@ import shlex
 import pytest
 
 from tests.helpers.fakes.quantization import CONFIGS
-from tests.helpers.models.configs import MODELS, checkpoint
+from tests.helpers.models.configs import MODELS
 from tests.helpers.rehearsal.configs import write
 from vllm_kimi_plugin.models.parts import Parallelism
 from vllm_kimi_plugin.tools.planner.command import fp8_option
 from vllm_kimi_plugin.tools.planner.layouts import nodes_for
 
 NEED = "--users=1000 --max-model-len=262144"
-
-
-@pytest.fixture
-def plan(cli, tmp_path):
-    return lambda model, options, **how: cli("plan", checkpoint(model, tmp_path), *options.split(), **how)
 
 
 def value_of(option, command):

@@ -7,18 +7,13 @@ import shlex
 import pytest
 
 from benchmarks import speed_fit
-from tests.helpers.models.configs import MODELS, checkpoint
+from tests.helpers.models.configs import MODELS
 from tests.helpers.rehearsal.configs import write
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.tools.planner import speed
 
 K2 = "k2-int4"
 EACH, ALL = "estimated_tokens_per_second_per_user", "estimated_tokens_per_second"
-
-
-@pytest.fixture
-def plan(cli, tmp_path):
-    return lambda model, options, **how: cli("plan", checkpoint(model, tmp_path), *options.split(), **how)
 
 
 def test_no_published_server_without_a_draft_beats_the_ceiling():
@@ -144,7 +139,7 @@ def test_a_speed_without_users_is_for_the_concurrency_which_otherwise_limits_a_r
     [
         ("--min-tokens-per-second=500", "no fleet is estimated to give each user 500 tokens a second. Alone on TP 8"),
         ("--max-model-len=4K --input-len=4K", "4096 input and 256 output tokens is longer than --max-model-len 4096"),
-        ("--min-tokens-per-second=20 --backend=stock", "the estimate is for tuned ones"),
+        ("--min-tokens-per-second=20 --backend=stock", "cannot be used on TP 8: the experts would run on vLLM's"),
         ("--cached-len=1M", "longer than this model's"),
     ],
 )

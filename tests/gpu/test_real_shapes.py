@@ -10,7 +10,8 @@ from vllm_kimi_plugin.kernels.config import config_for
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.reference import relative_error
-from vllm_kimi_plugin.kernels.selfcheck.layers import check_linear, tolerance
+from vllm_kimi_plugin.kernels.selfcheck.layers import check_linear
+from vllm_kimi_plugin.tools.analysis.released import tolerance
 from vllm_kimi_plugin.tools.bench.workloads import LINEAR_WORKLOADS, MOE_WORKLOADS, formats_of
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 

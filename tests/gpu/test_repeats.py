@@ -14,7 +14,7 @@ from vllm_kimi_plugin.kernels.linear import linear
 from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.pack import pack
 from vllm_kimi_plugin.kernels.reference import relative_error
-from vllm_kimi_plugin.kernels.selfcheck.layers import tolerance
+from vllm_kimi_plugin.tools.analysis.released import tolerance
 from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 

@@ -66,7 +66,8 @@ def names():
 def modules():
     """Every module, with the public names that it defines. They are read from the source, which needs no GPU."""
     root, found = Path(import_module("vllm_kimi_plugin").__file__).parent, {}
-    for path in sorted(root.rglob("*.py")):
+    # These two folders are links, which a search does not follow.
+    for path in sorted({*root.rglob("*.py"), *root.glob("overlays/*.py"), *root.glob("tuning_tables/*.py")}):
         body = [node for node in ast.parse(path.read_text()).body if "triton.jit" not in _decorators(node)]
         name = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
         found[name] = [one for one, _ in _defined(body) if not one.startswith("_")]

@@ -41,7 +41,7 @@ DELETED = {
     "comparison.run": "Progress",
     "demo.quantize": "save_quantized",
     "demo.server": "parse_choices",
-    "dryrun.parallel": "add_uneven_collectives allow_eplb route_to_replicas share_memory_nodes time_events",
+    "dryrun.parallel": "add_uneven_collectives allow_eplb route_to_replicas time_events",
     "integration.decisions": "forget",
     "integration.describe": "left_to_auto",
 }

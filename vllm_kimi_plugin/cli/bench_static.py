@@ -4,16 +4,14 @@ import argparse
 import os
 from dataclasses import asdict
 from functools import partial
-from itertools import chain, product
+from itertools import product
 from typing import Any
 
 from vllm_kimi_plugin.cli.arguments import positive
 from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.errors import PluginError
-from vllm_kimi_plugin.formats import FORMATS, KERNEL_FORMATS
+from vllm_kimi_plugin.formats import FORMATS
 from vllm_kimi_plugin.hardware import ARCHITECTURES
-from vllm_kimi_plugin.tools.children import in_workers
-from vllm_kimi_plugin.tools.progress import progress
 
 _COLUMNS = (
     "arch", "format", "backend", "reader", "kernel", "model", "tokens", "mma", "alu_per_weight", "integer_per_weight",
@@ -54,21 +52,16 @@ def _count(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         raise PluginError("--executed needs --arch gfx942 or gfx950: our emulator cannot run sm90 machine code")
     if "int4" not in (arguments.format or FORMATS) or _EXECUTED_MODEL not in arguments.model or arguments.every_shape:
         raise PluginError(f"--executed compares with vLLM's INT4 kernel, and covers only {_EXECUTED_MODEL} in int4")
-    from vllm_kimi_plugin.tools.analysis.executed import count_executed
+    from vllm_kimi_plugin.tools.analysis.executed import count_each
 
-    count, cases = partial(count_executed, model=_EXECUTED_MODEL, backends=arguments.backend), [*product(archs, tokens)]
-    reports = progress(in_workers(arguments.jobs, count, cases), "Emulating", len(cases))
-    return [asdict(report) for report in chain.from_iterable(reports)]
+    return [*map(asdict, count_each(archs, tokens, _EXECUTED_MODEL, arguments.backend, arguments.jobs))]
 
 
 def _inspect(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    from vllm_kimi_plugin.kernels.layout import Layout
-    from vllm_kimi_plugin.tools.analysis.static import inspect_gemm, shipped_gemms
+    from vllm_kimi_plugin.tools.analysis.static import inspect_shipped
 
     cases = product(arguments.arch, arguments.backend, arguments.format or FORMATS)
-    layouts = [Layout(KERNEL_FORMATS[name], backend, ARCHITECTURES[arch]) for arch, backend, name in cases]
-    gemms = [(gemm,) for gemm in shipped_gemms(layouts, arguments.every_shape)]
-    return [*map(asdict, progress(in_workers(arguments.jobs, inspect_gemm, gemms), "Compiling", len(gemms)))]
+    return [*map(asdict, inspect_shipped(cases, arguments.every_shape, arguments.jobs))]
 
 
 def _print_columns(columns: tuple[str, ...], rows: list[dict[str, Any]]) -> None:

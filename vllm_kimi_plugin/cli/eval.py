@@ -10,7 +10,7 @@ from vllm_kimi_plugin.cli.arguments import positive
 from vllm_kimi_plugin.cli.output import emit_report, print_table
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.storage import MAX_FILE_BYTES, read_text
-from vllm_kimi_plugin.tools.evaluation.windows import DECODE_TOKENS, SHORTEST_WINDOW
+from vllm_kimi_plugin.tools.evaluation.windows import ANSWER_BATCH, SHORTEST_WINDOW
 
 _COMPARED = [settings.Backend.ADAPTIVE, settings.Backend.W4A8, settings.Backend.FP8_COMPUTE]
 _HEADINGS = ("Backend", "Perplexity", "Change", "KL", "Top-1 agreement", "Answer KL")
@@ -49,7 +49,7 @@ def _print(report: dict[str, Any]) -> None:
     dry_run, rows = report["dry_run"], report["backends"]
     where = f"on the CPU, by the torch reference for {dry_run}" if dry_run else "on the GPU"
     print(f"{rows[0]['tokens']} tokens, {where}. Intervals are 95%.")
-    print(f"Answer KL is over {rows[0]['answer_tokens']} of them, in batches of up to {DECODE_TOKENS} after a prompt.")
+    print(f"Answer KL is over {rows[0]['answer_tokens']} of them, in batches of up to {ANSWER_BATCH} after a prompt.")
     print_table(_HEADINGS, list(map(_cells, rows)))
     for note in report["notes"]:
         print(note)

@@ -162,6 +162,7 @@ def _print_commands(report: dict[str, Any]) -> None:
 
 
 def print_report(report: dict[str, Any]) -> None:
+    """Print `plan`'s report for people, with the verdict first and the command last."""
     for section in (_print_verdict, *[_print_speed] * bool(report["speed"]), _print_memory, _print_kernels):
         section(report)
         print()

@@ -8,7 +8,6 @@ from typing import Any
 
 from vllm_kimi_plugin.cli.arguments import add_command, positive
 from vllm_kimi_plugin.cli.output import emit_report, print_table
-from vllm_kimi_plugin.storage import write_atomically
 from vllm_kimi_plugin.tools.aiter_tables.coverage import coverage, find_aiter, tune_gaps
 from vllm_kimi_plugin.tools.aiter_tables.imports import import_table
 from vllm_kimi_plugin.tools.aiter_tables.shapes import TENSOR_SIZES
@@ -41,11 +40,9 @@ def _import(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 
 def _predict(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    from vllm_kimi_plugin.tools.aiter_tables.predict import generate
+    from vllm_kimi_plugin.tools.aiter_tables.predict import write_tables
 
-    for name, text in generate(find_aiter(arguments.aiter)):
-        write_atomically(arguments.output / name, text)
-        yield {"rows": text.count("\n") - 1, "file": str(arguments.output / name)}
+    return write_tables(find_aiter(arguments.aiter), arguments.output)
 
 
 def _print(rows: list[dict[str, Any]]) -> None:

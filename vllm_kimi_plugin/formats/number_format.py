@@ -8,6 +8,8 @@ E8M0_BIAS = 127
 
 @dataclass(frozen=True)
 class NumberFormat:
+    """Defines what a quantized weight's codes and scales mean, whichever way a checkpoint stores them."""
+
     name: str
     group_size: int
     values: tuple[float, ...]
@@ -19,6 +21,7 @@ class NumberFormat:
 
     @property
     def is_integer(self) -> bool:
+        """Return whether the codes stand for integers."""
         return self.name.startswith("int")
 
     @property

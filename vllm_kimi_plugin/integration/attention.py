@@ -65,8 +65,8 @@ def _refuse_what_is_fatal(config: Any, model: Model, request: AttentionRequest, 
     # The rules are for the Kimi and DeepSeek models that `plan` sizes from their configs.
     if not obstacle or model.attention == "gqa" or not model.has_known_cache:
         return
-    is_general = combination_obstacle(model, replace(request, speculative_method=None), layout)
-    draft = None if is_general else request.speculative_method
+    general = combination_obstacle(model, replace(request, speculative_method=None), layout)
+    obstacle, draft = (general, None) if general else (obstacle, request.speculative_method)
     if settings.backend != Backend.STOCK and versions.has_known_limits(model.attention, draft):
         raise PluginError(f"this deployment would fail after loading: {obstacle}. {BACKEND}=stock lets vLLM try.")
     logger.warning("vllm-kimi: vLLM is likely to fail: %s", obstacle)

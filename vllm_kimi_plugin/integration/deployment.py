@@ -68,10 +68,12 @@ def note_size(config: Any, sizer: Sizer, changes: Changes) -> None:
 
 
 def vllm_switches() -> dict[str, bool]:
+    """Return vLLM's reading of the variables that a deployment depends on."""
     return {name: versions.variable(name) for name in SWITCHES}
 
 
 def captures_routes(config: Any) -> bool:
+    """Return whether the server was started with `--enable-return-routed-experts`."""
     return bool(config.aux_output_config.enable_return_routed_experts)
 
 
@@ -104,6 +106,7 @@ def configured_deployment(config: Any, gpu: Gpu, pending: Changes | None = None)
 
 
 def describe_deployment(config: Any, gpu: Gpu | None, pending: Changes | None = None) -> Deployment:
+    """Return the deployment as a worker sees it, with its device's libraries and measurements."""
     if gpu is None:
         return Deployment(None, read_settings())
     device = Device.current

@@ -44,6 +44,7 @@ class Device:
         return bool(current_platform.is_rocm()) and find_spec("aiter") is not None
 
     def has_deep_gemm(self) -> bool:
+        """Return whether vLLM would use DeepGEMM for FP8 experts on this device."""
         if not current_platform.is_cuda() or probes.gap(Feature.FP8_EXPERTS):
             return False
         from vllm import envs
@@ -68,7 +69,7 @@ class Device:
         return schedule
 
     def variant_token_counts(self, kernel: Any, shape: Shape, dtype: Any, largest_batch: int) -> tuple[int, ...]:
-        """For one loaded layer of each shape, on the plugin's kernels."""
+        """Return the batch sizes at which a loaded layer must run to reach every variant of its kernels."""
         from vllm_kimi_plugin.kernels.selfcheck.variants import variant_token_counts
 
         return variant_token_counts(kernel, shape, dtype, largest_batch)

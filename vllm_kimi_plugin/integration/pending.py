@@ -28,6 +28,7 @@ class Changes:
 
     @property
     def environment(self) -> dict[str, str]:
+        """Return the variables that these changes would set, those that name AITER's tables among them."""
         return self.variables | {kind.variable: str(path) for kind, path in self.tables.items()}
 
     def assign(self, owner: Any, name: str, value: Any) -> None:

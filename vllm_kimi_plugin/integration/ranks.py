@@ -40,7 +40,7 @@ class Stages:
     results: dict[_Check, dict[int, Any]] = field(default_factory=dict)
 
     def meet(self, wanted: _Check | None) -> bool:
-        """Whether any rank wanted something."""
+        """Run on every rank the checks that any rank wants, and return whether there were any."""
         checks = dict.fromkeys(filter(None, _gather(get_world_group(), wanted).values()))
         for check in checks:
             result = check.function(*check.arguments) if check.arch == Device.current.arch() else None

@@ -233,6 +233,7 @@ class Takeovers:
             )
 
     def build(self, layer: Layer, module: Any, build_stock: Callable[[], Any]) -> Any:
+        """Return the chosen method for a layer, which is vLLM's own if the choice leaves the layer to vLLM."""
         undo, choice = undoer(module), None
         with compat.or_step_aside():
             choice = self._choice(layer, module, build_stock)

@@ -67,11 +67,10 @@ def verified_kernel(
         results = ranks.check(check_kernels, *case) if deployment.settings.self_check else {}
         failures = [f"rank {rank}: {result}" for rank, result in results.items() if isinstance(result, str)]
         if not failures:
-            kernel = (
-                MoEKernel(layout, shape.activation, schedule)
-                if isinstance(shape, MoEShape)
-                else LinearKernel(layout, shape.outputs, schedule)
-            )
+            if isinstance(shape, MoEShape):
+                kernel: MoEKernel | LinearKernel = MoEKernel(layout, shape.activation, schedule)
+            else:
+                kernel = LinearKernel(layout, shape.outputs, schedule)
             decisions.record_choice(kernel.key)
             if results and isinstance(error := results[torch.distributed.get_rank()], float):
                 decisions.record_self_check(layer.kind, layer.format, layout.backend, error)

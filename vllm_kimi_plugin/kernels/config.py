@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 TOKEN_BUCKETS = tuple(2**power for power in range(15))
 """A schedule holds one config for each. Larger batches run in pieces."""
+MOST_DECODE_TOKENS = 256
+"""The largest batch that is taken for decode. A larger one is taken for prefill."""
 
 SHORT_K = 4 * STEP
 XCDS = 8

@@ -29,6 +29,8 @@ BACKENDS = tuple(_LANE_RUN)
 
 @dataclass(frozen=True)
 class Layout:
+    """Says how weights of one format lie in memory for one backend on one architecture."""
+
     format: NumberFormat
     backend: str
     arch: Architecture
@@ -47,6 +49,7 @@ class Layout:
     @staticmethod
     @cache
     def parse(name: str) -> "Layout":
+        """Return the layout that has this name."""
         number_format, backend, arch, variant = name.split("/")
         return Layout(KERNEL_FORMATS[number_format], backend, ARCHITECTURES[arch], variant == "portable")
 

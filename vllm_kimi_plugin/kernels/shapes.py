@@ -23,6 +23,8 @@ class Activation(NamedTuple):
 
 
 class LinearShape(NamedTuple):
+    """Holds the sizes of a linear layer's weight on one rank."""
+
     outputs: int
     inputs: int
 
@@ -37,6 +39,8 @@ class LinearShape(NamedTuple):
 
 
 class MoEShape(NamedTuple):
+    """Holds the sizes and the activation of a layer of experts."""
+
     experts: int
     """In the whole model."""
     top_k: int
@@ -52,6 +56,7 @@ class MoEShape(NamedTuple):
 
     @property
     def widths(self) -> tuple[int, ...]:
+        """Return the lengths that the two GEMMs sum over."""
         return self.hidden, self.intermediate
 
     @property

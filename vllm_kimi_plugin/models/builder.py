@@ -35,6 +35,8 @@ def scheme_in_layer(
 
 
 class Builder:
+    """Makes a model's parts from its config, each with the scheme that the config gives it."""
+
     def __init__(self, config: Mapping[str, Any], is_amd: bool = False) -> None:
         """vLLM's classes for AMD's GPUs share some layers out in another way."""
         self.config, self.is_amd = config, is_amd
@@ -78,6 +80,7 @@ class Builder:
         split: Literal["rows", "columns"] | None,
         kv_heads: int = 0,
     ) -> Matrix:
+        """Return a linear layer. For a fused one, `rows` gives the rows of each part by its name."""
         parts = {name: rows} if isinstance(rows, int) else rows
         scheme = one_scheme({f"{parent}.{part}": scheme_in_layer(self.config, parent, part, name) for part in parts})
         return Matrix(name, scheme, tuple(parts.values()), columns, split, kv_heads, parent.rpartition(".")[2])
@@ -96,6 +99,7 @@ class Builder:
     def experts(
         self, parent: str, shape: MoEShape, names: tuple[str, ...] = tuple(_ALIASES.values()), stock_min_width: int = 0
     ) -> Experts:
+        """Return a layer of experts, with the scheme that their projections share."""
         modules = product((f"{parent}.experts.{expert}" for expert in self._experts if expert < shape.experts), names)
         schemes = {f"{one}.{name}": scheme_in_layer(self.config, one, name, name, True) for one, name in modules}
         return Experts(one_scheme(schemes), shape, stock_min_width)
@@ -104,6 +108,7 @@ class Builder:
         return self.size("max_position_embeddings", 0) * self.size("qk_rope_head_dim", 0)
 
     def vocabulary(self) -> Plain:
+        """Return an embedding or output layer, with its rows padded as vLLM pads them."""
         rows = -(-self.size("vocab_size") // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
         return Plain(rows * self.hidden, split=True)
 

@@ -45,6 +45,8 @@ KV_DTYPES = tuple(dict.fromkeys(dtype for _, dtypes in _BACKENDS.values() for dt
 
 @dataclass(frozen=True)
 class AttentionRequest:
+    """Holds all that the choice of an attention backend depends on."""
+
     arch: Architecture
     kind: str
     heads: int

@@ -71,4 +71,5 @@ FEATURE_OF_METHOD = {
 
 
 def describe_gap(feature: Feature, cause: str) -> str:
+    """Return the words that tell a user why the plugin does without a feature."""
     return f"{cause}, so the plugin does without {feature}"

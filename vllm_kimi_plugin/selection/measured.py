@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+from vllm_kimi_plugin.kernels.config import MOST_DECODE_TOKENS
 from vllm_kimi_plugin.selection.memory import MEMORY_SHARE
 from vllm_kimi_plugin.selection.request import DECODE, Deployment, Layer
 from vllm_kimi_plugin.selection.stock import is_tuned
@@ -12,7 +13,6 @@ from vllm_kimi_plugin.tuning.profile import REST_OF_A_LAYER, Times, fastest_firs
 
 _LEAST_SPEEDUP = 1.05
 _MOST_SLOWDOWN = 1.10
-_MOST_DECODE_TOKENS = 256
 
 
 class Verdict(NamedTuple):
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
 def _of_phase(times: Times, phase: str | None) -> Times:
     is_decode = phase == DECODE
-    return {tokens: one for tokens, one in times.items() if not phase or (tokens <= _MOST_DECODE_TOKENS) == is_decode}
+    return {tokens: one for tokens, one in times.items() if not phase or (tokens <= MOST_DECODE_TOKENS) == is_decode}
 
 
 def measurements(layer: Layer, deployment: Deployment) -> list[Times]:
@@ -73,9 +73,8 @@ def verdicts(times: Times, names: Collection[str], layer: Layer, deployment: Dep
     figures = {}
     if Backend.FP8_COMPUTE in order and four_bit:
         speedup, cost = _speedup(Backend.FP8_COMPUTE, four_bit, times), cache_cost(deployment)
-        figures[Backend.FP8_COMPUTE.value] = both = (
-            f"{speedup:.2f} times as fast as {four_bit}, with {cost:.0%} less room for the KV cache"
-        )
+        both = f"{speedup:.2f} times as fast as {four_bit}, with {cost:.0%} less room for the KV cache"
+        figures[Backend.FP8_COMPUTE.value] = both
         # A server that is short of cache does as much more as it has more of it.
         if speedup * (1 - cost) < 1 or objections.get(Backend.FP8_COMPUTE):
             causes = f"it is {both}", objections.get(Backend.FP8_COMPUTE)

@@ -68,6 +68,8 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizer:
+    """Works out how much memory a model's weights and caches take on each GPU."""
+
     model: Model
     itemsize: int = 2
     kv_itemsize: int = 2
@@ -118,6 +120,7 @@ class Sizer:
         )
 
     def stages(self, parallelism: Parallelism, backend_of: BackendOf) -> list[Stage]:
+        """Return the memory that one GPU of each pipeline stage needs, with the layers on these backends."""
         ranks = parallelism.tensor
 
         def block_size(block: Block) -> Stage:

@@ -16,6 +16,8 @@ _OTHER_LAYOUT = "Choose another --tensor-parallel-size, or add --enable-expert-p
 
 
 class Obstacle(NamedTuple):
+    """Says why a backend cannot run a layer, and what the user can do about it."""
+
     reason: str
     way_out: str = OTHER_CHECKPOINT
 
@@ -73,4 +75,5 @@ def obstacles(backend: str, layer: Layer, deployment: Deployment) -> Iterator[Ob
 
 
 def obstacle(backend: str, layer: Layer, deployment: Deployment) -> str | None:
+    """Return the first reason why this backend cannot run the layer, or None if it can."""
     return next((one.reason for one in obstacles(backend, layer, deployment)), None)

@@ -1,7 +1,7 @@
 """What the selector is told."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_kimi_plugin.formats.dialects.dialect import Dialect, Scheme
@@ -20,6 +20,8 @@ PREFILL, DECODE = "prefill", "decode"
 
 @dataclass(frozen=True)
 class Layer:
+    """Describes one quantized layer to the selector, as one rank has it."""
+
     scheme: Scheme
     shape: Shape
     uncovered_feature: str | None = None
@@ -77,6 +79,8 @@ def layers_of(parts: Iterable[Matrix | Experts], parallelism: Parallelism) -> li
 
 @dataclass(frozen=True)
 class Deployment:
+    """Holds what the selector knows beyond the layer: the GPU, the libraries, the settings and the measurements."""
+
     gpu: Gpu | None
     """None if it is none of ours."""
     settings: Settings
@@ -112,25 +116,24 @@ class Deployment:
     def of(
         cls, gpu: Gpu | None, settings: Settings, has_aiter: bool, switches: Mapping[str, bool], **facts: Any
     ) -> "Deployment":
-        """Those of SWITCHES that are left out have vLLM's defaults."""
-        aiter = has_aiter and switches.get(AITER, False)
-        return cls(
-            gpu,
-            settings,
-            aiter_installed=has_aiter,
-            aiter_moe=aiter and switches.get(f"{AITER}_MOE", True),
-            aiter_linear=aiter and switches.get(f"{AITER}_LINEAR", True),
-            strict_precision=switches.get("VLLM_STRICT_QUANT_SCHEME", False),
-            repeatable=switches.get("VLLM_BATCH_INVARIANT", False),
-            **facts,
-        )
+        """Return the deployment that these switches make. Those of SWITCHES that are left out have vLLM's defaults."""
+        strict = switches.get("VLLM_STRICT_QUANT_SCHEME", False)
+        repeatable = switches.get("VLLM_BATCH_INVARIANT", False)
+        deployment = cls(gpu, settings, has_aiter, strict_precision=strict, repeatable=repeatable, **facts)
+        return deployment.with_aiter(switches)
+
+    def with_aiter(self, switches: Mapping[str, bool]) -> "Deployment":
+        """Return the deployment with AITER's experts and linear layers on or off, as these variables have them."""
+        is_on = self.aiter_installed and switches.get(AITER, False)
+        moe, linear = (is_on and switches.get(f"{AITER}_{kind}", True) for kind in ("MOE", "LINEAR"))
+        return replace(self, aiter_moe=moe, aiter_linear=linear)
 
     @property
     def is_exact(self) -> bool:
         return self.settings.precision == EXACT
 
     def exact_tokens(self, layer: Layer) -> int | None:
-        """The largest batch that `adaptive` reads exactly, or None if batch invariance holds it to that reader."""
+        """Return the largest batch that `adaptive` reads exactly, or None if batch invariance keeps it exact."""
         return None if self.repeatable else self.profile.exact_tokens(layer.format, layer.shape)
 
     def aiter_for(self, layer: Layer) -> bool:

@@ -149,6 +149,7 @@ def _cannot_read(dialect: Dialect) -> bool:
 
 
 def stock_kernel(layer: Layer, deployment: Deployment) -> str:
+    """Return the kernel that vLLM would run a layer on. It is predicted unless vLLM was asked."""
     if isinstance(layer.scheme, Dialect) and _cannot_read(layer.scheme):
         return REFUSES
     if layer.stock:

@@ -13,7 +13,7 @@ from vllm_kimi_plugin.models.files import read_json
 from vllm_kimi_plugin.schema import NUMBER
 from vllm_kimi_plugin.storage import expand_home
 
-_CONFIG, _MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+_CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
 _SECOND_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Older tools keep their settings only there."""
 
@@ -30,7 +30,7 @@ def _download_configs(repository: str) -> Path:
             f"{repository} is no file or folder here, and the hub has no {_CONFIG} for it: {cause}"
         ) from error
     is_quantized = bool(quantization_of(read_json(path)))
-    for name in (_MODELOPT_CONFIG, *(() if is_quantized else _SECOND_FILES)):
+    for name in (MODELOPT_CONFIG, *(() if is_quantized else _SECOND_FILES)):
         try:
             hf_hub_download(repository, name)
         except (OSError, EntryNotFoundError) as error:
@@ -57,7 +57,7 @@ def find_config(model: str) -> Path:
 
 def with_modelopt_config(config: dict[str, Any], path: Path) -> dict[str, Any]:
     """ModelOpt may keep its settings in a second file, which counts only if the first has none."""
-    second = path.with_name(_MODELOPT_CONFIG)
+    second = path.with_name(MODELOPT_CONFIG)
     if quantization_of(config) or not os.path.lexists(second):
         return config
     return {**config, "quantization_config": read_json(second)}

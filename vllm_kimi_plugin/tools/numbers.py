@@ -1,6 +1,8 @@
 """Write figures for people."""
 
 NONE = "-"
+Z_95 = 1.96
+"""A 95% interval reaches this many standard errors to each side."""
 
 
 def number(value: float | None) -> str:

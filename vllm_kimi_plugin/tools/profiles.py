@@ -138,6 +138,7 @@ def export_folder(folder: Path, target: Path) -> dict[Path, Stored]:
 
 
 def save_profile(folder: Path, gpu: Gpu, profile: Profile, device_name: str = "") -> None:
+    """Write a profile as this GPU's, in place of any that the folder has."""
     key = key_of(gpu, device_name)
     write_atomically(path_for(folder, key), to_json(key, profile))
 
@@ -145,5 +146,6 @@ def save_profile(folder: Path, gpu: Gpu, profile: Profile, device_name: str = ""
 def record_measurement(
     folder: Path, gpu: Gpu, name: str, shape: Shape, tokens: int, measurement: Measurement, device_name: str = ""
 ) -> None:
+    """Add one measurement to this GPU's stored profile."""
     with updating(folder, key_of(gpu, device_name)) as profile:
         profile.measurements_of((name, shape), variant_for(gpu))[tokens] = measurement

@@ -4,6 +4,7 @@ The recipes are at https://github.com/vllm-project/recipes. `plan` names stock's
 its baseline from here. Their other options, such as a lossy all-reduce, help with the plugin as much as without it.
 """
 
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -31,8 +32,9 @@ class Recipe(NamedTuple):
 
 
 def recipe_variables(arch: Architecture, has_aiter: bool) -> dict[str, str]:
-    """Return the variables that the recipes set on this GPU. The second bears only on Kimi K3."""
-    return {AITER: "1", **({SITU_ACTIVATIONS: "a8w4"} if arch == GFX950 else {})} if has_aiter else {}
+    """Return the variables that the recipes set on this GPU and the user has not. The second bears only on Kimi K3."""
+    variables = {AITER: "1", **({SITU_ACTIVATIONS: "a8w4"} if arch == GFX950 else {})} if has_aiter else {}
+    return {name: value for name, value in variables.items() if name not in os.environ}
 
 
 def recipe_for(layers: Iterable[Layer], deployment: Deployment) -> Recipe:

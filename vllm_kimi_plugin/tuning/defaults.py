@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from vllm_kimi_plugin.hardware import Gpu
-from vllm_kimi_plugin.kernels.config import SHORT_K, TOKEN_BUCKETS, MoEConfig, Tile
+from vllm_kimi_plugin.kernels.config import MOST_DECODE_TOKENS, SHORT_K, TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.schedule import AdaptiveSchedule, default_exact_tokens
 from vllm_kimi_plugin.kernels.shapes import STEP, LinearShape, MoEShape, Shape
@@ -33,7 +33,6 @@ _FEWEST_EXACT_STEPS_ON_HOPPER = 6
 _FEWEST_STEPS_PER_TALL_SPLIT = 12
 _ALWAYS_UNSORTED_SLOTS, _MOST_UNSORTED_SLOTS = 16, 64
 _PROGRAMS_PER_MULTIPROCESSOR = 5
-_DECODE_TOKENS = 256
 _REPEATABLE_TOKENS = 512
 
 
@@ -157,7 +156,7 @@ def moe_config(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: MoEShape, to
     local_slots = max(1, slots // shape.expert_parallel)
     blocks = max(min(local_slots, shape.local_experts), local_slots // gate_up.block_m)
     is_unsorted, is_short = _is_unsorted(layout, shape, tokens), shape.down.padded[1] <= SHORT_K
-    is_decode = tokens <= _DECODE_TOKENS
+    is_decode = tokens <= MOST_DECODE_TOKENS
     if is_unsorted:
         down = _unsorted_down_tile(down, gpu, layout, shape, tokens)
     elif is_short and is_scheduled and not gpu.arch.is_amd and gate_up.block_m == 16:
@@ -179,7 +178,7 @@ def moe_config(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: MoEShape, to
 
 def linear_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: LinearShape, tokens: int) -> Tile:
     tile = _base_tile(gpu, layout, dtype, tokens, shape.padded[0])
-    if tokens > _DECODE_TOKENS:
+    if tokens > MOST_DECODE_TOKENS:
         return _widened(tile, gpu, tokens // tile.block_m, shape) if _is_scheduled(layout, dtype) else tile
     tile = _fill_gpu(tile, gpu, layout, -(-tokens // tile.block_m), shape)
     if (

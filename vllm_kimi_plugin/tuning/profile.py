@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from vllm_kimi_plugin.errors import logger
 from vllm_kimi_plugin.hardware import Gpu
 from vllm_kimi_plugin.kernels import REVISION
-from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, Config, MoEConfig, Tile, parse_config
+from vllm_kimi_plugin.kernels.config import MOST_DECODE_TOKENS, TOKEN_BUCKETS, Config, MoEConfig, Tile, parse_config
 from vllm_kimi_plugin.kernels.schedule import AdaptiveSchedule, default_exact_tokens
 from vllm_kimi_plugin.kernels.shapes import Activation, LinearShape, MoEShape, Shape
 from vllm_kimi_plugin.settings import CHOICES, PRECISION, TRITON_BACKENDS, Backend
@@ -30,7 +30,6 @@ UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, Arith
 _CARD = re.compile(r"\b(?:g?h\d{2,3}|mi\d{3}[ax])\b(?: (?:nvl|pcie)\b)?")
 _LONGEST_GRID_AXIS = 2**16 - 1
 """The longest second axis of a CUDA grid."""
-_DECODE_TOKENS = 256
 _LARGEST_TILE_FIELD = 1024
 _LONGEST_MICROSECONDS = 1e12
 REST_OF_A_LAYER = 120.0
@@ -123,7 +122,7 @@ def _overriding(defaults: Sequence[Config], tuned: Mapping[int, Config | None]) 
 
 def fewest_exact_tokens(number_format: str, shape: Shape) -> int:
     """No measurement moves the switch below this, since decoding would then be rounded for the sake of speed."""
-    return min(_DECODE_TOKENS, default_exact_tokens(number_format, shape))
+    return min(MOST_DECODE_TOKENS, default_exact_tokens(number_format, shape))
 
 
 def mean_times(times: Times) -> dict[str, float]:
@@ -175,6 +174,7 @@ def installed_versions() -> dict[str, str]:
 
 
 def key_of(gpu: Gpu, device_name: str = "", revision: int = REVISION) -> dict[str, Any]:
+    """Return what a profile's times depend on: the GPU, the kernels' revision and the libraries' versions."""
     key = {"arch": gpu.arch.name, "kernel_revision": revision, "units": gpu.units, "versions": installed_versions()}
     return {**key, "card": card} if (card := card_of(device_name)) else key
 
@@ -209,7 +209,7 @@ def to_json(key: Mapping[str, Any], profile: Profile) -> str:
 
 
 def suits(config: Config, shape: Shape, tokens: int) -> bool:
-    """Whether the kernels can run it."""
+    """Return whether the kernels can run this config on that shape and batch."""
     if isinstance(shape, LinearShape):
         if not isinstance(config, Tile) or not config.is_valid():
             return False
@@ -294,6 +294,7 @@ def read_profile(path: Path, key: Mapping[str, Any]) -> Profile:
 
 
 def user_profile(folder: Path, gpu: Gpu, device_name: str = "") -> Profile:
+    """Return what was measured on this GPU with these versions, or an empty profile if nothing was."""
     key = key_of(gpu, device_name)
     path = path_for(folder, key)
     # Reading one for other versions yields only the warning that says so.
@@ -315,6 +316,7 @@ def updating(folder: Path, key: Mapping[str, Any]) -> Iterator[Profile]:
 
 
 def record_race(folder: Path, gpu: Gpu, device_name: str, race: tuple[str, Shape, str], times: Times) -> None:
+    """Add the times of a first start's race to this GPU's stored profile."""
     with updating(folder, key_of(gpu, device_name)) as profile:
         profile.races[race], profile.variants[race] = times, variant_for(gpu)
 

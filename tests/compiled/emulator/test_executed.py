@@ -5,7 +5,6 @@ from itertools import starmap
 
 import pytest
 
-from vllm_kimi_plugin.cli import bench_static
 from vllm_kimi_plugin.tools.analysis import executed
 from vllm_kimi_plugin.tools.bench.workloads import MOE_WORKLOADS
 
@@ -18,7 +17,7 @@ def small(monkeypatch):
     """A narrow K2, counted in this process. vLLM finds its tuned tables by the sizes that stay."""
     shape = K2._replace(hidden=512, top_k=2)
     monkeypatch.setitem(MOE_WORKLOADS, "k2-tp8", shape)
-    monkeypatch.setattr(bench_static, "in_workers", lambda _jobs, work, cases: starmap(work, cases))
+    monkeypatch.setattr(executed, "in_workers", lambda _jobs, work, cases: starmap(work, cases))
     for name, value in executed._VLLM_WITHOUT_A_GPU.items():
         monkeypatch.setenv(name, value)
     return shape

@@ -17,7 +17,6 @@ from tests.helpers.kernels.targets import (
     assert_targets,
     each_arch,
 )
-from vllm_kimi_plugin.cli import bench_static
 from vllm_kimi_plugin.cli.main import main
 from vllm_kimi_plugin.formats import FORMATS, INT4_FP16, INT4_ZP
 from vllm_kimi_plugin.hardware import ARCHITECTURES, NAMED_GPUS
@@ -76,7 +75,7 @@ def each_tile_once(arch):
         by_kernel = {gemm.launch().kernel.__name__: gemm for gemm in rest}
         by_format = {gemm.layout: gemm for gemm in reversed(rest)}
         gemms = [*native, *by_kernel.values(), *by_format.values()]
-    in_process = mock.patch.object(bench_static, "in_workers", lambda _jobs, work, cases: starmap(work, cases))
+    in_process = mock.patch.object(static, "in_workers", lambda _jobs, work, cases: starmap(work, cases))
     with (
         in_process,
         mock.patch.object(static, "shipped_gemms", return_value=gemms),

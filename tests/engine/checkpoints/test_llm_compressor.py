@@ -3,8 +3,6 @@
 KIMI_LLMCOMPRESSOR_PYTHON names an interpreter that has that tool.
 """
 
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,12 +12,12 @@ from safetensors.torch import load_file, save_file
 from tests.formats import packed
 from tests.helpers.engine.checkpoints import changed
 from tests.helpers.engine.engines import EXACT, PROMPT, backends, engine, served
+from tests.helpers.quantizers import run_tool
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.tools.demo.checkpoint import random_tensors, reference_model
 from vllm_kimi_plugin.tools.demo.compare import ask
 
 EXPERT, DENSE = "model.layers.1.mlp.experts.5.down_proj", "model.layers.0.mlp.down_proj"
-PYTHON = os.environ.get("KIMI_LLMCOMPRESSOR_PYTHON")
 
 
 @pytest.mark.parametrize("module", [EXPERT, pytest.param(DENSE, marks=pytest.mark.slow)], ids=["expert", "dense"])
@@ -49,10 +47,7 @@ def written(tmp_path_factory):
     source, out = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("written")
     tensors = random_tensors(source)
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
-    # The tool's own kernels must not go to Triton's interpreter.
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(packed.__file__).with_name("llm_compressor.py")
-    subprocess.run([PYTHON, script, source, out], env=environment, check=True)
+    run_tool("llmcompressor", Path(packed.__file__).with_name("llm_compressor.py"), source, out, folder=out)
 
     def checkpoint(recipe):
         values = {f"{name}.weight": value for name, value in load_file(out / f"{recipe}.safetensors").items()}
@@ -62,11 +57,7 @@ def written(tmp_path_factory):
     return checkpoint
 
 
-needs_the_tool = pytest.mark.skipif(not PYTHON, reason="set KIMI_LLMCOMPRESSOR_PYTHON")
-
-
 @pytest.mark.slow
-@needs_the_tool
 @pytest.mark.parametrize("recipe", [name.removeprefix("llmc-") for name in packed.LLM_COMPRESSOR])
 def test_what_the_tool_wrote(written, recipe):
     folder, model = written(recipe)
@@ -77,7 +68,6 @@ def test_what_the_tool_wrote(written, recipe):
 
 
 @pytest.mark.slow
-@needs_the_tool
 @pytest.mark.parametrize(("recipe", "gpu"), [("w4a16", "mi300x"), ("w4afp8", "h100")])
 def test_two_ranks_serve_it_with_half_a_group_each(written, recipe, gpu):
     """vLLM gets MLA's weights back by multiplying an identity matrix, which takes the interpreter many minutes."""

@@ -3,15 +3,14 @@
 KIMI_LLMCOMPRESSOR_PYTHON and KIMI_QUARK_PYTHON name the interpreters that have those tools.
 """
 
-import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 from safetensors.torch import save_file
 
 from tests.helpers.engine.engines import engine
+from tests.helpers.quantizers import run_tool
 from vllm_kimi_plugin.tools.demo.checkpoint import random_tensors, reference_model
 
 PAGE = (Path(__file__).parents[3] / "docs" / "dev" / "checkpoints.md").read_text()
@@ -32,14 +31,10 @@ for scheme in schemes:
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", FORMATS)
 def test_what_a_recipe_makes_is_served(tool, tmp_path):
-    variable = f"KIMI_{tool.upper()}_PYTHON"
-    python = os.environ.get(variable) or pytest.skip(f"set {variable}")
     tensors = random_tensors(tmp_path / "source")
     save_file(tensors, tmp_path / "source" / "model.safetensors", {"format": "pt"})
     recipe = re.search(f"# python with_{tool}.py(?s:.*?)(?=```)", PAGE)[0]
-    # The tools' own kernels must not go to Triton's interpreter.
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    subprocess.run([python, "-c", EACH_SCHEME, recipe, *FORMATS[tool]], cwd=tmp_path, env=environment, check=True)
+    run_tool(tool, "-c", EACH_SCHEME, recipe, *FORMATS[tool], folder=tmp_path)
 
     unquantized = reference_model(tensors)
     for scheme, number_format in FORMATS[tool].items():

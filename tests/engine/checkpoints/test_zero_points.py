@@ -3,8 +3,6 @@
 KIMI_GPTQ_PYTHON names an interpreter that has GPTQModel and AutoRound.
 """
 
-import os
-import subprocess
 from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,12 +14,12 @@ from safetensors.torch import load_file, save_file
 from tests.formats import packed
 from tests.helpers.engine.checkpoints import changed
 from tests.helpers.engine.engines import EXACT, PROMPT, backends, engine, served
+from tests.helpers.quantizers import run_tool
 from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.tools.demo.checkpoint import random_tensors, reference_model
 from vllm_kimi_plugin.tools.demo.compare import ask
 
 EXPERT, DENSE = "model.layers.1.mlp.experts.5.down_proj", "model.layers.0.mlp.down_proj"
-PYTHON = os.environ.get("KIMI_GPTQ_PYTHON")
 
 
 def _with_nan(tensor):
@@ -119,14 +117,11 @@ def written(tmp_path_factory):
     """By the tools themselves, with the attention quantized too, and with overrides for some modules."""
     source, out = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("written")
     save_file(random_tensors(source), source / "model.safetensors", {"format": "pt"})
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(packed.__file__).with_name("gptq_tools.py")
-    subprocess.run([PYTHON, script, source, out], env=environment, cwd=out, check=True)
+    run_tool("gptq", Path(packed.__file__).with_name("gptq_tools.py"), source, out, folder=out)
     return out
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not PYTHON, reason="set KIMI_GPTQ_PYTHON")
 @pytest.mark.parametrize("recipe", packed.QWEIGHT)
 def test_what_the_tools_wrote(written, recipe):
     values = {f"{name}.weight": value for name, value in load_file(written / f"{recipe}.safetensors").items()}

@@ -11,7 +11,7 @@ import pytest
 import torch
 from pydantic import BaseModel
 
-import vllm_kimi_plugin
+from tests.helpers.packaging import PACKAGE, SOURCE_FILES
 from tests.helpers.rehearsal.planted import experts, rehearse_with, said
 from tests.helpers.rehearsal.renamed import rename
 from tests.helpers.rehearsal.stage import on_stage
@@ -19,8 +19,6 @@ from vllm_kimi_plugin.integration.patches import probes
 from vllm_kimi_plugin.integration.patches.names import NAMES, ONLY_WHERE
 from vllm_kimi_plugin.selection.features import SERVING, Feature
 
-PACKAGE = Path(vllm_kimi_plugin.__file__).parent
-SOURCES = [*PACKAGE.rglob("*.py"), *(PACKAGE / "overlays").glob("*.py")]
 FEATURES_OF = {}
 for feature, modules in NAMES.items():
     for module, text in modules.items():
@@ -100,7 +98,7 @@ def test_the_table_has_every_name_that_the_plugin_imports():
     listed |= {"vllm._custom_ops", "vllm.utils.deep_gemm", "vllm.distributed"}
     imported = {
         f"{node.module}.{alias.name}"
-        for path in SOURCES
+        for path in SOURCE_FILES
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "vllm"
         for alias in node.names
@@ -130,7 +128,9 @@ def _read(tree):
 
 def test_the_table_has_every_attribute_that_a_server_reads():
     """An attribute is taken for vLLM's unless the plugin, Python or one of these libraries has one of that name."""
-    trees = {path: ast.parse(path.read_text()) for path in SOURCES if "tools" not in path.relative_to(PACKAGE).parts}
+    trees = {
+        path: ast.parse(path.read_text()) for path in SOURCE_FILES if "tools" not in path.relative_to(PACKAGE).parts
+    }
     others = (
         str,
         dict,

@@ -51,8 +51,10 @@ def test_plan_probes_an_untested_vllm_once_and_follows_the_answer(monkeypatch, c
     assert "vLLM lacks a name, so the plugin does without its kernels for experts." in report["notes"]
 
 
-def test_what_would_fail_after_loading_is_refused_before(tmp_path):
-    """vLLM 0.36 has lifted a limit of DSpark's, but not this one."""
+@pytest.mark.parametrize("stages", [1, 2])
+def test_what_would_fail_after_loading_is_refused_before(tmp_path, stages):
+    """vLLM 0.36 has lifted DSpark's limit on pipeline stages, but not the one that the error names."""
     draft = json.dumps({"method": "dspark", "num_speculative_tokens": 7})
-    report = rehearse("mi300x", checkpoint("v4-dspark", tmp_path, short=True), "-tp=8", "-dcp=8", "-sc", draft)
+    layout = f"-tp={8 // stages}", f"-dcp={8 // stages}", f"-pp={stages}"
+    report = rehearse("mi300x", checkpoint("v4-dspark", tmp_path, short=True), *layout, "-sc", draft)
     assert "this deployment would fail after loading: vLLM has no DCP" in report.error

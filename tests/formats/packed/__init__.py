@@ -14,7 +14,7 @@ QWEIGHT = ("gptq", "gptq-zp", "gptq-v2-zp", "awq", "auto-round", "auto-round-zp"
 
 def load(dialect):
     """The quantization config, and each matrix's tensors, with what the tool says they stand for as "value"."""
-    with safe_open(Path(__file__).with_name(f"{dialect}.safetensors"), "pt") as file:
+    with safe_open(Path(__file__).with_name("samples") / f"{dialect}.safetensors", "pt") as file:
         exported, matrices = (file.metadata() or {}).get("quantization_config"), [{}, {}, {}]
         for key in list(file.keys()):
             matrices[int(key[0])][key[2:]] = file.get_tensor(key)

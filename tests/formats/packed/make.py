@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).with_name("samples")
 ROWS, COLUMNS, GAINS = 16, 256, (0.04, 0.06, 0.08)
 
 

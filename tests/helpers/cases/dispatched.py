@@ -14,8 +14,9 @@ from vllm_kimi_plugin.kernels.moe import layer as moe_module
 from vllm_kimi_plugin.kernels.moe.layer import MoEKernel
 from vllm_kimi_plugin.kernels.reference import relative_error
 from vllm_kimi_plugin.kernels.selfcheck.bounds import MismatchError
-from vllm_kimi_plugin.kernels.selfcheck.layers import check_layer, tolerance
+from vllm_kimi_plugin.kernels.selfcheck.layers import check_layer
 from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.tools.analysis.released import tolerance
 
 SHAPE, CAPACITY, UNTOUCHED = MoEShape(5, 2, 256, 128, SITU), 19, 7.0
 COUNTS = [0, CAPACITY, 3, 0, 1]

@@ -28,8 +28,8 @@ from vllm_kimi_plugin.kernels.layout import Layout
 from vllm_kimi_plugin.kernels.moe.layer import moe
 from vllm_kimi_plugin.kernels.pack import PackedWeight, pack
 from vllm_kimi_plugin.kernels.reference import relative_error
-from vllm_kimi_plugin.kernels.selfcheck.layers import tolerance
 from vllm_kimi_plugin.kernels.shapes import MoEShape
+from vllm_kimi_plugin.tools.analysis.released import tolerance
 
 
 def constant_case(layout, device, gate, up, activation=SWIGLU, experts=1, tokens=1, hidden=256):

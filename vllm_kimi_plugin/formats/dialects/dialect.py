@@ -23,6 +23,8 @@ class Packing(StrEnum):
 
 @dataclass(frozen=True)
 class Dialect:
+    """Says under which names and in which packing a checkpoint stores the tensors of one number format."""
+
     format: NumberFormat
     source: str
     """Whose naming it is. vLLM has other kernels for each."""
@@ -75,6 +77,7 @@ class Dialect:
 
     @property
     def is_transposed(self) -> bool:
+        """Return whether the stored tensors have the inputs as their first axis, as GPTQ's and AWQ's do."""
         return self.packing not in (None, Packing.ROWS)
 
     def for_widths(self, *widths: int) -> "Dialect":
@@ -86,6 +89,7 @@ class Dialect:
 
     @property
     def needed(self) -> tuple[str, ...]:
+        """Return the names of the tensors that each matrix must have, starting with the codes."""
         return tuple(filter(None, (self.codes, self.scales, self.tensor_scale, self.row_scale, self.zero_points)))
 
 
@@ -116,6 +120,7 @@ FP8_TENSOR = Uncovered("fp8-tensor", FP8_BLOCK.reason, 8)
 
 
 def unsupported(dialect: Dialect, field: str) -> Uncovered:
+    """Return the scheme for a matrix that is in this dialect but for one field, which the kernels do not take."""
     bits = 8 / dialect.format.codes_per_byte
     group_bits = 16 + 4 * bool(dialect.zero_points) if dialect.format.is_integer else 8
     scale_bits = group_bits / dialect.group_size if dialect.scales else 0

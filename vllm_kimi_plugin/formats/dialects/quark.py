@@ -77,6 +77,8 @@ def classify(config: Mapping[str, Any], layer: Mapping[str, Any]) -> Scheme | No
 
 
 def scheme_of(config: Mapping[str, Any], names: Sequence[str]) -> Scheme | None:
+    """Return the scheme that a Quark config gives the module with these names, or None if it is not quantized."""
+
     def matches(pattern: str, is_glob: bool = False) -> bool:
         if pattern.startswith("re:"):
             return any(re.match(pattern[3:], name) for name in names)

@@ -18,4 +18,5 @@ class KimiAwqConfig(QweightTakeover, AutoAWQConfig):
     feature, source = Feature.AWQ, gptq.AWQ
 
     def quantization(self) -> dict[str, Any]:
+        """Return the stored config with vLLM's list of the modules that are not quantized."""
         return {**self.full_config, "modules_to_not_convert": self.modules_to_not_convert}

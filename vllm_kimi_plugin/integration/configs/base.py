@@ -22,7 +22,7 @@ class Takeover:
     packed_modules_mapping: dict[str, list[str]]
 
     def linear_scheme(self, layer: Any, prefix: str) -> Scheme | None:
-        """Of a linear layer or a language model's head. None leaves it to stock without a word."""
+        """Return the scheme of a linear layer or a language model's head. None leaves it to stock without a word."""
         if not is_head(layer):
             return self.projection_scheme(layer, prefix)
         # A tied head is given the embedding's weight.
@@ -36,7 +36,7 @@ class Takeover:
         return None
 
     def head_scheme(self, layer: Any, prefix: str) -> Scheme | None:
-        """For the configs whose stock method quantizes a head."""
+        """Return the scheme of the model's head. Only configs whose stock method quantizes a head override this."""
         return None
 
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
@@ -62,6 +62,7 @@ class Takeover:
         return super().get_quant_method(layer, prefix)  # type: ignore[misc]
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        """Return the method that the selector chooses for a layer, or vLLM's own if the plugin has stepped aside."""
         build: Callable[[], Any] = partial(self.build_stock, layer, prefix)
         if compat.usable():
             with compat.or_step_aside():
@@ -90,6 +91,7 @@ class QweightTakeover(Takeover):
         return one_scheme(parts)
 
     def projection_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        """Return the scheme that the parts of a fused layer share, or None to leave the layer to vLLM."""
         # These models' loaders cut a fused tensor themselves, and would take a transposed one the wrong way.
         if model_type().startswith(("falcon", "RefinedWeb", "step3")) or _model_config().using_transformers_backend():
             return None
@@ -98,9 +100,11 @@ class QweightTakeover(Takeover):
         return self._common_scheme(prefix, (prefix.removesuffix(name) + part for part in parts))
 
     def head_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        """Return the scheme of the model's output layer."""
         return self._common_scheme(prefix, [prefix])
 
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        """Return the scheme that a layer's experts share. Only those experts that could differ are looked at."""
         self._telling_experts = self._telling_experts or gptq.telling_experts(self.quantization())
         experts = [one for one in self._telling_experts if one < layer.global_num_experts]
         return self._common_scheme(prefix, (name for one in experts for name in expert_modules(layer, prefix, one)))
@@ -121,11 +125,13 @@ class RefusingLater(QweightTakeover):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
+        """Let vLLM read a config that it accepts, and keep the real one."""
         instance = super().from_config(config | cls.acceptable(config))  # type: ignore[misc]
         instance.stored = config
         return instance
 
     def build_stock(self, layer: Any, prefix: str) -> Any:
+        """Return vLLM's method for a layer, or raise if vLLM refuses the real config or would misread the layer."""
         method = super().build_stock(layer, prefix)
         if method is not None and not type(method).__name__.startswith("Unquantized"):
             super().from_config(self.stored)  # type: ignore[misc]

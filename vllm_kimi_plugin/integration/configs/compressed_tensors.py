@@ -52,5 +52,6 @@ class KimiCompressedTensorsConfig(Takeover, CompressedTensorsConfig):
         return self._scheme_of(layer, prefix)
 
     def experts_scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        """Return the scheme that the projections of a layer's experts share."""
         compat.target_experts(self)
         return one_scheme({name: self._scheme_of(layer, name) for name in expert_modules(layer, prefix)})

@@ -21,6 +21,8 @@ else:
 
 @register_quantization_config("deepseek_v4_fp8")
 class KimiDeepseekV4Config(Takeover, DeepseekV4FP8Config):
+    """Takes over DeepSeek-V4's checkpoints, whose config names FP8 even where the experts have 4 bits."""
+
     feature = Feature.DEEPSEEK_V4
 
     def _is_skipped(self, prefix: str) -> bool:

@@ -21,9 +21,8 @@ _VISION = ("vision_tower", "vision_model", "vit_large_projector")
 class _ModelOptTakeover(Takeover):
     feature = Feature.MODELOPT
     is_layer_excluded: Any
-
-    def recipe(self, prefix: str) -> dict[str, Any]:
-        raise NotImplementedError
+    recipe: Any
+    """From a layer's prefix to the settings that the config gives it."""
 
     def _scheme_of(self, prefix: str) -> Scheme | None:
         if self.is_layer_excluded(prefix) or any(name in prefix for name in _VISION):
@@ -66,5 +65,6 @@ class KimiModelOptMxFp8Config(_ModelOptTakeover, ModelOptMxFp8Config):
 
 @register_quantization_config("modelopt_mixed")
 class KimiModelOptMixedPrecisionConfig(_ModelOptTakeover, ModelOptMixedPrecisionConfig):
-    def recipe(self, prefix: str) -> dict[str, Any]:
-        return versions.modelopt_recipe(self, prefix)
+    """Takes over ModelOpt's checkpoints that name a format for each layer."""
+
+    recipe = versions.modelopt_recipe

@@ -14,6 +14,8 @@ from vllm_kimi_plugin.selection.features import Feature
 
 @register_quantization_config("mxfp4")
 class KimiMxfp4Config(Takeover, Mxfp4Config):
+    """Takes over Kimi K3's checkpoints, which vLLM loads with its MXFP4 config."""
+
     feature = Feature.KIMI_K3
     k3_scheme: Scheme = KIMI_K3
     has_warned = False

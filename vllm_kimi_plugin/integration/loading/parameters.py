@@ -123,6 +123,7 @@ def keep_codes_name(layer: Any, prefix: str, dialect: Dialect) -> None:
 
 
 def put_packed(layer: Any, prefix: str, dialect: Dialect, weight: PackedWeight) -> None:
+    """Store a packed weight as the layer's parameters, and note their names on the layer."""
     layer.packed_names = (*dialect.needed[:2], "weight_row_scales")
     put(layer, {prefix + name: tensor for name, tensor in zip(layer.packed_names, weight, strict=True)})
 

@@ -183,6 +183,7 @@ class SpotCheck:
         logger.warning("vllm-kimi: %s on %s could not be checked against its checkpoint: %s", name, kernel, cause)
 
     def run(self) -> None:
+        """Compare the loaded layer's results with the reference on the sampled experts, if a check is due."""
         if not self.is_due:
             return
         self.is_due, self.has_run, name = False, True, self.module.layer_name

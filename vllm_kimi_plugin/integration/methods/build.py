@@ -20,6 +20,7 @@ Recorder = Callable[[str], RecordReceipt]
 
 
 def plugin_method(layer: Layer, module: Any, kernel: Any, recorder: Recorder, settle: Settle) -> Any:
+    """Return the quantization method that loads a layer and runs it on the plugin's kernel."""
     assert isinstance(layer.scheme, Dialect)
     if isinstance(layer.shape, MoEShape):
         from vllm_kimi_plugin.integration.methods.moe import KimiMoEMethod

@@ -46,6 +46,7 @@ class WholeLayerExperts(_SelectedExperts):
 
     @staticmethod
     def activation_format() -> FusedMoEActivationFormat:
+        """Return the format in which vLLM's dispatch must hand over the tokens."""
         return versions.padded_format(FusedMoEActivationFormat)
 
     def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceNoOP:
@@ -69,6 +70,7 @@ class WholeLayerExperts(_SelectedExperts):
         expert_tokens_meta: Any = None,
         **_others: Any,
     ) -> None:
+        """Compute the whole layer for the dispatched tokens, and write the result to `output`."""
         if versions.uses_first_mori(self.moe_config):
             # MoRI hands over its whole buffers, and one count. Past it, they hold what earlier steps left there.
             rows = slice(_most_tokens(self.moe_config))

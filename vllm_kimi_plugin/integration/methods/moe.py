@@ -66,6 +66,7 @@ class KimiMoEMethod(FusedMoEMethodBase):
         return w13, w2
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        """Repack the loaded experts for the kernels, and record what the conversion cost."""
         weights = [parameters.take(layer, prefix, self.dialect) for prefix in ("w13_", "w2_")]
         self.kernel = self.settle(self.kernel, weights)
         # Taken off the list, so that each goes as soon as it is packed.
@@ -77,11 +78,9 @@ class KimiMoEMethod(FusedMoEMethodBase):
             return
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         options: dict[str, Any] = {"kernel": self.kernel, "weights": partial(self.weights, layer)}
-        experts, options = (
-            (KimiBatchedExperts, options)
-            if versions.is_batched(self.moe)
-            else (KimiExperts, {**options, "hidden": self.hidden})
-        )
+        experts = KimiBatchedExperts if versions.is_batched(self.moe) else KimiExperts
+        if experts is KimiExperts:
+            options["hidden"] = self.hidden
         tables = compat.expert_routing_tables(layer)
         self.moe_kernel = versions.make_modular_kernel(self.moe_quant_config, self.moe, experts, tables, options)
 

@@ -40,6 +40,7 @@ def _warn_once(message: str) -> None:
 
 
 def check_version() -> None:
+    """Warn once if this release of vLLM is not one that the plugin was tested with."""
     if not _is_supported():
         _warn_once(
             f"vLLM {vllm.__version__} is untested: the plugin was tested with {', '.join(SUPPORTED)}. It does without "

@@ -79,6 +79,7 @@ async def _collect(client: Any) -> None:
 
 
 def add_to_engine(module: ModuleType) -> None:
+    """Give vLLM's engine core the method that collects the plugin's gauges from its workers."""
     with compat.needed_for(Feature.GAUGES):
         module.EngineCore.kimi_plugin_gauges = _ask_workers
 

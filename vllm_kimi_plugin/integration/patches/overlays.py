@@ -12,6 +12,7 @@ OVERLAYS = (v4_indexer_fnuz.OVERLAY, modelopt_fp8_fnuz.OVERLAY, nvfp4_global_sca
 
 
 def apply_overlay(overlay: Overlay, module: ModuleType) -> str:
+    """Apply an overlay to a module of vLLM's, and return the overlay's state."""
     with compat.or_step_aside():
         from vllm_kimi_plugin.integration.device import Device
 
@@ -21,6 +22,7 @@ def apply_overlay(overlay: Overlay, module: ModuleType) -> str:
 
 
 def install_overlays() -> None:
+    """Have each overlay applied as soon as its module is imported."""
     for overlay in OVERLAYS:
         for target in overlay.targets:
             after_import(target, partial(apply_overlay, overlay))

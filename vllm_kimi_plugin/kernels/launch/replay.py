@@ -190,11 +190,12 @@ class Recording:
         return tensors[0].shape[0] if self._batch.tensors else self._batch.tokens
 
     def allocate(self, tensors: Sequence[Tensor | None]) -> Tensor:
-        """From torch's allocator at each call: vLLM's memory profile sees it, and a CUDA graph keeps its own."""
+        """Return a new workspace, so that vLLM's memory profile sees it and each CUDA graph keeps its own."""
         nbytes = self._workspace.nbytes - (self._batch.tokens - self._tokens(tensors)) * self._token.nbytes
         return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
 
     def run(self, tensors: Sequence[Tensor | None], pointers: list[int]) -> None:
+        """Replay the recorded steps on these tensors, whose addresses are `pointers`."""
         tokens, most, workspace = self._tokens(tensors), self._batch.tokens, self.allocate(tensors)
         tensors, pointers = (*tensors, workspace), [*pointers, workspace.data_ptr()]
         if not self._is_compiled:

@@ -24,16 +24,6 @@ from vllm_kimi_plugin.kernels.selfcheck.routing import check_routing
 from vllm_kimi_plugin.kernels.selfcheck.trial import ExpertSample, random_tokens, try_linear
 from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape, Shape
 
-__all__ = ["MismatchError", "check_layer", "check_linear", "check_moe", "tolerance"]
-
-
-def tolerance(layout: Layout, dtype: torch.dtype, is_moe: bool) -> float:
-    """The relative error of a whole layer that another order of summing can explain. The checks here are tighter."""
-    if layout.is_fp8 or layout.is_adaptive:
-        # Hopper's sums are 0.2% off, which tips some hidden values to the next FP8 number.
-        return 0.04 if is_moe else 0.015
-    return 1e-4 if dtype == torch.float32 else 0.01
-
 
 @contextmanager
 def _naming(config: object) -> Iterator[None]:

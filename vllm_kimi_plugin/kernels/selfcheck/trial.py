@@ -77,7 +77,7 @@ class ExpertSample:
         return random_tokens(tokens, self.w13.columns, generator).mul_(spread / max(gain, 1e-2)).to(dtype)
 
     def places(self, topk_ids: Tensor) -> Tensor:
-        """In the sample, or -1."""
+        """Return each chosen expert's index in the sample, or -1 if it is not in the sample."""
         places = torch.full_like(topk_ids, -1, dtype=torch.int64)
         for place, expert in enumerate(self.ids):
             places.masked_fill_(topk_ids == expert, place)
@@ -114,7 +114,7 @@ class ExpertSample:
         return hiddens, Expected(total, squares.sqrt())
 
     def expected(self, x: Tensor, weights: Tensor, topk_ids: Tensor) -> Expected:
-        """For a kernel whose hidden values cannot be seen."""
+        """Return the expected output, with bounds for a kernel whose hidden values cannot be seen."""
         values, spread = self._stages(x, weights, topk_ids)[1]
         # Where weights resemble each other, their errors add up as the values do, and not as independent terms.
         return Expected(values, torch.hypot(spread, values.square().mean(0).sqrt()))

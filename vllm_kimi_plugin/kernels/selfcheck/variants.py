@@ -36,7 +36,7 @@ def _changes(variant: Callable[[int], Hashable], low: int, high: int) -> Iterato
 def variant_token_counts(
     kernel: MoEKernel | LinearKernel, shape: Shape, dtype: torch.dtype, largest_batch: int
 ) -> tuple[int, ...]:
-    """The fewest tokens for each reader, config, routing path and set of huge buffers, and the largest batch.
+    """Return the largest batch, and the fewest tokens for each reader, config, routing path and set of huge buffers.
 
     The kernels keep Triton from specializing on anything else that depends on the batch.
     """

@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vllm_kimi_plugin.hardware import NAMED_GPUS
 from vllm_kimi_plugin.models.describe import describe_model
+from vllm_kimi_plugin.storage import write_atomically
 from vllm_kimi_plugin.tools.aiter_tables import shapes
 from vllm_kimi_plugin.tools.catalog import CATALOG
 from vllm_kimi_plugin.tuning.aiter_tables.installed import Aiter, is_ck, suits
@@ -89,3 +92,10 @@ def generate(aiter: Aiter) -> Iterator[tuple[str, str]]:
     yield "inputs/bf16_untuned_gemm.csv", to_csv(shapes.bf16_inputs(one for one in models if "Kimi" in one.name), ())
     for gpu in _GPUS:
         yield f"inputs/{gpu.arch.name}_untuned_fmoe.csv", to_csv(shapes.moe_inputs(models, gpu.arch.fnuz), ())
+
+
+def write_tables(aiter: Aiter, folder: Path) -> Iterator[dict[str, Any]]:
+    """Write the files of `tuning_tables/aiter` to a folder, and yield each one's path and number of rows."""
+    for name, text in generate(aiter):
+        write_atomically(folder / name, text)
+        yield {"rows": text.count("\n") - 1, "file": str(folder / name)}

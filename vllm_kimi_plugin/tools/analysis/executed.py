@@ -27,8 +27,10 @@ from vllm_kimi_plugin.kernels.schedule import launch_choice
 from vllm_kimi_plugin.kernels.shapes import MoEShape
 from vllm_kimi_plugin.settings import Backend
 from vllm_kimi_plugin.tools.bench.workloads import MOE_WORKLOADS
+from vllm_kimi_plugin.tools.children import in_workers
 from vllm_kimi_plugin.tools.emulator import emulate
 from vllm_kimi_plugin.tools.emulator.program import INSTRUCTION_CLASSES
+from vllm_kimi_plugin.tools.progress import progress
 from vllm_kimi_plugin.tuning.defaults import default_schedule
 
 _ALLOWED_ERROR = 0.015
@@ -156,3 +158,11 @@ def count_executed(arch: str, tokens: int, model: str, backends: Sequence[str]) 
     best = min(stock, stock if tuned == own else measure_stock(tuned), key=lambda one: one.gemm_instructions)
     stock = replace(stock, best_tiles=best.tiles, best_gemm_instructions=best.gemm_instructions)
     return [stock, *map(measure_ours, backends)]
+
+
+def count_each(
+    archs: Sequence[str], tokens: Sequence[int], model: str, backends: Sequence[str], jobs: int
+) -> list[Executed]:
+    """Count the instructions for each architecture and batch size, emulated in that many processes."""
+    cases = [(arch, count, model, backends) for arch in archs for count in tokens]
+    return [one for each in progress(in_workers(jobs, count_executed, cases), "Emulating", len(cases)) for one in each]

@@ -32,3 +32,11 @@ def encode_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
     layout = Layout(weight.format, Backend.W4A16, SM90)
     fitted = fit_scales(weight, layout)
     return store_scales(fitted.scales, layout, weight.scales.dtype), fitted.row_scales
+
+
+def tolerance(layout: Layout, dtype: torch.dtype, is_moe: bool) -> float:
+    """Return the relative error of a whole layer that another order of summing can explain."""
+    if layout.is_fp8 or layout.is_adaptive:
+        # Hopper's sums are 0.2% off, which tips some hidden values to the next FP8 number.
+        return 0.04 if is_moe else 0.015
+    return 1e-4 if dtype == torch.float32 else 0.01

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from triton.compiler import CompiledKernel
 
-from vllm_kimi_plugin.hardware import usual_gpu
+from vllm_kimi_plugin.formats import KERNEL_FORMATS
+from vllm_kimi_plugin.hardware import ARCHITECTURES, usual_gpu
 from vllm_kimi_plugin.kernels.config import TOKEN_BUCKETS, MoEConfig, Tile
 from vllm_kimi_plugin.kernels.hopper.assembly import hazard_count
 from vllm_kimi_plugin.kernels.launch.offline import compile_launch, linear_launches, moe_launches
@@ -24,6 +25,8 @@ from vllm_kimi_plugin.tools.analysis.layer_report import LayerReport, report_lay
 from vllm_kimi_plugin.tools.analysis.load_queue import replay
 from vllm_kimi_plugin.tools.analysis.padding import tiles_per_expert
 from vllm_kimi_plugin.tools.bench.workloads import EVERY_LAYER
+from vllm_kimi_plugin.tools.children import in_workers
+from vllm_kimi_plugin.tools.progress import progress
 from vllm_kimi_plugin.tuning.defaults import SIMDS, default_schedule
 
 _FLOAT_MULTIPLY = re.compile(r"FMUL|v_(pk_)?mul_f32")
@@ -289,3 +292,10 @@ def inspect_gemm(gemm: Gemm) -> KernelReport:
         divisions=sum(bool(_DIVISION.match(line)) for line in code.whole),
         **facts,
     )
+
+
+def inspect_shipped(cases: Iterable[tuple[str, str, str]], every_shape: bool, jobs: int) -> Iterable[KernelReport]:
+    """Report on the shipped GEMMs of each architecture, backend and format, compiled in that many processes."""
+    layouts = [Layout(KERNEL_FORMATS[name], backend, ARCHITECTURES[arch]) for arch, backend, name in cases]
+    gemms = [(gemm,) for gemm in shipped_gemms(layouts, every_shape)]
+    return progress(in_workers(jobs, inspect_gemm, gemms), "Compiling", len(gemms))

@@ -42,6 +42,7 @@ _EXP = (
 
 
 def humming_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
+    """Return a weight's tensors under the names and in the types that Humming loads."""
     scales = weight.scales.view(torch.float8_e8m0fnu) if weight.format == MXFP4 else weight.scales
     scales = scales.to(DTYPE) if weight.format.is_integer else scales
     tensors = {"weight": weight.codes.view(torch.int32), "weight_scale": scales}

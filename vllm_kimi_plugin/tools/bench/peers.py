@@ -22,7 +22,10 @@ def installed_source() -> str:
 def open_peers(
     source: str, device: str, all_kernels: bool, defaults: Mapping[tuple[str, Shape], str] | None = None
 ) -> Iterator[Callable[["Problem"], list["Contender"]]]:
-    """With `all_kernels`, also those of vLLM's that `auto` never chooses. `defaults` are its choices, by layer."""
+    """Yield a function that returns the kernels which ours are timed against on a problem.
+
+    With `all_kernels`, it adds those of vLLM's that `auto` never chooses. `defaults` has `auto`'s choices by layer.
+    """
     if source == "vllm":
         from vllm_kimi_plugin.integration.measure.stock_peers import lone_engine, stock_peers
         from vllm_kimi_plugin.tools.bench.other_peers import every_peer

@@ -56,6 +56,7 @@ class Command:
 
     @classmethod
     def parse(cls, words: Sequence[str]) -> "Command":
+        """Read the words of a `vllm serve` command, and refuse flags that `compare` cannot work with."""
         words = words[2:] if list(words[:2]) == ["vllm", "serve"] else words
         if not words or words[0].startswith("-"):
             raise PluginError("name the MODEL first, as in `vllm-kimi compare -- MODEL --tensor-parallel-size 8`")
@@ -116,6 +117,6 @@ def make_sides(words: Sequence[str], baseline_flags: str, arch: Architecture, ha
     except ValueError as error:
         raise PluginError(f"cannot split --baseline-flags into words: {error}") from error
     stock = {settings.BACKEND: settings.Backend.STOCK.value, settings.NVFP4_BACKEND: "", settings.AITER_TABLES: "off"}
-    stock |= {name: value for name, value in recipe_variables(arch, has_aiter).items() if name not in os.environ}
+    stock |= recipe_variables(arch, has_aiter)
     plugin = Side(Command.parse(words), {})
     return {BASELINE: Side(Command.parse([*words, *extra]), stock), PLUGIN: plugin}

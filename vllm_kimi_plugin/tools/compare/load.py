@@ -27,6 +27,8 @@ _WITH_IMAGES = (
 
 
 class Load(NamedTuple):
+    """Describes the requests of one run of `vllm bench serve`."""
+
     users: int
     input_len: int
     output_len: int
@@ -47,9 +49,11 @@ class Load(NamedTuple):
 
     @property
     def requests(self) -> int:
+        """Return how many requests are timed."""
         return TURNS * max(2, self.users)
 
     def arguments(self) -> list[str]:
+        """Return the flags of `vllm bench serve` that make this load."""
         # Both sides get the same prompts, and each step others. Random prompts are runs of token ids, so two steps'
         # would now and then start alike: the salt keeps them, and a run before, out of the prefix cache.
         return [
@@ -86,6 +90,7 @@ def _allow_connections(count: int) -> None:
 
 
 def measure_load(load: Load, session: Session) -> Result:
+    """Put the load on a running server, and return its throughput and latencies."""
     if load.images:
         _require_images(session)
     if load.input_len + load.output_len > session.max_model_len:

@@ -51,12 +51,15 @@ class SavedResults:
         return record
 
     def is_done(self, side: str, name: str) -> bool:
+        """Return whether that step has run on that side without an error."""
         return name in self.results[side] and ERROR not in self.results[side][name]
 
     def has_measured(self, side: str) -> bool:
+        """Return whether any step has given that side a measurement."""
         return any(name != SERVER and not {ERROR, SKIPPED} & set(one) for name, one in self.results[side].items())
 
     def save(self, side: str, name: str, result: Result) -> None:
+        """Add a step's result, and write all results to the file."""
         self.results[side][name] = result
         write_atomically(
             self.path, json.dumps({"version": FORMAT_VERSION, "setup": self.setup, "results": self.results})

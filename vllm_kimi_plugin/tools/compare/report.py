@@ -97,8 +97,7 @@ def _warnings(report: CompareReport) -> Iterator[str]:
         elif row[BASELINE] and not row[BASELINE]["right"]:
             yield f"The baseline has no right answer on {row['metric']}, so there is no recovery."
     for kind, title in PROBES.items():
-        marks = ({one["question"]: one["right"] for one in report[side][kind]} for side in SIDES)
-        before, after = marks
+        before, after = ({one["question"]: one["right"] for one in report[side][kind]} for side in SIDES)
         if lost := sum(right and after.get(question) is False for question, right in before.items()):
             yield f"{title}: the plugin gets {lost} wrong that the baseline gets right."
         elif after and not any(after.values()):

@@ -42,6 +42,7 @@ class Session:
         return self.server.ask(route, model=self.model_name, **request)
 
     def facts(self) -> Result:
+        """Return the date, and what the server says of its length limit, its KV cache and its kernels."""
         # vLLM leaves it out with --disable-log-stats.
         engines = self.server.gauges("vllm:cache_config_").get("info", [])
         sizes = [engine.get("kv_cache_size_tokens", "") for engine in engines]

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
-_Z_95 = 1.96
+from vllm_kimi_plugin.tools.numbers import Z_95
+
 SATURATED = 0.9
 
 
@@ -33,5 +34,5 @@ def recovery(baseline: Sequence[float], plugin: Sequence[float]) -> tuple[float,
     either = (before + after + differing) // 2
     together = math.sqrt((differing + 2) / ((before + 1) * (after + 1)))
     apart = sum(math.sqrt((1 - (right + 1) / (either + 2)) / (right + 1)) for right in (before, after))
-    (low, high), (base_low, base_high) = (_wilson(right, either, _Z_95 * together / apart) for right in (after, before))
+    (low, high), (base_low, base_high) = (_wilson(right, either, Z_95 * together / apart) for right in (after, before))
     return after / before, (low / base_high, high / base_low)

@@ -24,6 +24,7 @@ class Level(NamedTuple):
 
     @property
     def ratio(self) -> float:
+        """Return the plugin's throughput as a multiple of the baseline's."""
         return self.plugin / self.baseline
 
     def __str__(self) -> str:

@@ -52,12 +52,14 @@ class DryRunDevice(Device):
         return not self.arch().is_amd
 
     def aiter_verifies_drafts(self, ranks: int, interleave: int, heads: int) -> bool:
+        """Answer for AITER, which is absent: it verifies drafts only if the ranks take turns token by token."""
         return interleave == 1
 
     def vllm_backend(self, kernel: str) -> str:
         return "auto"
 
     def stand_in(self, layer: Layer, backend: str, deployment: Deployment) -> Any:
+        """Return the torch reference that computes a layer in place of a GPU kernel, or None if it needs none."""
         from vllm_kimi_plugin.kernels.layout import Layout
         from vllm_kimi_plugin.tools.dryrun.reference_kernels import reference_kernel
 

@@ -26,6 +26,8 @@ def _multiply(x: Tensor, values: Tensor, scales: Tensor, by_block: bool = True) 
 
 
 class ReferenceFp8Linear(_BlockKernel):
+    """Stands in for vLLM's block-scaled FP8 GEMM on a CPU."""
+
     apply_input_quant = False
 
     @classmethod
@@ -46,6 +48,7 @@ class ReferenceFp8Experts(WholeLayerExperts):
     def compute(
         self, out: Tensor, x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, expert_map: Tensor | None
     ) -> None:
+        """Compute the layer with torch, one expert at a time, and write the result to `out`."""
         config, total = self.quant_config, torch.zeros_like(x, dtype=torch.float32)
         activation = activation_of(self.moe_config, config.gemm1_clamp_limit)
         ids = ids.long() if expert_map is None else torch.where(ids >= 0, expert_map[ids], -1)
@@ -61,5 +64,6 @@ class ReferenceFp8Experts(WholeLayerExperts):
 
 @cache
 def register_fp8_references() -> None:
+    """Offer these references to vLLM as the CPU's FP8 kernels."""
     register_linear_kernel(ReferenceFp8Linear, PlatformEnum.CPU, "fp8_block")
     versions.offer_fp8_experts(ReferenceFp8Experts)

@@ -20,8 +20,10 @@ def _sleep(worker: Any, level: int = 1) -> None:
 
 
 def add_to_worker(module: ModuleType) -> None:
+    """Let vLLM's CPU worker sleep and wake up."""
     module.CPUWorker.sleep, module.CPUWorker.wake_up = _sleep, lambda *_, **_named: None
 
 
 def add_to_platform(module: ModuleType) -> None:
+    """Make vLLM's CPU platform accept `--enable-sleep-mode`."""
     module.CpuPlatform.is_sleep_mode_available = lambda _: True

@@ -34,7 +34,7 @@ class AsmOperand:
 
     @property
     def registers(self) -> int:
-        """A set, with one bit for each register: the scalar ones, then the vector ones."""
+        """Return the operand's registers as a set with one bit each: the scalar ones, then the vector ones."""
         first = self.index + (SCALAR_REGISTERS if self.kind == "vector" else 0)
         return ((1 << self.count) - 1) << first
 
@@ -75,18 +75,18 @@ class AsmInstruction:
     text: str
 
     def allow(self, *modifiers: str) -> None:
-        """A modifier that would be ignored must not pass for one that was obeyed."""
+        """Refuse any modifier but these, since one that is ignored must not pass for one that was obeyed."""
         if unknown := self.modifiers.keys() - set(modifiers):
             raise Unsupported(f"unknown modifier {', '.join(sorted(unknown))} of {self.opcode}")
 
     def match(self, pattern: str) -> tuple[Any, ...]:
-        """The groups of a pattern that the opcode must match."""
+        """Return the groups of a pattern, and refuse an opcode that does not match it."""
         if match := re.fullmatch(pattern, self.opcode):
             return match.groups()
         raise Unsupported(f"unknown opcode {self.opcode}")
 
     def look_up(self, table: Mapping[str, _Value], part: str) -> _Value:
-        """The entry for a part of the opcode."""
+        """Return the table's entry for a part of the opcode, and refuse the opcode if there is none."""
         if part in table:
             return table[part]
         raise Unsupported(f"unknown opcode {self.opcode}")

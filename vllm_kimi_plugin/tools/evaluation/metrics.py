@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_Z_95 = 1.96
+from vllm_kimi_plugin.tools.numbers import Z_95
+
 _RUN = 32
 """Neighbouring tokens are alike, so intervals come from the means of runs of this many."""
 
@@ -29,12 +30,12 @@ class Comparison:
 def _interval(values: Tensor) -> tuple[float, float]:
     """95%, for the mean."""
     runs = torch.stack([run.mean() for run in values.tensor_split(max(2, len(values) // _RUN))])
-    mean, margin = values.mean().item(), _Z_95 * runs.std().item() / math.sqrt(len(runs))
+    mean, margin = values.mean().item(), Z_95 * runs.std().item() / math.sqrt(len(runs))
     return mean - margin, mean + margin
 
 
 def compare(windows: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Comparison:
-    """Each window has its true next tokens, then the baseline's logits for them, then those to compare."""
+    """Compare two models' predictions. A window has its true next tokens, the baseline's logits and the other's."""
     columns = []
     for targets, baseline_logits, logits in windows:
         baseline, other = baseline_logits.float().log_softmax(-1), logits.float().log_softmax(-1)

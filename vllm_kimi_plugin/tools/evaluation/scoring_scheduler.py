@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from vllm_kimi_plugin.tools.evaluation.windows import DECODE_TOKENS, FIRST_BATCH
+from vllm_kimi_plugin.tools.evaluation.windows import ANSWER_BATCH, FIRST_BATCH
 
 
 class ScoringScheduler(Scheduler):
@@ -32,5 +32,5 @@ class ScoringScheduler(Scheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         if request := self._scored:
             first_batch = request.sampling_params.extra_args[FIRST_BATCH]
-            self.max_num_scheduled_tokens = DECODE_TOKENS if request.num_computed_tokens else first_batch
+            self.max_num_scheduled_tokens = ANSWER_BATCH if request.num_computed_tokens else first_batch
         return super().schedule(*args, **kwargs)

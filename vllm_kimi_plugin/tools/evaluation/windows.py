@@ -1,7 +1,7 @@
 """How `vllm-kimi eval` cuts a text into windows, and a window into a prompt and an answer."""
 
 SHORTEST_WINDOW = 3
-DECODE_TOKENS = 16
+ANSWER_BATCH = 16
 """The most tokens of an answer that share a batch."""
 FIRST_BATCH = "kimi_first_batch"
 """The key in a request's `extra_args` that says how many of its tokens share the first batch."""
@@ -27,4 +27,4 @@ def window_for_prompt(tokens: int) -> int:
 
 
 def batch_sizes(window: int, first_batch: int) -> list[int]:
-    return [first_batch, *(min(DECODE_TOKENS, window - start) for start in range(first_batch, window, DECODE_TOKENS))]
+    return [first_batch, *(min(ANSWER_BATCH, window - start) for start in range(first_batch, window, ANSWER_BATCH))]

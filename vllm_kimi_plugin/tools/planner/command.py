@@ -22,7 +22,7 @@ _DENSE_PARENTS = ("self_attn", "shared_experts")
 def serve_arguments(
     location: str, model: Model | None, layout: Parallelism, options: Sequence[str], node: int = 0
 ) -> list[str]:
-    """What follows `vllm serve` on that node."""
+    """Return the words that follow `vllm serve` on that node."""
     sizes = zip(_SIZE_FLAGS, (layout.tensor, layout.pipeline, layout.data, layout.context), strict=True)
     words = [location, *(f"--{name}-parallel-size={size}" for name, size in sizes if size > 1)]
     words += ["--enable-expert-parallel"] * layout.expert
@@ -41,6 +41,7 @@ def serve_arguments(
 def serve_command(
     location: str, model: Model | None, fit: Fit, options: Sequence[str], variables: Mapping[str, str], node: int = 0
 ) -> str:
+    """Return the shell command for that node, with its variables and with every word quoted."""
     words = ["vllm", "serve", *serve_arguments(location, model, fit.parallelism, options, node)]
     if fit.parallelism.data > 1:
         variables = {**variables, "VLLM_ENGINE_READY_TIMEOUT_S": str(_READY_SECONDS)}

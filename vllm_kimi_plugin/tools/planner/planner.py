@@ -53,23 +53,18 @@ class Planner:
         """Return the planner for vLLM alone, with the switches and kernels of its recipe."""
         request, deployment = self.attention_request, self.deployment
         switches = {AITER: True, **request.switches} if request.aiter_installed else request.switches
-        moe, linear = (
-            request.aiter_installed and switches[AITER] and switches.get(f"{AITER}_{kind}", True)
-            for kind in ("MOE", "LINEAR")
-        )
         settings = replace(deployment.settings, backend=Backend.STOCK, nvfp4_backend=None)
         return replace(
             self,
-            deployment=replace(deployment, settings=settings, aiter_moe=moe, aiter_linear=linear),
+            deployment=replace(deployment, settings=settings).with_aiter(switches),
             attention_request=replace(request, switches=switches, may_switch=False),
             follows_recipe=True,
         )
 
     def recipe(self, parallelism: Parallelism) -> Recipe:
         """Return the kernels that its command names."""
-        return (
-            recipe_for(layers_of(self.sizer.weights, parallelism), self.deployment) if self.follows_recipe else Recipe()
-        )
+        layers = layers_of(self.sizer.weights, parallelism) if self.follows_recipe else ()
+        return recipe_for(layers, self.deployment)
 
     def serving_with(self, serving: Serving) -> "Planner":
         request, deployment = self.attention_request, self.deployment
@@ -80,25 +75,26 @@ class Planner:
         return replace(self, attention_request=request, deployment=deployment)
 
     def attention(self, parallelism: Parallelism) -> AttentionChoice:
+        """Return the attention backend for this layout, with the switches that it needs."""
         heads, is_shared = self.sizer.model.heads // parallelism.tensor, parallelism.context > 1
         named = self.recipe(parallelism).attention
         return select_attention(replace(self.attention_request, heads=heads, context_parallel=is_shared, backend=named))
 
     def stock_attention(self, parallelism: Parallelism) -> str | None:
+        """Return the attention backend that vLLM alone would use, or "refuses" if it has none."""
         try:
             return self.as_stock().attention(parallelism).backend
         except PluginError:
             return "refuses"
 
     def deployed(self, parallelism: Parallelism) -> Deployment:
+        """Return the deployment on this layout, with the weights' sizes and with the plugin's switches applied."""
         # The engine sizes the model as its checkpoint has it.
         sizer = replace(self.sizer, fp8_parents=())
         sizes = sizer.fullest(parallelism, expanded), sizer.fullest(parallelism, as_stored)
         deployment = replace(self.deployment, expanded_bytes=sizes[0], stored_bytes=sizes[1])
         if self.attention(parallelism).switches.get(AITER):
-            switches = self.attention_request.switches
-            moe, linear = (switches.get(f"{AITER}_{kind}", True) for kind in ("MOE", "LINEAR"))
-            return replace(deployment, aiter_moe=moe, aiter_linear=linear)
+            return deployment.with_aiter({**self.attention_request.switches, AITER: True})
         return deployment
 
     def layers(self, parallelism: Parallelism) -> list[LayerPlan]:
@@ -106,25 +102,21 @@ class Planner:
         deployment, stock, plans = self.deployed(parallelism), self.as_stock(), []
         named = stock.recipe(parallelism).experts
         for layer in layers_of(self.sizer.weights, parallelism):
-            in_recipe = (
-                replace(layer, user_choice=f"--moe-backend={named}", user_kernel=named)
-                if named and layer.is_moe
-                else layer
-            )
+            flag = f"--moe-backend={named}"
+            in_recipe = replace(layer, user_choice=flag, user_kernel=named) if named and layer.is_moe else layer
             selection = select_backend(in_recipe if self.follows_recipe else layer, deployment)
-            plans.append(
-                LayerPlan(layer, selection, stock_kernel(in_recipe, stock.deployment), deployment.exact_tokens(layer))
-            )
+            kernel = stock_kernel(in_recipe, stock.deployment)
+            plans.append(LayerPlan(layer, selection, kernel, deployment.exact_tokens(layer)))
         return plans
 
     def variables(self, parallelism: Parallelism) -> dict[str, int | str]:
-        """Those that the plugin would set."""
+        """Return the variables that the plugin would set."""
         layers, users = (plan.layer for plan in self.layers(parallelism)), self.attention_request.switches
         switches = {name: int(value) for name, value in self.attention(parallelism).switches.items()}
         return {**switches, **precision_variables(layers, self.deployed(parallelism), users)}
 
     def whole_bytes(self, parallelism: Parallelism) -> int:
-        """With the backends of this layout, but with no copies and no padding of slices."""
+        """Return the size of the weights on this layout's backends, with no copies and no padding of slices."""
         backend_of, parts = self.backends(parallelism), self.sizer.weights
         sliced = {(part.scheme, part.shape(Parallelism())): part.shape(parallelism) for part in parts}
         return self.sizer.fullest(Parallelism(), lambda scheme, shape: backend_of(scheme, sliced[scheme, shape]))

@@ -102,16 +102,14 @@ def _too_slow(source: Source, search: Search, demand: Demand, gpus: int | None) 
     """Return the error for a speed that no replica reaches, with the speed of the largest one that was tried."""
     fit = search.best(gpus) if gpus else search.smallest(count for count in GPU_COUNTS if count >= GPUS_PER_NODE)
     speed = fit and demand._replace(concurrency=1).speed(source, fit, search.serving)
-    if speed and (kernel := speed["generic_kernel"]):
-        return PluginError(f"--min-tokens-per-second cannot be used: {slow_kernel(kernel)}")
-    alone = (
-        fit
-        and speed
-        and f" Alone on {fit.parallelism}, a user would get about {speed['estimated_tokens_per_second']:.0f}."
-    )
-    return PluginError(
-        f"no fleet is estimated to give each user {demand.tokens_per_second:g} tokens a second.{alone or ''}"
-    )
+    message = f"no fleet is estimated to give each user {demand.tokens_per_second:g} tokens a second."
+    if not fit or not speed:
+        return PluginError(message)
+    if kernel := speed["generic_kernel"]:
+        why = f"{slow_kernel(kernel)}. Another layout, named with -tp, may get another kernel."
+        return PluginError(f"--min-tokens-per-second cannot be used on {fit.parallelism}: {why}")
+    alone = speed["estimated_tokens_per_second"]
+    return PluginError(f"{message} Alone on {fit.parallelism}, a user would get about {alone:.0f}.")
 
 
 def _choose(

@@ -41,10 +41,11 @@ class Workload(NamedTuple):
 
     @property
     def length(self) -> int:
+        """Return how many tokens a request has when it ends."""
         return self.cached_len + self.input_len + self.output_len
 
 
-class Batch(NamedTuple):
+class EngineStep(NamedTuple):
     """The tokens of one step of one engine, and how many earlier tokens each attends to."""
 
     decodes: float
@@ -54,11 +55,12 @@ class Batch(NamedTuple):
 
     @property
     def tokens(self) -> float:
+        """Return how many tokens the step computes."""
         return self.decodes + self.prefills
 
 
-class Floor(NamedTuple):
-    """The seconds that some work takes at the peak rate, to move its bytes and to multiply."""
+class TimeFloor(NamedTuple):
+    """Holds the seconds that some work takes at the peak rate, to move its bytes and to multiply."""
 
     limit: Limit
     moving: float
@@ -66,8 +68,9 @@ class Floor(NamedTuple):
     layers: float = 0
     """How many layers it runs. Each takes time to launch its kernels, however little they do."""
 
-    def times(self, count: float) -> "Floor":
-        return Floor(self.limit, self.moving * count, self.multiplying * count, self.layers * count)
+    def times(self, count: float) -> "TimeFloor":
+        """Return the cost of doing this so many times."""
+        return TimeFloor(self.limit, self.moving * count, self.multiplying * count, self.layers * count)
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,8 @@ class Roofline:
     """Of each value in the KV cache."""
     batch_tokens: int
 
-    def _floor(self, limit: Limit, size: float, operations: float, bits: int = 16) -> Floor:
-        return Floor(limit, size / self.peaks.memory, operations / self.peaks.operations(bits))
+    def _floor(self, limit: Limit, size: float, operations: float, bits: int = 16) -> TimeFloor:
+        return TimeFloor(limit, size / self.peaks.memory, operations / self.peaks.operations(bits))
 
     @cached_property
     def _blocks(self) -> list[tuple[Block, int]]:
@@ -102,13 +105,13 @@ class Roofline:
             if not isinstance(part, Cache)
         }
 
-    def _experts(self, part: Experts, tokens: float) -> Floor:
+    def _experts(self, part: Experts, tokens: float) -> TimeFloor:
         whole, ranks, tokens = part.whole, self.layout.tensor * self.layout.data, tokens * self.layout.data
         share_read = 1 - (1 - whole.top_k / whole.experts) ** tokens
         operations = 6 * whole.hidden * whole.intermediate * whole.top_k * tokens / ranks
         return self._floor(Limit.EXPERTS, share_read * self._bytes[id(part)], operations, self.expert_bits)
 
-    def _dense(self, part: Matrix | Plain, tokens: float) -> Floor:
+    def _dense(self, part: Matrix | Plain, tokens: float) -> TimeFloor:
         if isinstance(part, Plain):
             weights, is_fp8 = part.count / (self.layout.tensor if part.split else 1), False
             weights *= part.itemsize is None  # The rest are tables and biases.
@@ -119,8 +122,8 @@ class Roofline:
         return self._floor(Limit.DENSE, self._bytes[id(part)], 2 * weights * tokens, 8 if is_fp8 else 16)
 
     def _attend(
-        self, batch: Batch, key_bytes: float, widths: tuple[float, float], most: float = 0, ratio: float = 1
-    ) -> Floor:
+        self, batch: EngineStep, key_bytes: float, widths: tuple[float, float], most: float = 0, ratio: float = 1
+    ) -> TimeFloor:
         """Attend to one key for each `ratio` tokens, and to `most` keys at most.
 
         `widths` are the multiplications for one key on this rank, at decode and at prefill.
@@ -130,12 +133,12 @@ class Roofline:
         operations = 2 * (decode * widths[0] + prefill * widths[1])
         return self._floor(Limit.ATTENTION, decode * key_bytes / self.layout.context, operations)
 
-    def _indexer(self, batch: Batch, key_bytes: float, ratio: float = 1) -> Floor:
+    def _indexer(self, batch: EngineStep, key_bytes: float, ratio: float = 1) -> TimeFloor:
         """Every rank scores every key, in FP8, which has twice the rate."""
         width = text_size(self.config, "index_n_heads") * text_size(self.config, "index_head_dim") / 2
         return self._attend(batch, key_bytes, (width, width), ratio=ratio)
 
-    def _attention(self, caches: list[Cache], batch: Batch) -> Iterator[Floor]:
+    def _attention(self, caches: list[Cache], batch: EngineStep) -> Iterator[TimeFloor]:
         (cache, *others), ranks, kind = caches, self.layout.tensor, self.sizer.model.attention
         heads, key_bytes = self.sizer.model.heads / ranks, cache.bytes_per_token(ranks, self.value_bytes)
         selected = text_size(self.config, "index_topk")
@@ -156,13 +159,13 @@ class Roofline:
             yield self._attend(batch, key_bytes, (latent, latent if others else heads * head), selected)
             yield from (self._indexer(batch, one.token_bytes) for one in others)
 
-    def _collective(self, ranks: int, values: float) -> Floor:
+    def _collective(self, ranks: int, values: float) -> TimeFloor:
         """An all-reduce of this many 16-bit values, or the all-gather and reduce-scatter that it consists of."""
         rate = self.peaks.link_to(min(ranks, GPUS_PER_NODE) - 1)
         rate = min(rate, _NODE_BYTES_PER_SECOND) if ranks > GPUS_PER_NODE else rate
-        return Floor(Limit.COMMUNICATION, 4 * values * (1 - 1 / ranks) / rate if ranks > 1 else 0)
+        return TimeFloor(Limit.COMMUNICATION, 4 * values * (1 - 1 / ranks) / rate if ranks > 1 else 0)
 
-    def _layer(self, block: Block, batch: Batch) -> Iterator[Floor]:
+    def _layer(self, block: Block, batch: EngineStep) -> Iterator[TimeFloor]:
         layout, hidden, tokens = self.layout, text_size(self.config, "hidden_size"), batch.tokens
         caches = [part for part in block if isinstance(part, Cache)]
         yield from self._attention(caches, batch)
@@ -177,15 +180,15 @@ class Roofline:
             yield self._collective(layout.tensor, hidden * tokens)
         queries = self.sizer.model.heads * layout.context / layout.tensor * caches[0].values
         yield self._collective(layout.context, queries * batch.decodes)
-        yield Floor(Limit.LATENCY, 0, layers=1)
+        yield TimeFloor(Limit.LATENCY, 0, layers=1)
 
-    def step(self, batch: Batch) -> list[Floor]:
+    def step(self, batch: EngineStep) -> list[TimeFloor]:
         """Return the floors of one batch's way through the whole model."""
         head = (part for part in self.sizer.model.last if isinstance(part, Plain))
         floors = [floor.times(count) for block, count in self._blocks for floor in self._layer(block, batch)]
         return floors + [self._dense(part, max(batch.decodes, 1)) for part in head]
 
-    def _batches(self, workload: Workload, users: float) -> list[tuple[float, Batch]]:
+    def _batches(self, workload: Workload, users: float) -> list[tuple[float, EngineStep]]:
         """Return how many steps of each kind it takes until each user of a batch has had one answer.
 
         The first kind holds prompt tokens beside the other users' decodes, and the second only decodes.
@@ -195,10 +198,10 @@ class Roofline:
         # Short prompts arrive one at a time, unless more requests end in a step than that.
         mixed = max(prompt_tokens / self.batch_tokens, min(users, outputs) if inputs <= self.batch_tokens else 1, 1)
         riding = min(users - 1, users * outputs / mixed)
-        with_prompts = Batch(riding, context, prompt_tokens / mixed, cached + inputs / 2)
-        return [(mixed, with_prompts), (max(0, outputs - mixed * riding / users), Batch(users, context))]
+        with_prompts = EngineStep(riding, context, prompt_tokens / mixed, cached + inputs / 2)
+        return [(mixed, with_prompts), (max(0, outputs - mixed * riding / users), EngineStep(users, context))]
 
-    def round_of_requests(self, workload: Workload, users: int) -> tuple[list[Floor], list[Floor]]:
+    def round_of_requests(self, workload: Workload, users: int) -> tuple[list[TimeFloor], list[TimeFloor]]:
         """Return the floors of the time in which each of these users gets one answer, and of one prompt's prefill."""
         # Data-parallel engines share out the users. So do the batches that are under way in a pipeline's stages.
         stages, on_engine = self.layout.pipeline, max(1, users / self.layout.data)

@@ -31,6 +31,8 @@ class Estimator(Protocol):
 
 
 class Fleet(NamedTuple):
+    """Describes a number of replicas that all have one layout."""
+
     fit: Fit
     serving: Serving
     replicas: int
@@ -79,7 +81,7 @@ class Search(NamedTuple):
         return next((fit for fit in fits if fit.fits), None)
 
     def best(self, gpus: int) -> Fit:
-        """The first layout that fits, else the first."""
+        """Return the first layout of that many GPUs that fits, or the very first if none does."""
         layouts, wanted = list(self.layouts(gpus)), self.wanted
         if not layouts:
             first = next(wanted.layouts(gpus), None)

@@ -41,6 +41,8 @@ _AS_BUILT = "as vLLM built it in a rehearsal"
 
 @dataclass
 class Source(ABC):
+    """Tells `plan` the sizes and the kernels of one model, and what its command needs."""
+
     estimator: Estimator
     model: Model | None
     location: str
@@ -244,8 +246,7 @@ def open_source(
     if location.endswith(".json"):
         notes.append(f"{question.model} is only a config. In the command, put the checkpoint's folder or hub id.")
     if question.backend == settings.Backend.STOCK:
-        recipe = recipe_variables(machine.gpu.arch, machine.has_aiter)
-        variables |= {name: value for name, value in recipe.items() if name not in os.environ}
+        variables |= recipe_variables(machine.gpu.arch, machine.has_aiter)
     refusal = None
     if edits := edits_for_vllm(config):
         refusal = f"vLLM cannot read model_type={config['model_type']}; put {json.dumps(edits)[1:-1]} in config.json"

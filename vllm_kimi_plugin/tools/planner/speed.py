@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vllm_kimi_plugin.models.parts import Family
 from vllm_kimi_plugin.tools.planner.layouts import nodes_for
-from vllm_kimi_plugin.tools.planner.roofline import Floor, Limit, Roofline, Workload
+from vllm_kimi_plugin.tools.planner.roofline import Limit, Roofline, TimeFloor, Workload
 
 USABLE_TOKENS_PER_SECOND = 10
 """For one user. An answer that comes more slowly is hardly faster than people read."""
@@ -22,14 +22,15 @@ class Efficiency(NamedTuple):
     arithmetic: float
     layer_seconds: float
 
-    def shares(self, floors: Iterable[Floor]) -> dict[Limit, float]:
+    def shares(self, floors: Iterable[TimeFloor]) -> dict[Limit, float]:
         """Return the seconds that each kind of work takes."""
         seconds = dict.fromkeys(Limit, 0.0)
         for limit, moving, multiplying, layers in floors:
             seconds[limit] += max(moving / self.bandwidth, multiplying / self.arithmetic) + layers * self.layer_seconds
         return seconds
 
-    def seconds(self, floors: Iterable[Floor]) -> float:
+    def seconds(self, floors: Iterable[TimeFloor]) -> float:
+        """Return the estimated time of this work."""
         return sum(self.shares(floors).values())
 
 
@@ -48,7 +49,7 @@ AMD = Calibration(Efficiency(0.9, 0.175, 220e-6), (0.75, 1.53), ("mi300x", "mi32
 NVIDIA = Calibration(Efficiency(1.0, 0.15, 100e-6), (0.4, 1.25), ("h200",), 252)
 
 
-def ceiling_seconds(floors: Iterable[Floor]) -> float:
+def ceiling_seconds(floors: Iterable[TimeFloor]) -> float:
     """Return the time at the peak rates, with launches and communication hidden entirely."""
     return Efficiency(1, 1, 0).seconds(floor for floor in floors if floor.limit != Limit.COMMUNICATION)
 

@@ -7,9 +7,8 @@ from typing import Any
 from unittest import mock
 
 from vllm_kimi_plugin.models.files import read_json
-from vllm_kimi_plugin.tools.configs import find_config, with_modelopt_config
+from vllm_kimi_plugin.tools.configs import MODELOPT_CONFIG, find_config, with_modelopt_config
 
-_MODELOPT_CONFIG = "hf_quant_config.json"
 _DATA = (".json", ".safetensors")
 
 
@@ -47,7 +46,7 @@ def stage(model: str, scratch: Path) -> Path:
     folder = Path(tempfile.mkdtemp(dir=scratch), Path(model).name.removesuffix(".json") or "model")
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(_without_code(config)))
-    beside = source.parent.iterdir() if source.name == "config.json" else [source.with_name(_MODELOPT_CONFIG)]
+    beside = source.parent.iterdir() if source.name == "config.json" else [source.with_name(MODELOPT_CONFIG)]
     for path in beside:
         if path.suffix in _DATA and path.name != "config.json" and path.is_file():
             (folder / path.name).symlink_to(path.resolve())

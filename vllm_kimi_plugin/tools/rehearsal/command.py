@@ -59,6 +59,7 @@ def warn_of_ignored_options(arguments: Sequence[str], parsed: Namespace) -> None
 
 
 def parse(arguments: Sequence[str]) -> Namespace:
+    """Parse and validate the arguments of `vllm serve` with vLLM's own parser."""
     _config_file(arguments)
     parsed: Namespace = make_parser().parse_args(["serve", *arguments])
     if parsed.model_tag is not None:

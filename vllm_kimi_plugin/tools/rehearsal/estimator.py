@@ -15,6 +15,8 @@ from vllm_kimi_plugin.tools.rehearsal.report import Report
 
 @dataclass
 class RehearsedSizes:
+    """Answers a search's questions about a model by rehearsing each layout once."""
+
     config: Mapping[str, Any]
     memory_bytes: int
     rehearse: Rehearse

@@ -70,7 +70,7 @@ def pretend_card(gpu_name: str) -> None:
 
 
 def pretend(gpu_name: str, aiter: bool = True) -> None:
-    """For the rest of this process. Call it before anything has asked vLLM for its platform."""
+    """Pretend this GPU for the rest of the process. Call it before anything has asked vLLM for its platform."""
     for variable in ("VLLM_TARGET_DEVICE", settings.DRY_RUN):
         os.environ.pop(variable, None)
     os.environ[settings.MEASURE] = "off"

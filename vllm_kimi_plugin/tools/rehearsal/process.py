@@ -4,13 +4,11 @@ A child pretends the GPU and imports vLLM once. Each call then runs in a fork of
 """
 
 import gc
-import multiprocessing
 import os
 import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +21,7 @@ from vllm_kimi_plugin.errors import PluginError
 from vllm_kimi_plugin.integration.patches import probes
 from vllm_kimi_plugin.processes import python, started
 from vllm_kimi_plugin.selection.features import Feature
+from vllm_kimi_plugin.tools.children import worker_pool
 from vllm_kimi_plugin.tools.rehearsal.report import Report
 
 Rehearse = Callable[[Sequence[str]], Report]
@@ -109,7 +108,7 @@ def _call(pickled: bytes) -> Any:
 
 
 def _call_in_fork(pickled: bytes) -> tuple[Any, BaseException | None]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    with worker_pool(1, "fork") as pool:
         future = pool.submit(_call, pickled)
         if error := future.exception():
             error.add_note(str(error.__cause__))  # The fork's traceback would be lost on the way.

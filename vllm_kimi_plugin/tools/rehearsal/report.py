@@ -15,6 +15,8 @@ STARTS, DOES_NOT_START, COULD_NOT_REHEARSE = "starts", "does not start", "could 
 
 @dataclass
 class Report:
+    """Says whether a command would start on a GPU and with which kernels, or else why it would not."""
+
     gpu: str
     starts: bool = False
     error: str | None = None

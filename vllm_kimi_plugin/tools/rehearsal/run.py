@@ -88,6 +88,7 @@ def _cause(error: Exception) -> Exception:
 
 
 def rehearse_here(gpu_name: str, arguments: Sequence[str], scratch: Path) -> Report:
+    """Rehearse a command in this process, and return what was built or what failed."""
     report, names = Report(gpu_name), set[str]()
     os.environ[settings.SELF_CHECK] = "off"
     before = dict(os.environ)

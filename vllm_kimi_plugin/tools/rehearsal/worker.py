@@ -28,6 +28,8 @@ def _create_only(loader: BaseModelLoader, vllm_config: Any, model_config: Any, p
 
 
 class RehearsalWorker(Worker):
+    """Builds the model as vLLM's GPU worker does, but on the meta device."""
+
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         """Sleep mode's allocator needs the driver."""
         return nullcontext()

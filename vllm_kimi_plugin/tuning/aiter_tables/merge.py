@@ -49,7 +49,7 @@ def _falls_back(key: Key, fallback_from: int | None) -> bool:
 
 @contextmanager
 def or_aiters_own(kind: TableKind) -> Iterator[None]:
-    """A table only makes a server faster, so it is never a reason to stop one."""
+    """Warn and leave AITER its own table if the block fails, since a table is never a reason to stop a server."""
     try:
         yield
     except (PluginError, OSError) as error:
@@ -94,9 +94,11 @@ class Merged:
         return "fallback" if _falls_back(key, self.fallback_from) else "missing"
 
     def text(self) -> str:
+        """Return the table as CSV, with the measured rows first."""
         return to_csv([*self.measured.values(), *self.predicted.values()])
 
     def install(self) -> Path:
+        """Write the table where AITER can be pointed at it, and return the file's path."""
         return install_table(self.kind, self.text())
 
 

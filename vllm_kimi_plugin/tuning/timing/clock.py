@@ -17,6 +17,8 @@ _WARM_UP_SECONDS = 0.05
 
 
 class Clock:
+    """Times calls on the GPU."""
+
     device = "cuda"
     rotation_bytes = 2**29
     """Calls take turns over this many bytes of weights: twice MI300X's cache, and ten times Hopper's."""
