@@ -115,7 +115,7 @@ class _Layer:
 
     @property
     def fp8_from_tokens(self) -> int | None:
-        """The smallest batch that is multiplied in FP8, or None if none is."""
+        """Return the smallest batch that is multiplied in FP8, or None if none is."""
         switch = self._kernel.exact_tokens
         return 1 if self._setup.layout.is_fp8 else switch and switch + 1
 
@@ -158,7 +158,7 @@ class Linear(_Layer):
             return self._kernel(x, self._weight)
 
     def reference(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
-        """The same in plain torch, rounding where the kernels round."""
+        """Compute the same in plain torch, rounding where the kernels round."""
         return self._kernel.reference_for(x.shape[:-1].numel()).linear(x, weight)
 
 
@@ -210,7 +210,7 @@ class MoE(_Layer):
     def reference(
         self, x: Tensor, w13: QuantizedWeight, w2: QuantizedWeight, topk_weights: Tensor, topk_ids: Tensor
     ) -> Tensor:
-        """The same in plain torch, rounding where the kernels round."""
+        """Compute the same in plain torch, rounding where the kernels round."""
         reference = self._kernel.reference_for(len(x))
         return reference.moe(x, w13, w2, topk_weights, topk_ids, None, self._shape.activation)
 

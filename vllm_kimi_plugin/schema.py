@@ -53,7 +53,7 @@ LIST = kind("a list", lambda value: isinstance(value, list | tuple))
 
 
 def pattern(value: Any, path: str) -> None:
-    """A module's name, or a regular expression after "re:"."""
+    """Check that the value is a module's name, or a regular expression after "re:"."""
     TEXT(value, path)
     if value.startswith("re:"):
         try:

@@ -132,11 +132,11 @@ class Settings:
 
     @property
     def names_a_backend(self) -> bool:
-        """One of the plugin's own."""
+        """Return whether the user has named one of the plugin's own backends."""
         return bool({self.backend, self.nvfp4_backend} & set(OWN_BACKENDS))
 
     def request_for(self, number_format: str) -> tuple[str, str]:
-        """The variable that governs layers of a format, and its value."""
+        """Return the variable that governs layers of a format, and its value."""
         if number_format == "nvfp4" and self.nvfp4_backend:
             return NVFP4_BACKEND, self.nvfp4_backend
         return BACKEND, self.backend

@@ -25,7 +25,7 @@ def expand_home(path: str | Path) -> Path:
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
-    """Of a pipe too, whose size is not known beforehand."""
+    """Read a file up to the limit. It may be a pipe, whose size is not known beforehand."""
     try:
         with path.open("rb") as file:
             # One read would reserve the whole limit, however small the file.
@@ -61,7 +61,7 @@ def set_aside(path: Path) -> Path:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part, even after a power cut."""
+    """Write a file so that a reader sees the old text or the new, never a part, even after a power cut."""
     if os.path.isdir(path):
         raise PluginError(f"cannot write {path}: it is a folder")
     if os.path.exists(path) and not path.is_file():

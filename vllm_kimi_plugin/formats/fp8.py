@@ -24,7 +24,7 @@ def fp8_max(fnuz: bool) -> float:
 
 
 def headroom(peaks: Tensor, limit: float) -> Tensor:
-    """The largest int32 k for which peak * 2**k <= limit, kept where 2**k and 2**-k are normal."""
+    """Return the largest int32 k for which peak * 2**k <= limit, kept where 2**k and 2**-k are normal."""
     mantissas, exponents = torch.frexp(peaks)
     limit_mantissa, limit_exponent = torch.frexp(peaks.new_tensor(limit))
     return (limit_exponent - exponents - (mantissas > limit_mantissa).int()).clamp(-120, 120)
@@ -43,12 +43,12 @@ def _has_values(weight: QuantizedWeight) -> Tensor:
 
 
 def smallest_scale(number_format: NumberFormat) -> float:
-    """The smallest scale under which every value is a normal OCP FP8."""
+    """Return the smallest scale under which every value is a normal OCP FP8."""
     return OCP_MIN_NORMAL / number_format.smallest
 
 
 def fit_rows(weight: QuantizedWeight) -> QuantizedWeight:
-    """The same matrix, with each row's scales times the largest power of two that keeps its values in OCP FP8's range.
+    """Multiply each row's scales by the largest power of two that keeps the row's values in OCP FP8's range.
 
     The scales come back in float32. Those of all-zero groups become zero.
     """

@@ -12,7 +12,7 @@ from vllm_kimi_plugin.formats.weight import QuantizedWeight, scale_dtype
 def random_weight(
     number_format: NumberFormat, shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator
 ) -> QuantizedWeight:
-    """Every code, scales over three binades, and a scale of its own for each row.
+    """Return a weight with every code, with scales over three binades, and with a scale of its own for each row.
 
     A product with unit-variance inputs has about unit variance. The tensors are on the
     generator's device, and `dtype` is the model's.
@@ -36,7 +36,7 @@ def random_weight(
 def checkpoint_like_weight(
     number_format: NumberFormat, shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator
 ) -> QuantizedWeight:
-    """As `random_weight`, with nothing that the published checkpoints lack, so that other kernels are at their best.
+    """Return a random weight with nothing that the published checkpoints lack, so that other kernels are at their best.
 
     Only NVFP4 has a scale beyond its groups', and then one for each matrix. INT4 has no code -8, and Humming has a
     faster kernel for such weights.

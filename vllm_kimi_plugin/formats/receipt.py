@@ -55,5 +55,5 @@ class Receipt:
 
     @property
     def relative_error(self) -> float:
-        """In the Frobenius norm."""
+        """Return the relative error in the Frobenius norm."""
         return math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else 0.0

@@ -84,7 +84,7 @@ class QuantizedWeight:
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """The fields after `format`, without zero points where there are none."""
+        """Return the fields after `format`, without zero points where there are none."""
         return self.codes, self.scales, self.row_scales, *(() if self.zero_points is None else (self.zero_points,))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "QuantizedWeight":

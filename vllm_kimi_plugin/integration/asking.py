@@ -103,7 +103,7 @@ class Trial:
     records: list[logging.LogRecord] = field(default_factory=list)
 
     def release_log(self) -> None:
-        """For the trial that is then carried out: vLLM would not say these things a second time."""
+        """Log what vLLM said in a trial that is then carried out, since vLLM would not say it a second time."""
         for record in self.records:
             logging.getLogger("vllm").handle(record)
 

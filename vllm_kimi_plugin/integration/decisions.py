@@ -70,7 +70,7 @@ def gauges() -> Gauges:
 
 
 def warn_of_lost_groups(kind: str, number_format: str, backend: str, lost_by_layer: Mapping[str, int]) -> None:
-    """Silent if the conversion lost none."""
+    """Warn of the groups of weights that a conversion lost, if it lost any."""
     if total := sum(lost_by_layer.values()):
         worst = max(lost_by_layer, key=lost_by_layer.__getitem__)
         # On AMD, the exact reader too loses INT4 groups that are far enough below their neighbours.

@@ -31,7 +31,7 @@ def parallelism_of(config: Any) -> Parallelism:
 
 
 def sizer_of(config: Any) -> Sizer | None:
-    """None for a model that we cannot size, which vLLM may well run."""
+    """Return the model's sizer, or None for a model that we cannot size, which vLLM may well run."""
     hf_config, arch = config.model_config.hf_config, Device.current.arch()
     try:
         model = describe_model(hf_config.to_dict(), is_amd=arch is not None and arch.is_amd)
@@ -62,7 +62,7 @@ def architecture_of(config: Any) -> Sizer | None:
 
 
 def note_size(config: Any, sizer: Sizer, changes: Changes) -> None:
-    """It travels to the workers with the config. There, a wrapped model's layers see only its text config."""
+    """Note the weights' sizes on the config for the workers, where a wrapped model's layers see only its text part."""
     changes.assign(config.model_config, _EXPANDED_BYTES, sizer.fullest(parallelism_of(config), expanded))
     changes.assign(config.model_config, _STORED_BYTES, sizer.fullest(parallelism_of(config), as_stored))
 

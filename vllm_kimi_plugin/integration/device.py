@@ -57,11 +57,11 @@ class Device:
         return compat.aiter_verifies_drafts(ranks, interleave, heads)
 
     def vllm_backend(self, kernel: str) -> str:
-        """The value of `--moe-backend` or `--linear-backend` for a kernel."""
+        """Return the value of `--moe-backend` or `--linear-backend` for a kernel."""
         return kernel.replace("-", "_")
 
     def stand_in(self, layer: Layer, backend: str, deployment: Deployment) -> Any:
-        """What computes in place of a backend that cannot run here."""
+        """Return what computes in place of a backend that cannot run here."""
         return None
 
     def configs_to_check(self, schedule: tuple[Any, ...]) -> tuple[Any, ...]:

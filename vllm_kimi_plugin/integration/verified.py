@@ -45,7 +45,7 @@ def _variants(
 def check_kernels(
     shape: Shape, layout: Layout, schedule: tuple[Any, ...], dtype: torch.dtype, batched: bool
 ) -> float | str:
-    """The largest error, or why it failed."""
+    """Run the self-check, and return the largest error, or else why it failed."""
     device = Device.current
     try:
         return max(

@@ -38,7 +38,7 @@ def token_chunks(tokens: int, bytes_per_token: int) -> list[slice]:
 
 
 def overlap_arguments(pdl: bool) -> dict[str, Any]:
-    """The launch arguments of a kernel that calls `wait_for_previous`. Triton has the option only for NVIDIA."""
+    """Return the launch arguments of a kernel that calls `wait_for_previous`. Triton has the option only for NVIDIA."""
     return {"PDL": True, "launch_pdl": True} if pdl else {"PDL": False}
 
 
@@ -75,31 +75,31 @@ class Tile(NamedTuple):
         return min(blocks) >= 16 and all(size.bit_count() == 1 for size in (*blocks, self.num_warps))
 
     def fits(self, rows: int, columns: int) -> bool:
-        """Whether it covers a padded matrix exactly."""
+        """Return whether the tile covers a padded matrix exactly."""
         return rows % (self.block_n * self.repeat) == 0 and columns % (STEP * self.unroll * self.split_k) == 0
 
     def holds(self, columns: int) -> bool:
-        """Whether one turn covers a short K, so that the down GEMM can keep its weights and loop over rows."""
+        """Return whether one turn covers a short K, so that the down GEMM can keep its weights and loop over rows."""
         return columns == STEP * self.unroll <= SHORT_K and self.repeat == 1
 
     def passes_weights(self, columns: int, block_rows: int) -> bool:
-        """Whether one turn covers a short K and a block, so that the down GEMM can keep its rows and loop over N."""
+        """Return whether one turn covers a short K and a block, so the down GEMM can keep its rows and loop over N."""
         return columns == STEP * self.unroll <= SHORT_K and self.repeat > 1 and self.block_m >= block_rows
 
     @property
     def stacks_splits(self) -> bool:
-        """Whether the unsorted down GEMM can put its splits of K side by side."""
+        """Return whether the unsorted down GEMM can put its splits of K side by side."""
         return self.split_k.bit_count() == 1 and self.split_k <= min(self.block_m, self.block_n // 16)
 
     def parts(self, top_k: int) -> int:
-        """How many splits of K, or without a split how many experts, the unsorted down GEMM puts side by side."""
+        """Return how many splits of K, or without a split how many experts, the unsorted down GEMM computes at once."""
         if not self.stacks_splits:
             raise ValueError(f"{self} cannot hold its splits side by side")
         most = min(self.block_m, self.block_n // 16)
         return self.split_k if self.split_k > 1 else min(most, 1 << (top_k - 1).bit_length())
 
     def arguments(self, layout: "Layout", rows: int, columns: int) -> dict[str, Any]:
-        """The launch arguments of a GEMM over a padded matrix."""
+        """Return the launch arguments of a GEMM over a padded matrix."""
         if not self.fits(rows, columns):
             raise ValueError(f"{self} does not divide a {rows} x {columns} matrix")
         # The stored order is that of the 16 x 16 matrix instruction.
@@ -139,7 +139,7 @@ Config = MoEConfig | Tile
 
 
 def parse_config(values: Sequence[Any]) -> Config:
-    """From the nested lists that JSON makes of one."""
+    """Return a config from the nested lists that JSON makes of one."""
     if isinstance(values[0], Sequence):
         return MoEConfig(Tile(*values[0]), Tile(*values[1]), *values[2:])
     return Tile(*values)

@@ -19,12 +19,12 @@ _LIBRARY = torch.library.Library("vllm_kimi", "FRAGMENT")
 
 
 def is_huge(tensor: Tensor) -> bool:
-    """On AMD, Triton compiles another kernel for a tensor whose storage has 2 GiB or more."""
+    """Return whether the tensor's storage has 2 GiB or more. On AMD, Triton compiles another kernel for such a one."""
     return tensor.untyped_storage().nbytes() >= 2**31
 
 
 def define_op(name: str, body: Callable[..., Any], fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> None:
-    """As vLLM does. `torch.library.custom_op` would add layers of Python to each call."""
+    """Register a custom op as vLLM does. `torch.library.custom_op` would add layers of Python to each call."""
     schema = torch.library.infer_schema(body, mutates_args=mutates)
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, body, "CompositeExplicitAutograd")
@@ -45,7 +45,7 @@ def switch_of(key: str) -> int | None:
 
 
 def reader_key(key: str, tokens: int) -> str:
-    """The key of the one reader that takes a whole batch.
+    """Return the key of the one reader that takes a whole batch.
 
     Call it inside the custom op: `torch.compile` would keep the choice that it saw first for every size.
     """
@@ -71,7 +71,7 @@ class LayerKernel:
 
     @property
     def exact_tokens(self) -> int | None:
-        """The batch size above which `adaptive` changes to FP8. None if the kernel has one reader."""
+        """Return the batch size above which `adaptive` changes to FP8, or None if the kernel has one reader."""
         return switch_of(self.key)
 
     @property
@@ -83,7 +83,7 @@ class LayerKernel:
         return Reference.of(self.layout, self.layout.is_fp8 or reads_fp8(self.exact_tokens, tokens))
 
     def always_exact(self) -> Self:
-        """The same `adaptive` kernel without its switch."""
+        """Return the same `adaptive` kernel without its switch."""
         kernel: Any = self
         return replace(kernel, schedule=kernel.schedule._replace(exact_tokens=None))
 

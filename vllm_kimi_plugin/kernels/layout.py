@@ -62,22 +62,22 @@ class Layout:
         return self.backend == Backend.ADAPTIVE
 
     def reader(self, fp8: bool) -> "Layout":
-        """The layout of the kernels that read these weights exactly, or as FP8."""
+        """Return the layout of the kernels that read these weights exactly, or as FP8."""
         return replace(self, backend=Backend.W4A8 if fp8 else Backend.W4A16)
 
     @property
     def keeps_fp4(self) -> bool:
-        """The GPU has instructions for this format, so the codes stay in the checkpoint's order."""
+        """Return whether the GPU has instructions for this format, so that the codes stay in the checkpoint's order."""
         return self.format == MXFP4 and self.arch == GFX950 and not self.portable
 
     @property
     def is_native(self) -> bool:
-        """The matrix instruction reads the 4-bit codes and their scales itself."""
+        """Return whether the matrix instruction reads the 4-bit codes and their scales itself."""
         return self.is_fp8 and self.keeps_fp4
 
     @property
     def overlaps_launches(self) -> bool:
-        """Whether each kernel starts while the one before it still runs. See `overlap`."""
+        """Return whether each kernel starts while the one before it still runs. See `overlap`."""
         return not (self.arch.is_amd or self.portable)
 
     @property
@@ -110,7 +110,7 @@ class Layout:
 
     @property
     def scale_lanes(self) -> int:
-        """How many of a step's four lanes share one stored scale. Each lane has 32 columns."""
+        """Return how many of a step's four lanes share one stored scale. Each lane has 32 columns."""
         return max(1, self.format.group_size // 32)
 
     @property
@@ -130,7 +130,7 @@ class Layout:
         return torch.float16 if needs_half and model_dtype == torch.bfloat16 else model_dtype
 
     def constants(self) -> dict[str, Any]:
-        """The main loop's compile-time arguments."""
+        """Return the main loop's compile-time arguments."""
         integers = "int4-zp" if self.format.has_zero_points else "int4"
         return {
             "FORMAT": integers if self.format.is_integer else self.format.name,

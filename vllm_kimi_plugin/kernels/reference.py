@@ -41,7 +41,7 @@ class Reference:
         return cls(fp8, layout.arch.fnuz, layout)
 
     def round_weight(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-        """The float32 matrix that the kernels multiply by."""
+        """Return the float32 matrix that the kernels multiply by."""
         layout = self.layout
         if self.fp8 and layout and layout.is_adaptive:
             return weight.dequantize() if layout.keeps_fp4 else self._as_fp8(_raised(fit_scales(weight, layout)))
@@ -63,7 +63,7 @@ class Reference:
         return values.float().mul_(fitted.row_scales[..., None] / shrink)
 
     def receipt(self, weight: QuantizedWeight, dtype: torch.dtype) -> Receipt:
-        """What that rounding changes in [experts, N, K]."""
+        """Return what that rounding changes in a weight of [experts, N, K]."""
         chunks = (weight[chunk] for chunk in weight.chunks(1))
         pairs = ((self.round_weight(one, dtype), one.dequantize()) for one in chunks)
         return sum((Receipt.compare(*pair, weight.format.group_size) for pair in pairs), Receipt())
@@ -96,7 +96,7 @@ class Reference:
         return self.down(self.gate_up(x, w13, ids, activation), w2, topk_weights, ids, x.dtype)
 
     def gate_up(self, x: Tensor, w13: QuantizedWeight, ids: Tensor, activation: Activation) -> Tensor:
-        """The hidden values, as float32 [tokens, top_k, intermediate]. `ids` are local."""
+        """Return the hidden values, as float32 [tokens, top_k, intermediate]. `ids` are local."""
         hidden = x.new_zeros(*ids.shape, w13.rows // 2, dtype=torch.float32)
         for expert, tokens, choices in slots_by_expert(ids):
             gate, up = self._multiply(x[tokens], w13[expert]).chunk(2, -1)
@@ -156,13 +156,13 @@ def local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
 
 
 def slots_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each expert in use, with the tokens that chose it and which of their choices it was."""
+    """Yield each expert in use, with the tokens that chose it and which of their choices it was."""
     for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
         yield expert, tokens, choices
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
-    """In the Frobenius norm. NaN compares as too large."""
+    """Return the relative error in the Frobenius norm. NaN compares as too large."""
     error = (result.double() - expected.double()).norm() / expected.double().norm()
     return error.nan_to_num(nan=float("inf"), posinf=float("inf")).item()

@@ -51,7 +51,7 @@ def stored_dtype(layout: Layout, dtype: torch.dtype) -> torch.dtype:
 
 
 def fit_to_tables(weight: QuantizedWeight) -> QuantizedWeight:
-    """The same matrix, with what the readers cannot take moved out of its group scales.
+    """Return the same matrix, with what the readers cannot take moved out of its group scales.
 
     A scale that is not finite spoils its row's result, so it goes to the row scale. A scale of zero goes to its codes,
     and so does the sign of an NVFP4 scale, or of one with a zero point.
@@ -72,7 +72,7 @@ def fit_to_tables(weight: QuantizedWeight) -> QuantizedWeight:
 
 
 def fit_scales(weight: QuantizedWeight, layout: Layout) -> QuantizedWeight:
-    """With float32 fitted scales. w4a8 never reads exactly, so it rounds again the groups that it would raise."""
+    """Return the weight with float32 fitted scales. For w4a8, the groups that it would raise are rounded again."""
     return (fit_to_fp8 if layout.backend == Backend.W4A8 else fit_rows)(fit_to_tables(weight))
 
 
@@ -95,7 +95,7 @@ def store_scales(
 
 
 def raised_groups(weight: QuantizedWeight, layout: Layout) -> int:
-    """How many groups of [experts, N, K] the FP8 reader would enlarge, as they are too far below their row's largest.
+    """Count the groups of [experts, N, K] that the FP8 reader would enlarge, being too far below their row's largest.
 
     Groups of zeros and dead rows do not count.
     """
@@ -112,7 +112,7 @@ def raised_groups(weight: QuantizedWeight, layout: Layout) -> int:
 
 @triton.constexpr_function
 def int4_factor(dtype: tl.dtype) -> float:
-    """A stored INT4 scale over the fitted one."""
+    """Return the ratio of a stored INT4 scale to the fitted one."""
     return _FLOAT16_FACTOR.value if dtype == tl.float16 else _BFLOAT16_FACTOR.value if dtype == tl.bfloat16 else 1.0
 
 

@@ -35,7 +35,7 @@ def describe_switch(exact_tokens: int | None) -> str:
 
 
 def by_reader(layout: "Layout", schedule: Sequence[Any]) -> list[tuple["Layout", Sequence[Any]]]:
-    """Each reader's layout and schedule, the exact one first.
+    """Return each reader's layout and schedule, the exact one first.
 
     Buckets on the other side of the switch repeat the nearest config, so a reader has no kernel that it does not need.
     """
@@ -52,11 +52,11 @@ def by_reader(layout: "Layout", schedule: Sequence[Any]) -> list[tuple["Layout",
 
 
 def reader_for(layout: "Layout", schedule: Sequence[Any], tokens: int) -> tuple["Layout", Sequence[Any]]:
-    """The one of `by_reader` that takes a batch."""
+    """Return the one of `by_reader` that takes a batch."""
     return by_reader(layout, schedule)[layout.is_adaptive and reads_fp8(schedule[2], tokens)]
 
 
 def launch_choice(layout: "Layout", schedule: Sequence[Any], tokens: int) -> tuple["Layout", Any]:
-    """The reader's layout and the config for a batch that runs in one piece."""
+    """Return the reader's layout and the config for a batch that runs in one piece."""
     reader, configs = reader_for(layout, schedule, tokens)
     return reader, config_for(configs, tokens)

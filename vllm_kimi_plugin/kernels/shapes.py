@@ -34,7 +34,7 @@ class LinearShape(NamedTuple):
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """The columns of each matrix, along which its groups lie."""
+        """Return the columns of each matrix, along which its groups lie."""
         return (self.inputs,)
 
 

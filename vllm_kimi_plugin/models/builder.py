@@ -49,7 +49,7 @@ class Builder:
     def size(
         self, key: str, default: int | None = None, limit: int = MAX_SIZE, within: Mapping[str, Any] | None = None
     ) -> int:
-        """Without a default it must be present and positive."""
+        """Return a size from the config. Without a default it must be present and positive."""
         value = (self.text if within is None else within).get(key)
         if value is None and default is not None:
             return default
@@ -58,7 +58,7 @@ class Builder:
         return value
 
     def needed(self, key: str) -> Any:
-        """A field other than a size, which this family cannot do without."""
+        """Return a field other than a size, which this family cannot do without."""
         if not self.text.get(key):
             raise PluginError(f"the config's {key} is missing or empty")
         return self.text[key]
@@ -116,7 +116,7 @@ class Builder:
         return (Plain(self.hidden), *(() if self.config.get("tie_word_embeddings") else (self.vocabulary(),)))
 
     def vision_tower(self) -> Block:
-        """Its large matrices only. Counted on every rank, as with `--mm-encoder-tp-mode data`."""
+        """Return the tower's large matrices. They count on every rank, as with `--mm-encoder-tp-mode data`."""
         if (vision := self.config.get("vision_config")) is None:
             return ()
         defaults = _VISION_DEFAULTS.get(str(self.config.get("model_type")), {})

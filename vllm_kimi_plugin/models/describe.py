@@ -19,7 +19,7 @@ _FAMILIES = {
 
 
 def is_known(model_type: object) -> bool:
-    """Whether it should be possible to size it. New versions of Kimi and DeepSeek count."""
+    """Return whether the plugin should be able to size this model. New versions of Kimi and DeepSeek count."""
     return str(model_type) in _FAMILIES or bool(re.fullmatch(r"(kimi_k|deepseek_v)\d+", str(model_type)))
 
 

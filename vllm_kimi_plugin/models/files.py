@@ -77,7 +77,7 @@ def shard_paths(folder: Path) -> list[Path]:
 
 
 def stored_bytes(folder: Path) -> int | None:
-    """The size of the tensors, or None unless every shard is there. Raises for a damaged shard."""
+    """Return the size of the tensors, or None unless every shard is there. Raises for a damaged shard."""
     shards = shard_paths(folder)
     sizes = [_shard_bytes(shard) for shard in shards if shard.is_file()]
     return sum(sizes) if len(sizes) == len(shards) else None

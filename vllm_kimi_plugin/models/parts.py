@@ -24,7 +24,7 @@ class Family(StrEnum):
 
 
 def family_of(shape: MoEShape) -> Family:
-    """The family that experts stand for when they have no model around them: the one with their activation."""
+    """Return the family that experts stand for when they have no model around them: the one with their activation."""
     limit, beta, _ = shape.activation
     return Family.KIMI_K3 if beta else Family.DEEPSEEK_V4 if limit else Family.KIMI_K2
 
@@ -180,12 +180,12 @@ class Model:
 
     @property
     def has_known_cache(self) -> bool:
-        """Whether its parts say how vLLM lays out its KV cache."""
+        """Return whether the model's parts say how vLLM lays out its KV cache."""
         return self.attention != "other-mla"
 
     @cached_property
     def weights(self) -> list[Matrix | Experts]:
-        """Each distinct one once."""
+        """Return each distinct matrix and layer of experts once."""
         parts = (part for block in (*self.layers, *self.drafts) for part in block)
         return list(dict.fromkeys(part for part in parts if isinstance(part, Matrix | Experts)))
 

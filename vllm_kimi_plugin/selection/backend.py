@@ -33,7 +33,7 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        """As profiles record it."""
+        """Return the name under which profiles record the candidate."""
         return self.kernel if self.backend == Backend.STOCK else self.backend
 
 
@@ -228,7 +228,7 @@ def unmeasured_choice(layer: Layer, deployment: Deployment) -> list[str]:
 
 
 def depends_on_stock(layer: Layer, deployment: Deployment) -> bool:
-    """Whether it is worth asking vLLM what it would pick."""
+    """Return whether it is worth asking vLLM what it would pick."""
     request = deployment.settings.request_for(layer.format)[1]
     is_automatic = request == AUTO or _is_for_others(layer, request)
     return is_automatic and not layer.user_choice and not uncovered(layer, deployment)

@@ -13,7 +13,7 @@ def _caches(blocks: tuple[Block, ...]) -> list[Cache]:
 
 
 def context_obstacle(model: Model, request: AttentionRequest, layout: Parallelism) -> str | None:
-    """Why decode context parallelism cannot run."""
+    """Say why decode context parallelism cannot run, or return None if it can."""
     if layout.context == 1:
         return None
     if model.attention == "deepseek-v4":

@@ -37,7 +37,7 @@ def measurements(layer: Layer, deployment: Deployment) -> list[Times]:
 
 
 def cache_cost(deployment: Deployment) -> float:
-    """The share of the room for the KV cache that `fp8-compute`'s larger weights take."""
+    """Return the share of the room for the KV cache that `fp8-compute`'s larger weights take."""
     room = deployment.memory_bytes * (deployment.memory_share or MEMORY_SHARE) - deployment.stored_bytes
     growth = (deployment.expanded_bytes or 0) - deployment.stored_bytes
     return max(growth, 0) / room if room > max(growth, 0) else 1.0
@@ -63,7 +63,7 @@ def _against_vendor(name: str, vendor: str, times: Times) -> str | None:
 
 
 def verdicts(times: Times, names: Collection[str], layer: Layer, deployment: Deployment) -> Iterator[Verdict]:
-    """On those of `names` that were timed, fastest first."""
+    """Yield a verdict on each of `names` that was timed, fastest first."""
     assert deployment.gpu is not None
     arch, order = deployment.gpu.arch, [name for name in fastest_first(times) if name in names]
     vendor = next((name for name in order if name not in OWN_BACKENDS and is_tuned(name, layer, arch)), None)

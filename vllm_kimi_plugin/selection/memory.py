@@ -43,7 +43,7 @@ def _matrix_bytes(scheme: Scheme | None, backend: str, parts: int, rows: int, co
 
 
 def weight_bytes(part: Matrix | Experts, parallelism: Parallelism, backend_of: BackendOf, itemsize: int) -> int:
-    """On one rank."""
+    """Return the memory that a part's weights take on one rank."""
     shape, scheme = part.shape(parallelism), part.scheme
     scheme = scheme.for_widths(*shape.widths) if isinstance(scheme, Dialect) else scheme
     backend = backend_of(scheme, shape) if scheme else Backend.STOCK
@@ -79,7 +79,7 @@ class Sizer:
 
     @cached_property
     def weights(self) -> list[Matrix | Experts]:
-        """Each distinct one that is loaded."""
+        """Return each distinct matrix and layer of experts that is loaded."""
         return (self.model if self.with_drafts else replace(self.model, drafts=())).weights
 
     def _stage_blocks(self, stages: int) -> Iterator[list[Block]]:
@@ -96,7 +96,7 @@ class Sizer:
             start = end
 
     def caches(self, stages: int) -> list[list[Cache]]:
-        """Those of each pipeline stage."""
+        """Return the caches of each pipeline stage."""
         by_stage = self._stage_blocks(stages)
         return [[part for block in blocks for part in block if isinstance(part, Cache)] for blocks in by_stage]
 
@@ -109,7 +109,7 @@ class Sizer:
         return weight_bytes(part, parallelism, backend_of, self.itemsize)
 
     def read_bytes(self, parallelism: Parallelism, backend_of: BackendOf) -> int:
-        """The weights that a rank reads for one token, on average, summed over the pipeline."""
+        """Return the bytes of weights that a rank reads for one token, on average, summed over the pipeline."""
         parts = (part for block in (*self.model.layers, self.model.last) for part in block)
         return sum(
             self.part_bytes(part, parallelism, backend_of) * part.whole.top_k // part.whole.experts

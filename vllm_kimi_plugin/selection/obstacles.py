@@ -44,7 +44,7 @@ def _to_every_backend(layer: Layer, deployment: Deployment) -> Iterator[Obstacle
 
 
 def uncovered(layer: Layer, deployment: Deployment) -> str | None:
-    """What rules out every backend of ours."""
+    """Say what rules out every backend of ours, or return None if nothing does."""
     return next((one.reason for one in _to_every_backend(layer, deployment)), None)
 
 

@@ -36,7 +36,7 @@ def write_attempt(path: Path, attempt: Attempt) -> None:
 
 
 def read_attempt(path: Path) -> Attempt:
-    """A record that is missing or cannot be read stands for no attempt."""
+    """Read the record of a first start. One that is missing or cannot be read stands for no attempt."""
     try:
         stored = json.loads(read_bytes(path))
         if stored["version"] != FORMAT_VERSION:

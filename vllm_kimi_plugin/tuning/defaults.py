@@ -194,7 +194,7 @@ def linear_tile(gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: LinearShape
 def default_schedule(
     gpu: Gpu, layout: Layout, dtype: torch.dtype, shape: Shape, repeatable: bool = False
 ) -> tuple[Any, ...]:
-    """A config for each token bucket. With `repeatable`, a token's result has the same bits in every batch.
+    """Return a config for each token bucket. With `repeatable`, a token's result has the same bits in every batch.
 
     For `adaptive` it is an `AdaptiveSchedule`, which `repeatable` holds to the exact reader.
     """

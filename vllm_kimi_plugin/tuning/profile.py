@@ -85,7 +85,7 @@ class Profile:
         return {tokens: {name: one.microseconds[name] for name in names} for tokens, one in buckets.items()}
 
     def raced_times(self, number_format: str, shape: Shape, precision: str) -> Times:
-        """Those of a first start that still hold."""
+        """Return the times of a first start that still hold."""
         race = number_format, shape, precision
         void = TRITON_BACKENDS if race in self.outdated_races else ()
         times = self.races.get(race, {})
@@ -100,7 +100,7 @@ class Profile:
         return {} if (number_format, shape) in self.outdated else self.layers.get((number_format, shape), {})
 
     def exact_tokens(self, number_format: str, shape: Shape) -> int:
-        """The largest batch that `adaptive` reads exactly: the default, moved as little as the measurements ask."""
+        """Return the largest batch that `adaptive` reads exactly: the default, moved as little as the times ask."""
         timed = {n: one for n, one in self._current(number_format, shape).items() if Backend.ADAPTIVE in one[1]}
         switch = max([default_exact_tokens(number_format, shape), *(n for n in timed if timed[n].exact_config)])
         switch = min([switch, *(n // 2 for n in timed if n <= switch and not timed[n].exact_config)])
@@ -121,7 +121,7 @@ def _overriding(defaults: Sequence[Config], tuned: Mapping[int, Config | None]) 
 
 
 def fewest_exact_tokens(number_format: str, shape: Shape) -> int:
-    """No measurement moves the switch below this, since decoding would then be rounded for the sake of speed."""
+    """Return the lowest switch that a measurement may set, so that decoding is never rounded for the sake of speed."""
     return min(MOST_DECODE_TOKENS, default_exact_tokens(number_format, shape))
 
 
@@ -151,7 +151,7 @@ def variant_for(gpu: Gpu) -> str | None:
 
 
 def is_contested(names: Iterable[str]) -> bool:
-    """Whether there are two contenders or more. `tune` times w4a8 beside `adaptive`, which is no race."""
+    """Return whether there are two contenders or more. `tune` times w4a8 beside `adaptive`, which is no race."""
     return len({Backend.ADAPTIVE if name == Backend.W4A8 else name for name in names}) > 1
 
 
@@ -189,7 +189,7 @@ def path_for(folder: Path, key: Mapping[str, Any]) -> Path:
 
 
 def profile_path(folder: Path, gpu: Gpu, revision: int = REVISION, device_name: str = "") -> Path:
-    """A profile that names no card counts for every card with that architecture and those units."""
+    """Return a profile's path. One that names no card counts for every card with that architecture and those units."""
     return path_for(folder, key_of(gpu, device_name, revision))
 
 

@@ -89,7 +89,7 @@ def classify(scheme: Mapping[str, Any]) -> Scheme:
 
 
 def kimi_k3_scheme(config: Mapping[str, Any]) -> Scheme:
-    """Of K3's routed experts. vLLM's `mxfp4` method reads none of this config."""
+    """Return the scheme of K3's routed experts. vLLM's `mxfp4` method reads none of this config."""
     if config.get("transform_config"):
         return unsupported(KIMI_K3, "a transform_config")
     for group in (config.get("config_groups") or {}).values():

@@ -62,7 +62,7 @@ class Dialect:
 
     @property
     def group_size(self) -> int:
-        """In the checkpoint, and in vLLM's kernels."""
+        """Return the size of a group in the checkpoint and in vLLM's kernels."""
         return self.format.group_size * self.scale_repeats
 
     @property

@@ -37,7 +37,7 @@ def check_quantization(config: Mapping[str, Any]) -> None:
 
 
 def scheme_of(config: Mapping[str, Any], names: Sequence[str], is_expert: bool) -> Scheme | None:
-    """None if it is not quantized. `names` are all that a config may call the module."""
+    """Return a module's scheme, or None if it is not quantized. `names` are all that a config may call the module."""
     quantization = quantization_of(config)
     if not quantization:
         return None

@@ -38,7 +38,7 @@ def _transposed_back(dialect: Dialect, packing: Packing, name: str, tensor: Tens
 
 
 def as_loaded(dialect: Dialect, name: str, tensor: Tensor, device: str | None = None) -> Tensor:
-    """One of a checkpoint's tensors in the dialect `dialect.loaded`. `device` is where to do the heavy part."""
+    """Convert one of a checkpoint's tensors to the dialect `dialect.loaded`. `device` is where to do the heavy part."""
     if dialect.packing and name in dialect.needed:
         tensor = _transposed_back(dialect, dialect.packing, name, tensor, device)
     if name in (dialect.scales, dialect.zero_points) and dialect.scale_repeats > 1:
@@ -49,7 +49,7 @@ def as_loaded(dialect: Dialect, name: str, tensor: Tensor, device: str | None = 
 
 
 def read_weight(dialect: Dialect, tensors: Mapping[str, Tensor], part_rows: Sequence[int]) -> QuantizedWeight:
-    """From matrices fused along their rows. The tensor scale has one entry for each part."""
+    """Read one weight from matrices that are fused along their rows. The tensor scale has one entry for each part."""
     tensors = {name: as_loaded(dialect, name, tensor) for name, tensor in tensors.items()}
     codes = tensors[dialect.codes].contiguous()
     if dialect.signed_interleaved:

@@ -20,7 +20,7 @@ Settle = Callable[[Any, Sequence[QuantizedWeight]], Any]
 
 
 def keep_kernel(kernel: Any, _weights: Sequence[QuantizedWeight]) -> Any:
-    """For a layer that is built only as a trial."""
+    """Return the kernel unchanged, for a layer that is built only as a trial."""
     return kernel
 
 

@@ -38,7 +38,7 @@ _FP8_SCATTER, _FP8_DRIFT, _TOKENS_FOR_GAIN = 0.05, 0.02, 256
 
 
 def largest_batch() -> int:
-    """On one rank. Needs a current vLLM config."""
+    """Return the most tokens that one rank gets in a step. It needs a current vLLM config."""
     return int(get_current_vllm_config().scheduler_config.max_num_batched_tokens)
 
 
@@ -54,7 +54,7 @@ def stop_on_mismatch(name: str) -> Iterator[None]:
 
 
 def local_experts(module: Any) -> list[int]:
-    """Their global ids, in local order."""
+    """Return the global ids of this rank's experts, in local order."""
     expert_map = module.expert_map_manager.expert_map
     places = range(module.global_num_experts) if expert_map is None else expert_map.tolist()
     return [expert for _, expert in sorted((place, expert) for expert, place in enumerate(places) if place >= 0)]
@@ -82,7 +82,7 @@ class SpotCheck:
 
     @cached_property
     def sample(self) -> list[int]:
-        """One more than a token chooses, from the first expert to the last."""
+        """Return one more expert than a token chooses, spread evenly from this rank's first to its last."""
         experts = local_experts(self.module)
         places = torch.linspace(len(experts) - 1, 0, self.shape.top_k + 1, dtype=torch.float32, device="cpu").round()
         return [experts[place] for place in places.long().unique().tolist()]

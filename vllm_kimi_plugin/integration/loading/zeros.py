@@ -22,7 +22,7 @@ def _holds_only(tensor: Tensor, allowed: frozenset[int]) -> bool:
 
 
 def is_blank(tensor: Tensor) -> bool:
-    """All its bytes are zero. As codes, they may stand for 0 or for -8; as scales, for 0 or for 2**-127."""
+    """Return whether all bytes are zero. As codes, they may stand for 0 or for -8; as scales, for 0 or for 2**-127."""
     return _holds_only(tensor, frozenset([0]))
 
 
@@ -33,5 +33,5 @@ def _zero_bytes(values: tuple[float, ...], signed: bool) -> frozenset[int]:
 
 
 def encodes_zeros(codes: Tensor, dialect: Dialect) -> bool:
-    """Every code stands for zero, as a quantizer leaves a dead matrix."""
+    """Return whether every code stands for zero, as a quantizer leaves a dead matrix."""
     return _holds_only(codes, _zero_bytes(dialect.format.values, dialect.signed_interleaved))

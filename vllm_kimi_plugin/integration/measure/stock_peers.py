@@ -176,7 +176,7 @@ def _model_config(folder: Path) -> ModelConfig:
 
 @contextmanager
 def lone_engine(device: str) -> Iterator[None]:
-    """As much of an engine as a layer needs."""
+    """Set up as much of an engine as a layer needs, for the length of the block."""
     if Device.current.has_aiter():
         os.environ.setdefault(AITER, "1")
         compat.refresh_aiter_flags()

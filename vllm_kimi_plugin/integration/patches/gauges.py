@@ -25,7 +25,7 @@ _LONGEST_LABEL = 1000
 
 
 def worker_gauges() -> Gauges:
-    """Those of this process."""
+    """Return the gauges of this process."""
     active = {"version": __version__, "dry_run": read_settings().dry_run or "", "value": float(compat.usable())}
     overlays = [
         {"name": overlay.name, "target": target, "state": state, "value": float(state == APPLIED)}
@@ -85,7 +85,7 @@ def add_to_engine(module: ModuleType) -> None:
 
 
 def add_to_client(module: ModuleType) -> None:
-    """An API server asks for the tasks once, when its engines are ready and before it listens."""
+    """Collect the gauges when an API server asks for the tasks, which it does once, just before it listens."""
     with compat.needed_for(Feature.GAUGES):
         ask_for_tasks = module.AsyncMPClient.get_supported_tasks_async
 

@@ -24,7 +24,7 @@ def hand_over(config: Any, changes: Changes) -> None:
 
 
 def receive(config: Any) -> None:
-    """In a worker, before it builds anything."""
+    """Take the driver's variables and tables in a Ray worker, before it builds anything."""
     variables, tables = getattr(config.model_config, compat.HANDOVER)
     for kind, text in tables.items():
         with or_aiters_own(kind):

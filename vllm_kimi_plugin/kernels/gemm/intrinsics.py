@@ -31,7 +31,7 @@ def words_of(VALUE: tl.constexpr, like: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mask_and_set(words: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tensor:
-    """On NVIDIA: words & MASK | BITS. Left to itself, ptxas takes an instruction for each constant."""
+    """Compute words & MASK | BITS on NVIDIA. Left to itself, ptxas takes an instruction for each constant."""
     if PORTABLE:
         return (words & MASK) | BITS
     else:
@@ -41,7 +41,7 @@ def mask_and_set(words: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr, PORTA
 
 @triton.jit
 def twice(halves: tl.tensor, AMD: tl.constexpr) -> tl.tensor:
-    """A pair that holds the same 16 bits twice. The upper half of `halves` must be zero."""
+    """Return a pair that holds the same 16 bits twice. The upper half of `halves` must be zero."""
     if AMD:
         return call_amd("vllm_kimi_twice", halves)
     else:
@@ -67,7 +67,7 @@ def multiply_pairs(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr, AMD: tl.cons
 
 @triton.jit
 def max_pairs(a: tl.tensor, b: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tensor:
-    """The larger of each two unsigned integers."""
+    """Return the larger of each two unsigned integers."""
     if PORTABLE:
         return tl.maximum(a & 0xFFFF, b & 0xFFFF) | (tl.maximum(a >> 16, b >> 16) << 16)
     elif AMD:
@@ -104,5 +104,5 @@ def fp8_bytes(
 
 @triton.jit
 def fp4_pairs(codes: tl.tensor, powers: tl.tensor, BYTE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """On gfx950: the two E2M1 codes in one byte of each word, times a float32 power of two."""
+    """Multiply the two E2M1 codes in one byte of each word by a float32 power of two, on gfx950."""
     return call_amd("vllm_kimi_fp4_to_" + DTYPE.name, codes, powers, words_of(BYTE, powers))

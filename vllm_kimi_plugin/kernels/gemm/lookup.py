@@ -37,7 +37,7 @@ def _rotate(words: tl.tensor) -> tl.tensor:
 def lookup_unsigned(
     words: tl.tensor, low: tl.tensor, high: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For E2M1: look up the magnitude alone."""
+    """Look up the magnitude of each E2M1 code, without its sign."""
     if AMD:
         first, second = words & 0x07070707, _rotate(words) & 0x07070707
     else:
@@ -49,7 +49,7 @@ def lookup_unsigned(
 def lookup_symmetric(
     words: tl.tensor, low: tl.tensor, high: tl.tensor, AMD: tl.constexpr, PORTABLE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For E2M1: look up the magnitude, then copy the sign.
+    """Look up the magnitude of each E2M1 code, then copy its sign.
 
              nibble     7  6  5  4  3  2  1  0
     NVIDIA   index of   7  6  5  4  3  2  1  0
@@ -78,7 +78,7 @@ def _lookup_either(
 def lookup_asymmetric(
     words: tl.tensor, tables: tl.tuple, AMD: tl.constexpr, PORTABLE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For INT4: `tables` are four words with the bytes of codes 0 to 15. A code's top bit picks between two lookups.
+    """Look up INT4 codes in `tables`, four words with the bytes of codes 0 to 15. The top bit picks one of two lookups.
 
     The nibbles are in the exact reader's order, so the bytes come out in that of `Layout.swap_run`.
     """
@@ -97,7 +97,7 @@ def lookup_asymmetric(
 
 
 def encode_words(codes: Tensor, layout: Layout) -> Tensor:
-    """A format's bytes [..., K / 2] to the int32 words [..., K / 8] that both readers take."""
+    """Turn a format's bytes [..., K / 2] into the int32 words [..., K / 8] that both readers take."""
     words = codes.contiguous().view(torch.int32)
     if layout.format.is_integer:
         # Nibbles 1 and 3 change places with 4 and 6. See `unpack_exact._int4_pairs`.

@@ -17,14 +17,14 @@ from vllm_kimi_plugin.kernels.gemm.step import (
 
 @triton.jit
 def tile_rows(first: tl.tensor, end: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's input rows, and which of them to store. The last one repeats, so no load needs a mask."""
+    """Return a tile's input rows, and which of them to store. The last one repeats, so no load needs a mask."""
     rows = first + tl.arange(0, BLOCK_M)
     return tl.minimum(rows, end - 1), rows < end
 
 
 @triton.jit
 def halvings(rows: tl.tensor, BLOCK_M: tl.constexpr, HEIGHTS: tl.constexpr) -> tl.tensor:
-    """How often BLOCK_M can be halved and still cover the rows. Less than HEIGHTS."""
+    """Return how often BLOCK_M can be halved and still cover the rows. That is less than HEIGHTS."""
     count = 0
     for i in tl.static_range(1, HEIGHTS):
         count += rows <= BLOCK_M >> i
@@ -36,7 +36,7 @@ def input_pointers(
     inputs_ptr: tl.tensor, rows: tl.tensor, split: tl.tensor, K: tl.constexpr, SPLIT_K: tl.constexpr,
     GATHER_RUN: tl.constexpr = None,
 ) -> tl.tensor:  # fmt: skip
-    """The first step of a split. With GATHER_RUN, the loads put the checkpoint's columns in lane order."""
+    """Point at the first step of a split. With GATHER_RUN, the loads put the checkpoint's columns in lane order."""
     if GATHER_RUN is None:
         columns = tl.arange(0, 128)[None, :]
     else:
@@ -50,7 +50,7 @@ def input_pointers(
 def load_short_rows(
     inputs_ptr: tl.tensor, first: tl.tensor, end: tl.tensor, K: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tl.tuple:
-    """All of a short K for one tile of inputs, step by step."""
+    """Load all of a short K for one tile of inputs, step by step."""
     rows, _ = tile_rows(first, end, BLOCK_M)
     steps = ()
     for step in tl.static_range(K // 128):

@@ -35,7 +35,7 @@ class Operand(NamedTuple):
 
 
 def row_arguments(columns: int, layout: Layout) -> dict[str, Any]:
-    """The launch arguments of a kernel that ends in `store_operand`."""
+    """Return the launch arguments of a kernel that ends in `store_operand`."""
     block = triton.next_power_of_2(padded(columns))
     return {
         "K": padded(columns),
@@ -50,7 +50,7 @@ def row_arguments(columns: int, layout: Layout) -> dict[str, Any]:
 
 @triton.jit
 def source_columns(BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, SWAP_RUN: tl.constexpr) -> tl.tensor:
-    """The checkpoint's column for each column of the operand. See `Layout.lane_run` and `Layout.swap_run`."""
+    """Return the checkpoint's column for each column of the operand. See `Layout.lane_run` and `Layout.swap_run`."""
     k = tl.arange(0, BLOCK_K)
     lane, turn = k // LANE_RUN % 4, k % 128 // (4 * LANE_RUN)
     columns = k // 128 * 128 + lane * 32 + turn * LANE_RUN + k % LANE_RUN
@@ -61,7 +61,7 @@ def source_columns(BLOCK_K: tl.constexpr, LANE_RUN: tl.constexpr, SWAP_RUN: tl.c
 
 @triton.jit
 def operand_columns(columns: tl.tensor, LANE_RUN: tl.constexpr) -> tl.tensor:
-    """The reverse of `source_columns` for the exact reader, given a range of the checkpoint's columns."""
+    """Reverse `source_columns` for the exact reader, given a range of the checkpoint's columns."""
     lane, turn = columns % 128 // 32, columns % 32 // LANE_RUN
     places = columns // 128 * 128 + (turn * 4 + lane) * LANE_RUN + columns % LANE_RUN
     return tl.max_contiguous(tl.multiple_of(places, LANE_RUN), LANE_RUN)
@@ -69,7 +69,7 @@ def operand_columns(columns: tl.tensor, LANE_RUN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def in_lane_order(x: tl.tensor, LANE_RUN: tl.constexpr, SWAP_RUN: tl.constexpr) -> tl.tensor:
-    """The columns of `x` that `source_columns` names."""
+    """Return the columns of `x` that `source_columns` names."""
     ROWS: tl.constexpr = x.shape[0]
     BLOCK_K: tl.constexpr = x.shape[1]
     if SWAP_RUN > 1:

@@ -12,7 +12,7 @@ from vllm_kimi_plugin.kernels.gemm.unpack_fp8 import fp8_unit, unpack_fp8
 
 @triton.jit
 def fragment_starts(pointer: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
-    """A pointer for each fragment is at its start already."""
+    """Return the offset of each fragment of 16 rows. It is zero where each already has a pointer of its own."""
     return tl.arange(0, ROWS // 16)[:, None] * (STRIDE if len(pointer.shape) == 0 else 0)
 
 

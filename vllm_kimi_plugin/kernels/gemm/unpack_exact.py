@@ -24,7 +24,7 @@ from vllm_kimi_plugin.kernels.scales import (
 
 @triton.constexpr_function
 def exact_unit(number_format: str, dtype: tl.dtype, native: bool) -> float:
-    """A weight as it is read, over its code times its fitted scale."""
+    """Return the ratio of a weight, as the exact reader reads it, to its code times its fitted scale."""
     if number_format == "int4":
         return INT4_UNIT.value
     if number_format == "int4-zp":

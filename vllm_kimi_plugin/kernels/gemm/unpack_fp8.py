@@ -24,7 +24,7 @@ _BIASES = tl.constexpr(0x78787878)
 
 @triton.constexpr_function
 def fp8_unit(dtype: tl.dtype) -> float:
-    """A weight as it is read, over its code times its fitted scale."""
+    """Return the ratio of a weight, as the FP8 reader reads it, to its code times its fitted scale."""
     return 0.5 if dtype == tl.float8e4b8 else 1.0
 
 

@@ -20,7 +20,7 @@ def _paths(name: str) -> list[str]:
 
 
 def fixed_ptxas() -> knobs.NvidiaTool | None:
-    """The first assembler that is free of the race in `wgmma_hazards`.
+    """Return the first assembler that is free of the race in `wgmma_hazards`.
 
     Importing FlashInfer points TRITON_PTXAS_BLACKWELL_PATH at the ptxas on the PATH. Both Triton's own and that one are
     looked at in any case, so that the import changes nothing.

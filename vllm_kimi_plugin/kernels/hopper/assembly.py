@@ -32,7 +32,7 @@ _UNFENCED = re.compile(r"cp\.async\.wait_group(?:(?!fence\.proxy\.async).)*?(?=w
 
 
 def with_proxy_fences(ptx: str) -> str:
-    """A wgmma may miss what cp.async has put in shared memory, unless a proxy fence lies between them.
+    """Add a proxy fence between cp.async and wgmma, without which the wgmma may miss what is in shared memory.
 
     Triton 3.6 leaves it out (https://github.com/triton-lang/triton/pull/9610). It goes where later Tritons put it.
     """
@@ -40,7 +40,7 @@ def with_proxy_fences(ptx: str) -> str:
 
 
 def wait_after_each_step(ptx: str) -> str:
-    """No wgmma runs on into the next turn of the loop, which is where ptxas loses track of it."""
+    """Add waits, so that no wgmma runs on into the next turn of the loop, which is where ptxas loses track of it."""
     return _UNAWAITED.sub(rf"\g<0>\t{_WAIT_FOR_ALL}\n", _LAST_WAIT.sub(_WAIT_FOR_ALL, ptx))
 
 
@@ -90,7 +90,7 @@ def _faster_variants(ptx: str) -> Iterator[tuple[str, str, knobs.NvidiaTool]]:
 
 
 def without_race(kernel: CompiledKernel, load: Callable[[CompiledKernel], object] | None = None) -> CompiledKernel:
-    """The fastest safe variant of a kernel for sm90. `load` raises RuntimeError for code that the driver refuses."""
+    """Return the fastest safe variant of an sm90 kernel. `load` raises RuntimeError if the driver refuses code."""
     if "ptx" not in kernel.asm:
         raise PluginError("Hopper kernels cannot be made safe without their PTX. Unset TRITON_STORE_BINARY_ONLY.")
     if "wgmma." not in kernel.asm["ptx"]:

@@ -58,7 +58,7 @@ def parse(text: str) -> list[Instruction]:
 
 
 def successors(code: list[Instruction]) -> list[list[int]]:
-    """For each instruction, those that may run next."""
+    """Return, for each instruction, the indices of those that may run next."""
     return_points = [index + 1 for index, (text, _) in enumerate(code) if text.startswith("CALL")]
     edges = []
     for index, (text, guarded) in enumerate(code):

@@ -61,7 +61,7 @@ def _require_known_wgmmas(code: list[Instruction]) -> None:
 
 
 def find_hazards(code: list[Instruction]) -> list[int]:
-    """The indices of the instructions that are a hazard on any path through a kernel that has wgmmas."""
+    """Return the indices of the instructions that are a hazard on any path through a kernel that has wgmmas."""
     _require_known_wgmmas(code)
     edges = successors(code)
     before: dict[int, _Reads] = {0: {}}

@@ -22,7 +22,7 @@ from vllm_kimi_plugin.kernels.shapes import LinearShape, MoEShape
 def moe_steps(
     shape: MoEShape, layout: Layout, config: MoEConfig, tokens: int, dtype: torch.dtype = torch.bfloat16
 ) -> tuple[list[Step], list[torch.Tensor | None]]:
-    """With the layer's own arguments, so that scratch can be told from them."""
+    """Return a layer's steps, and its own arguments too, so that scratch can be told from them."""
     with torch.device("meta"), record_steps() as steps:
         out, x = (torch.empty(tokens, shape.hidden, dtype=dtype) for _ in range(2))
         w13 = PackedWeight.empty(layout, shape.local_experts, *shape.gate_up, dtype, "meta")
@@ -54,7 +54,7 @@ def _target(arch: Architecture) -> GPUTarget:
 
 
 def specialize(launch: Launch, arch: Architecture) -> tuple[ASTSource, dict[str, Any]]:
-    """What Triton's own launcher would compile for these arguments."""
+    """Return what Triton's own launcher would compile for these arguments."""
     kernel, backend = launch.kernel, make_backend(_target(arch))
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     options, signature, constants, attributes = kernel._pack_args(
@@ -64,7 +64,7 @@ def specialize(launch: Launch, arch: Architecture) -> tuple[ASTSource, dict[str,
 
 
 def compile_launch(launch: Launch, arch: Architecture) -> CompiledKernel:
-    """The code that would serve, if the driver loads all that it is given."""
+    """Return the code that would serve, if the driver loads all that it is given."""
     source, options = specialize(launch, arch)
     compiled = triton.compile(source, target=_target(arch), options=options)
     return compiled if arch.is_amd else without_race(compiled)

@@ -41,12 +41,12 @@ class Launch(NamedTuple):
         return (*self.grid, 1, 1)[:3]
 
     def arguments(self) -> list[Any]:
-        """As a compiled kernel takes them: all in order, constants too."""
+        """Return the arguments as a compiled kernel takes them: all in order, constants too."""
         named = self.kernel.params[len(self.args) :]
         return [*self.args, *(self.kwargs.get(one.name, one.default) for one in named)]
 
     def compiled(self) -> CompiledKernel:
-        """The code that serves it on the current device. Meta tensors will do."""
+        """Return the code that serves this launch on the current device. Meta tensors will do."""
         compiled = self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.kwargs)
         return _loaded_without_race(compiled) if compiled.metadata.target.backend == "cuda" else compiled
 
@@ -117,10 +117,10 @@ def _record(kind: Any) -> Iterator[list[Any]]:
 
 
 def record_launches() -> AbstractContextManager[list[Launch]]:
-    """With meta tensors, this shows what a GPU would be given, at any size."""
+    """Record launches in place of running them. With meta tensors, this shows what a GPU would get, at any size."""
     return _record(Launch)
 
 
 def record_steps() -> AbstractContextManager[list[Step]]:
-    """As `record_launches`, with the steps in between."""
+    """Record as `record_launches` does, with the steps in between."""
     return _record(Step)

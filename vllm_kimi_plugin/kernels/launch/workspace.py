@@ -66,13 +66,13 @@ def _pack(sizes: dict[UntypedStorage, int], lives: dict[UntypedStorage, tuple[in
 
 
 def token_layout(steps: Sequence[Step], given: Sequence[Tensor | None], tokens: int) -> Workspace:
-    """The per-token buffers as they would lie for one of the batch's `tokens`."""
+    """Return the per-token buffers as they would lie for one of the batch's `tokens`."""
     lives = _scratch_lives(steps, given)
     return _pack({one: one.nbytes() // tokens for one in lives if is_per_token(one)}, lives)
 
 
 def lay_out(steps: Sequence[Step], given: Sequence[Tensor | None], tokens: int = 1) -> Workspace:
-    """All but the views of `given` tensors are scratch. Buffers share space only if their steps do not overlap.
+    """Place every tensor that is no view of a `given` one in a workspace. Those whose steps do not overlap share space.
 
     The per-token buffers come last, in `token_layout` stretched by `tokens`. So a smaller batch needs no new layout.
     """

@@ -38,7 +38,7 @@ def chosen_expert(
     slots: tl.tensor, ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, id_words: tl.tensor, global_experts: tl.tensor,
     local_experts: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """The local expert of one slot or of several, or -1."""
+    """Return the local expert of one slot or of several, or -1."""
     low, high = tl.load(ids_ptr + slots * id_words), tl.load(ids_ptr + (slots + 1) * id_words - 1)
     named = (low >= 0) & (low < global_experts) & (high * (id_words - 1) == 0)
     if expert_map_ptr is None:

@@ -52,7 +52,7 @@ def _store_hidden(
 
 @triton.jit
 def tile_by_die(block_count: tl.tensor, DIES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's tile along N and its block, which is `block_count` or more if there is none for it.
+    """Return this program's tile along N and its block, which is `block_count` or more if there is none for it.
 
     Each die takes a run of blocks with all their tiles. So one L2 cache serves the blocks that read the same weights,
     and the tiles that read the same rows. The grid's blocks must be a multiple of DIES.

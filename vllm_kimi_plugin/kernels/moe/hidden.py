@@ -21,7 +21,7 @@ _recorded: ContextVar[list[tuple[int, Reader]] | None] = ContextVar("hidden", de
 
 @contextmanager
 def record_hidden() -> Iterator[list[tuple[int, Reader]]]:
-    """For each piece that a batch ran in: how many tokens it had, and its reader."""
+    """Yield a list that gets, for each piece of a batch, its number of tokens and a reader of its hidden values."""
     pieces: list[tuple[int, Reader]] = []
     token = _recorded.set(pieces)
     try:
@@ -36,7 +36,7 @@ def _keep(tokens: int | Tensor, read: Reader) -> None:
 
 
 def offer_hidden(tokens: int | Tensor, read: Reader) -> None:
-    """In a layer that is replayed, `read` must be a `partial` that holds its tensors."""
+    """Offer the hidden values to `record_hidden`. In a replayed layer, `read` must be a `partial` with its tensors."""
     submit(Offer(_keep, (tokens, read), lambda: _recorded.get() is not None))
 
 
@@ -49,7 +49,7 @@ def _rows(routing: Routing, slots: Tensor) -> Tensor:
 
 
 def read_operand(hidden: Operand, routing: Routing | None, layout: Layout, slots: Tensor) -> Tensor:
-    """Without a routing, each slot is its own row."""
+    """Read these slots' hidden values from the down GEMM's operand. Without a routing, each slot is its own row."""
     rows = slots if routing is None else _rows(routing, slots)
     values = hidden.values.view(torch.uint8)[rows].view(hidden.values.dtype).float()
     # See `Layout.lane_run` and `Layout.swap_run`.

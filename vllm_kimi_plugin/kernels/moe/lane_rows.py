@@ -17,7 +17,7 @@ import triton.language as tl
 
 @triton.jit
 def matrix_rows(BLOCK_N: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
-    """For each place in the tile."""
+    """Return the matrix's row for each place in the tile."""
     place = tl.arange(0, BLOCK_N)
     return (place // 16 % WARPS * 8 + place % 8) * (BLOCK_N // (8 * WARPS)) + place // (16 * WARPS) * 2 + place // 8 % 2
 
@@ -27,7 +27,7 @@ def load_lane_rows(
     pointers: tl.tuple, step: tl.tensor, BLOCK_N: tl.constexpr, K: tl.constexpr, WARPS: tl.constexpr,
     SCALE_LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """As `step.load_weights`, in the order of `matrix_rows`."""
+    """Load as `step.load_weights` does, in the order of `matrix_rows`."""
     RUN: tl.constexpr = BLOCK_N // (8 * WARPS)
     i = tl.arange(0, 4 * BLOCK_N)
     rows = i // 4 % (8 * WARPS) * RUN + i // (32 * WARPS)
@@ -51,7 +51,7 @@ def to_runs(total: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def run_positions(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WARPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """For `to_runs`: the token of each run, and the column of each result."""
+    """Return the token of each run that `to_runs` makes, and the column of each result."""
     RUN: tl.constexpr = BLOCK_N // (8 * WARPS)
     run = tl.arange(0, BLOCK_M * 8 * WARPS)
     tokens = run // (64 * WARPS) * 8 + run % 4 * 2 + run // (32 * WARPS) % 2

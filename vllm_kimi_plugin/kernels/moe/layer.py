@@ -81,7 +81,7 @@ class MoEKernel(LayerKernel):
     def batched(
         self, out: Tensor, x: Tensor, w13: PackedWeight, w2: PackedWeight, counts: Tensor, tokens: int, top_k: int
     ) -> None:
-        """As `batched_moe`, where all ranks together sent at most `tokens`, each to `top_k` experts."""
+        """Run `batched_moe`, where all ranks together sent at most `tokens`, each to `top_k` experts."""
         torch.ops.vllm_kimi.batched_moe.default(out, x, list(w13), list(w2), counts, tokens, top_k, self.key)
 
 

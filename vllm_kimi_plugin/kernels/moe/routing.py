@@ -45,7 +45,7 @@ class Routing(NamedTuple):
         return {"slots_ptr": self.slots, "blocks_ptr": self.blocks, "block_count_ptr": self.block_count}
 
     def most_blocks(self, experts: int, block_rows: int) -> PerBatch:
-        """How many blocks or spans a GEMM's grid must cover. Only the device knows how many there are."""
+        """Return how many blocks or spans a GEMM's grid must cover. Only the device knows how many there are."""
         return PerBatch(len(self.slots), lambda slot_count: _most_blocks(slot_count, experts, block_rows))
 
 

@@ -45,13 +45,13 @@ class Noise(NamedTuple):
 
     @classmethod
     def of_sums(cls, dtype: torch.dtype, fp8: bool, terms: int, roundings: float = 1) -> "Noise":
-        """For sums of `terms` products, which are rounded to `dtype` that many times."""
+        """Return the noise in sums of `terms` products, which are rounded to `dtype` that many times."""
         rounding = torch.finfo(dtype).eps / 4 + _FLOAT32_ERROR
         truncation = _FP8_ERROR + terms * _FP8_ERROR_PER_TERM if fp8 else terms * _ERROR_PER_TERM
         return cls(dtype, rounding * roundings**0.5 + truncation, 2 * (rounding + truncation))
 
     def limit(self, count: int) -> float:
-        """For the root mean square of `count` errors. A few stray further than many."""
+        """Return the limit for the root mean square of `count` errors. A few stray further than many."""
         return float(self.scatter * (2 + 10 / count**0.5))
 
 

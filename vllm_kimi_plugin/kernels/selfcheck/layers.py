@@ -139,7 +139,7 @@ def check_layer(
     device: torch.device | str,
     batched: bool = False,
 ) -> float:
-    """For `adaptive`, `configs` is an `AdaptiveSchedule`, and each reader is checked."""
+    """Check a random layer with these configs, and return the largest error. `adaptive` takes an `AdaptiveSchedule`."""
     if layout.is_adaptive:
         readers = by_reader(layout, tuple(configs))
         return max(check_layer(reader, shape, schedule, dtype, device, batched) for reader, schedule in readers)

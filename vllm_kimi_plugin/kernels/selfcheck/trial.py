@@ -21,7 +21,7 @@ _CLAMPED_SPREAD = 12.0
 
 
 def random_tokens(tokens: int, columns: int, generator: torch.Generator) -> Tensor:
-    """Of different sizes, so that a token with another's scale shows."""
+    """Return random tokens of different sizes, so that a token with another's scale shows."""
     x = torch.randn(tokens, columns, dtype=torch.float32, device=generator.device, generator=generator)
     return x.mul_(x.new_empty(tokens, 1).uniform_(0.5, 1.5, generator=generator))
 

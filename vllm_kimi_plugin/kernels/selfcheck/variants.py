@@ -63,6 +63,6 @@ def variant_token_counts(
 
 
 def batched_token_counts(fewest: int, most: int, exact_tokens: int | None = None) -> list[int]:
-    """The batched format rounds its tokens up to a power of two, and has one recording for each and for each reader."""
+    """Return a token count for each recording of the batched format, which has one per power of two and reader."""
     counts = {1 << power for power in range((fewest - 1).bit_length(), (most - 1).bit_length() + 1)}
     return sorted(counts | {exact_tokens} if exact_tokens and fewest <= exact_tokens <= most else counts)

@@ -53,7 +53,7 @@ class Aiter:
             raise PluginError(f"cannot read AITER's {module}: {error}") from error
 
     def tuner(self) -> Path:
-        """A wheel keeps the sources in a package of their own."""
+        """Return the path of AITER's tuner. A wheel keeps the sources in a package of their own."""
         root = self.package.absolute().parent
         for path in (root / "aiter_meta" / _TUNER, root / _TUNER):
             if path.is_file():

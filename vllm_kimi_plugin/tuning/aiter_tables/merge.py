@@ -86,7 +86,7 @@ class Merged:
     fallback_from: int | None
 
     def state(self, key: Key) -> str:
-        """One of STATES."""
+        """Return which of STATES the table is in for this GEMM."""
         if look_up(self.measured, key):
             return "measured"
         if look_up(self.predicted, key):

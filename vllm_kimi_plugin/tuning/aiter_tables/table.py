@@ -97,7 +97,7 @@ def _library_of(name: str) -> str:
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, Key, dict[str, str]]]:
-    """Each with its line number."""
+    """Yield each row of a CSV file with its line number and its key."""
     names, text = {column.lower(): column for column in COLUMNS}, read_text(path)
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -137,7 +137,7 @@ def _keyed_rows(path: Path) -> Iterator[tuple[Key, Row]]:
 
 
 def read_tables(paths: Iterable[Path]) -> Table:
-    """Where keys repeat, the first row wins."""
+    """Read several files into one table. Where keys repeat, the first row wins."""
     table: Table = {}
     for path in paths:
         for key, row in _keyed_rows(path):
@@ -162,7 +162,7 @@ def to_csv(rows: Iterable[Mapping[str, object]], columns: Iterable[str] = COLUMN
 
 
 def tried_sizes(m: int, n: int) -> tuple[int, int, int]:
-    """The values of M that AITER tries, in order."""
+    """Return the values of M that AITER tries, in order."""
     step = 16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 4096 else 128
     return m, -(-m // step) * step, 8192 if m > 8192 and n > 4096 else 1 << (m - 1).bit_length()
 

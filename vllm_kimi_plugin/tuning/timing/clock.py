@@ -31,7 +31,7 @@ class Clock:
         self.name: str = torch.cuda.get_device_name()
 
     def microseconds(self, calls: Sequence[Callable[[], object]]) -> float:
-        """The median time of a call, over replays of one graph that holds them all."""
+        """Return the median time of a call, over replays of one graph that holds them all."""
         for call in calls:
             call()
         graph = torch.cuda.CUDAGraph()
@@ -54,14 +54,14 @@ class Clock:
         return 1000 * milliseconds / len(calls)
 
     def scratch_bytes(self, call: Callable[[], object]) -> int:
-        """The peak of what a call allocates, its output included."""
+        """Return the peak of what a call allocates, its output included."""
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
 
     def share_held_by_others(self) -> float:
-        """Of the GPU's memory: all but this process's tensors."""
+        """Return the share of the GPU's memory that is in use for anything but this process's tensors."""
         free, total = torch.cuda.mem_get_info()
         return (total - free - torch.cuda.memory_reserved()) / total
 
@@ -72,7 +72,7 @@ class Clock:
         return 2 * source.nbytes / self.microseconds([lambda: target.copy_(source)])
 
     def fp8_operations_per_microsecond(self) -> float:
-        """By a large matrix product of torch's."""
+        """Measure the FP8 rate with a large matrix product of torch's."""
         size, one = 8192, torch.ones((), device=self.device)
         a, b = torch.randn(2, size, size, device=self.device).to(fp8_dtype(self.gpu.arch.fnuz))
         return 2 * size**3 / self.microseconds([lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)])

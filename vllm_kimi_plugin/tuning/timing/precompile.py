@@ -26,7 +26,7 @@ def _launches(shape: Shape, layout: Layout, config: Config, tokens: int) -> list
 
 
 def precompile(shape: Shape, layout: Layout, cases: Iterable[tuple[Config, int]]) -> None:
-    """Each case is a config and a token count. One that does not compile raises again when it is run."""
+    """Compile the kernels of each config and token count. One that does not compile raises again when it is run."""
     if knobs.runtime.interpret:
         return
     # Threads will do: Triton's passes release the GIL, and ptxas is a program of its own.

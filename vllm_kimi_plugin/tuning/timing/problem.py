@@ -72,7 +72,7 @@ class Problem:
         return ids.int()
 
     def batches(self, tokens: int, routing: str, rotation_bytes: int) -> list[Batch]:
-        """Enough to read `rotation_bytes` of weights. The router's weights are equal, as every peer can be told."""
+        """Return enough batches to read `rotation_bytes` of weights. Every peer can take their equal router weights."""
         shape = self.shape
         is_moe = isinstance(shape, MoEShape)
         columns, top_k = (shape.hidden, shape.top_k) if isinstance(shape, MoEShape) else (shape.inputs, 1)
@@ -87,7 +87,7 @@ class Problem:
         return batch.ids[batch.ids < len(self.weights[0].codes)]
 
     def weight_bytes(self, batch: Batch) -> float:
-        """Of the experts that the batch uses."""
+        """Return the size of the weights that the batch uses."""
         if isinstance(self.shape, LinearShape):
             return self.stored_bytes
         return self.stored_bytes * len(self._local_ids(batch).unique()) / self.shape.local_experts
@@ -101,7 +101,7 @@ class Problem:
         return 2 * rows * sum(weight.rows * weight.columns for weight in self.weights)
 
     def error(self, batch: Batch, result: Tensor) -> float:
-        """Against exact arithmetic, on tokens from the first to the last."""
+        """Return a result's error against exact arithmetic, on tokens from the first to the last."""
         rows = torch.linspace(0, len(result) - 1, _CHECKED_TOKENS, device=self.device).long().unique()
         x, weights, ids = (tensor[rows] for tensor in batch)
         if isinstance(self.shape, LinearShape):

@@ -69,7 +69,7 @@ class Contender:
 
 
 def plugin_contender(problem: Problem, gpu: Gpu, backend: str, schedule: Sequence[Any]) -> Contender:
-    """It reads `schedule` at each call, so a search may change that in place."""
+    """Return the plugin's entry in a race. It reads `schedule` at each call, so a search may change that in place."""
     layout, shape = Layout(problem.format, backend, gpu.arch), problem.shape
 
     def load_experts() -> Run:
