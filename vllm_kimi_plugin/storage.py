@@ -25,7 +25,7 @@ def expand_home(path: str | Path) -> Path:
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
-    """Read a file up to the limit. It may be a pipe, whose size is not known beforehand."""
+    """Read a file, and refuse one over the limit. It may be a pipe, whose size is not known beforehand."""
     try:
         with path.open("rb") as file:
             # One read would reserve the whole limit, however small the file.

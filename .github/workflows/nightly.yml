@@ -12,13 +12,15 @@ jobs:
   slow:
     runs-on: ubuntu-24.04
     timeout-minutes: 150
+    env:
+      OMP_NUM_THREADS: "1"
     strategy:
       fail-fast: false
       # Side by side, as `tests/run` has them, the suites need more memory than a runner has.
       matrix:
         suite:
           - tests
-          - tests/compiled --numprocesses=2
+          - tests/compiled --numprocesses=2 --dist=worksteal
           - tests/engine/checkpoints tests/engine/serving
           - tests/engine --ignore=tests/engine/checkpoints --ignore=tests/engine/serving
     steps:

@@ -26,13 +26,18 @@ from vllm_kimi_plugin.integration import decisions
 from vllm_kimi_plugin.integration.loading.ledger import Ledger
 from vllm_kimi_plugin.integration.state import state
 from vllm_kimi_plugin.kernels.config import Tile
-from vllm_kimi_plugin.selection.request import Layer
+from vllm_kimi_plugin.models.describe import describe_model
+from vllm_kimi_plugin.models.parts import Parallelism
+from vllm_kimi_plugin.selection.attention import AttentionRequest
+from vllm_kimi_plugin.selection.memory import Sizer
+from vllm_kimi_plugin.selection.request import Deployment, Layer
 from vllm_kimi_plugin.tools.analysis.static import KernelReport
 from vllm_kimi_plugin.tools.bench.workloads import WORKLOADS
 from vllm_kimi_plugin.tools.compare.page import render_page
 from vllm_kimi_plugin.tools.compare.record import SavedResults
 from vllm_kimi_plugin.tools.compare.report import make_report
 from vllm_kimi_plugin.tools.compare.steps import plan_steps
+from vllm_kimi_plugin.tools.planner.planner import Planner
 from vllm_kimi_plugin.tuning import profile
 from vllm_kimi_plugin.tuning.aiter_tables.table import BLOCK_SCALE, imported_path
 from vllm_kimi_plugin.tuning.attempts import read_attempt
@@ -186,6 +191,15 @@ def test_the_programs_planning(release):
     assert now == read(release, "results")["planning"] | {
         "backends": ["adaptive", *read(release, "results")["planning"]["backends"][1:]]
     }
+
+
+def test_a_planner_learns_of_aiter_from_its_attention_request():
+    """The first release's program tells it nowhere else."""
+    model, gpu = describe_model(read(HERE, "config")), NAMED_GPUS["mi355x"]
+    attention = AttentionRequest(gpu.arch, model.attention, model.heads, aiter_installed=True)
+    planner = Planner(Sizer(model), Deployment(gpu, settings.Settings(), memory_bytes=2**38), attention)
+    assert planner.deployed(Parallelism(8)).aiter_moe
+    assert planner.as_stock().deployment.aiter_moe
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def smallest_scale(number_format: NumberFormat) -> float:
 
 
 def fit_rows(weight: QuantizedWeight) -> QuantizedWeight:
-    """Multiply each row's scales by the largest power of two that keeps the row's values in OCP FP8's range.
+    """Return the same matrix, with each row's scales times the largest power of two that keeps it in OCP FP8's range.
 
     The scales come back in float32. Those of all-zero groups become zero.
     """

@@ -69,7 +69,7 @@ def _run_with_its_router(module: Any, x: torch.Tensor, ids: torch.Tensor) -> tor
 
 
 def run_experts(module: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """Run the experts as an engine would: with a forward context, which Humming reads, and FlyDSL's quant config.
+    """Run experts as an engine does: with a forward context, which Humming reads, and a quant config, for FlyDSL.
 
     For a kernel that routes by itself, the weights must be equal and sum to 1. Needs a current vLLM config.
     """

@@ -72,7 +72,7 @@ def fit_to_tables(weight: QuantizedWeight) -> QuantizedWeight:
 
 
 def fit_scales(weight: QuantizedWeight, layout: Layout) -> QuantizedWeight:
-    """Return the weight with float32 fitted scales. For w4a8, the groups that it would raise are rounded again."""
+    """Return it with float32 fitted scales. w4a8 never reads exactly, so it rounds again the groups it would raise."""
     return (fit_to_fp8 if layout.backend == Backend.W4A8 else fit_rows)(fit_to_tables(weight))
 
 

@@ -120,11 +120,11 @@ class Deployment:
         strict = switches.get("VLLM_STRICT_QUANT_SCHEME", False)
         repeatable = switches.get("VLLM_BATCH_INVARIANT", False)
         deployment = cls(gpu, settings, has_aiter, strict_precision=strict, repeatable=repeatable, **facts)
-        return deployment.with_aiter(switches)
+        return deployment.with_aiter(has_aiter, switches)
 
-    def with_aiter(self, switches: Mapping[str, bool]) -> "Deployment":
+    def with_aiter(self, is_installed: bool, switches: Mapping[str, bool]) -> "Deployment":
         """Return the deployment with AITER's experts and linear layers on or off, as these variables have them."""
-        is_on = self.aiter_installed and switches.get(AITER, False)
+        is_on = is_installed and switches.get(AITER, False)
         moe, linear = (is_on and switches.get(f"{AITER}_{kind}", True) for kind in ("MOE", "LINEAR"))
         return replace(self, aiter_moe=moe, aiter_linear=linear)
 

@@ -85,7 +85,7 @@ def add_to_engine(module: ModuleType) -> None:
 
 
 def add_to_client(module: ModuleType) -> None:
-    """Collect the gauges when an API server asks for the tasks, which it does once, just before it listens."""
+    """Collect the gauges as an API server asks for the tasks: once, when its engines are ready, before it listens."""
     with compat.needed_for(Feature.GAUGES):
         ask_for_tasks = module.AsyncMPClient.get_supported_tasks_async
 

@@ -190,7 +190,7 @@ class Recording:
         return tensors[0].shape[0] if self._batch.tensors else self._batch.tokens
 
     def allocate(self, tensors: Sequence[Tensor | None]) -> Tensor:
-        """Return a new workspace, so that vLLM's memory profile sees it and each CUDA graph keeps its own."""
+        """Get a workspace from torch's allocator, so vLLM's memory profile sees it and a CUDA graph keeps its own."""
         nbytes = self._workspace.nbytes - (self._batch.tokens - self._tokens(tensors)) * self._token.nbytes
         return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
 

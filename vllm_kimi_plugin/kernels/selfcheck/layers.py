@@ -139,7 +139,7 @@ def check_layer(
     device: torch.device | str,
     batched: bool = False,
 ) -> float:
-    """Check a random layer with these configs, and return the largest error. `adaptive` takes an `AdaptiveSchedule`."""
+    """Check a random layer, and return the largest error. For `adaptive`, each reader of the schedule is checked."""
     if layout.is_adaptive:
         readers = by_reader(layout, tuple(configs))
         return max(check_layer(reader, shape, schedule, dtype, device, batched) for reader, schedule in readers)

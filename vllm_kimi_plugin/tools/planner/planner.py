@@ -56,15 +56,16 @@ class Planner:
         settings = replace(deployment.settings, backend=Backend.STOCK, nvfp4_backend=None)
         return replace(
             self,
-            deployment=replace(deployment, settings=settings).with_aiter(switches),
+            deployment=replace(deployment, settings=settings).with_aiter(request.aiter_installed, switches),
             attention_request=replace(request, switches=switches, may_switch=False),
             follows_recipe=True,
         )
 
     def recipe(self, parallelism: Parallelism) -> Recipe:
         """Return the kernels that its command names."""
-        layers = layers_of(self.sizer.weights, parallelism) if self.follows_recipe else ()
-        return recipe_for(layers, self.deployment)
+        if not self.follows_recipe:
+            return Recipe()
+        return recipe_for(layers_of(self.sizer.weights, parallelism), self.deployment)
 
     def serving_with(self, serving: Serving) -> "Planner":
         request, deployment = self.attention_request, self.deployment
@@ -94,7 +95,7 @@ class Planner:
         sizes = sizer.fullest(parallelism, expanded), sizer.fullest(parallelism, as_stored)
         deployment = replace(self.deployment, expanded_bytes=sizes[0], stored_bytes=sizes[1])
         if self.attention(parallelism).switches.get(AITER):
-            return deployment.with_aiter({**self.attention_request.switches, AITER: True})
+            return deployment.with_aiter(True, {**self.attention_request.switches, AITER: True})
         return deployment
 
     def layers(self, parallelism: Parallelism) -> list[LayerPlan]:

@@ -98,7 +98,7 @@ class Merged:
         return to_csv([*self.measured.values(), *self.predicted.values()])
 
     def install(self) -> Path:
-        """Write the table where AITER can be pointed at it, and return the file's path."""
+        """Write the table, point AITER at it, and return the file's path."""
         return install_table(self.kind, self.text())
 
 
