@@ -60,11 +60,11 @@ def kinds_of_tile(config, shape):
 
 def every_kind_of_tile():
     """Layers that between them have every kind of default tile, for each architecture, format and reader."""
-    models, seen = ("k2-tp8", "k3-tp8", "v4-tp8", "k2-mlp-down-tp8"), set()
+    seen = set()
     for arch, name, backend in product(("gfx942", "gfx950"), FORMATS, BACKENDS):
         gpu = usual_gpu(ARCHITECTURES[arch])
         # A tile that several models share runs on one that is published in the format.
-        for model in sorted(models, key=lambda model: name not in formats_of(model)):
+        for model in sorted(WORKLOADS, key=lambda model: name not in formats_of(model)):
             schedule = default_schedule(gpu, Layout(FORMATS[name], backend, gpu.arch), DTYPE, WORKLOADS[model])
             for tokens, config in zip(TOKEN_BUCKETS, schedule, strict=True):
                 kinds = {(arch, name, backend, *kind) for kind in kinds_of_tile(config, WORKLOADS[model])}
