@@ -14,7 +14,7 @@ TYPES = {
 }
 TYPES |= {"f16": np.dtype("f2"), "f32": np.dtype("f4"), "f64": np.dtype("f8"), "pred": np.dtype(bool)}
 TYPES |= {"bf16": np.dtype(ml_dtypes.bfloat16), "e4m3": np.dtype(ml_dtypes.float8_e4m3fn)}
-TYPES |= {f"{name}x2": TYPES[name] for name in ("u16", "f16", "bf16", "e4m3")}
+TYPES |= {f"{name}x2": TYPES[name] for name in ("u16", "s16", "f16", "bf16", "e4m3")}
 """A pair is an array of twice the length."""
 
 _Decoded = tuple[Callable[..., np.ndarray], str, list[str]]
