@@ -47,7 +47,10 @@ def faults_of(plan, folder, nodes=slice(-1, None), tolerance=0.02):
             "concurrent_requests": pytest.approx(report.max_concurrency, rel=tolerance),
         }
         faults += [f"{key} {plan[key]} is not {value}: {command}" for key, value in found.items() if plan[key] != value]
-        faults += [f"{line}: {command}" for line in report.warnings if "lowers precision" not in line]
+        # A server warns of emulated experts, which is no fault where the plan names that kernel too.
+        is_emulated = "emulation" in str(plan["moe_kernel"]).lower()
+        foreseen = "lowers precision", *["experts run on vLLM's slow emulation"] * is_emulated
+        faults += [f"{line}: {command}" for line in report.warnings if not any(words in line for words in foreseen)]
     return faults
 
 
