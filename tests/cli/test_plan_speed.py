@@ -139,6 +139,7 @@ def test_a_speed_without_users_is_for_the_concurrency_which_otherwise_limits_a_r
     [
         ("--min-tokens-per-second=500", "no fleet is estimated to give each user 500 tokens a second. Alone on TP 8"),
         ("--max-model-len=4K --input-len=4K", "4096 input and 256 output tokens is longer than --max-model-len 4096"),
+        ("--min-tokens-per-second=20 --backend=stock", "the estimate is for tuned ones"),
         ("--min-tokens-per-second=20 --backend=stock", "cannot be used on TP 8: the experts would run on vLLM's"),
         ("--cached-len=1M", "longer than this model's"),
     ],
